@@ -1,0 +1,96 @@
+cmake_minimum_required(VERSION 3.21)
+
+file(STRINGS include/nybble/nybble.h version_line REGEX "#define NYB_VERSION")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(nybble VERSION ${version} LANGUAGES C CXX DESCRIPTION "Quantized tensors and fast kernels for them")
+
+option(NYBBLE_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
+option(NYBBLE_BUILD_PYTHON "Build the Python extension (needs nanobind)" OFF)
+option(NYBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+function(nybble_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${NYBBLE_WERROR}>:-Werror>)
+endfunction()
+
+# For the library's own sources. The same bits everywhere need every rounding to be the one that the source spells
+# out, whatever flags an enclosing project sets.
+function(nybble_internal target)
+  nybble_warnings(${target})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off)
+endfunction()
+
+add_library(nybble
+  src/api/boundary.cpp
+  src/api/gguf.cpp
+  src/api/library.cpp
+  src/api/operations.cpp
+  src/api/tensors.cpp
+  src/backends/cpu/conversions.cpp
+  src/backends/cpu/layouts.cpp
+  src/backends/cpu/matmul.cpp
+  src/core/array.cpp
+  src/core/error.cpp
+  src/core/format.cpp
+  src/core/shape.cpp
+  src/formats/array_io.cpp
+  src/formats/registry.cpp
+  src/gguf/container.cpp
+  src/gguf/reader.cpp
+  src/gguf/shard.cpp
+  src/gguf/writer.cpp
+  src/ops/gather.cpp
+  src/ops/matmul.cpp
+  src/ops/plan.cpp
+  src/ops/tensors.cpp
+  src/runtime/atomic_file.cpp
+  src/runtime/cpu_limits.cpp
+  src/runtime/isa.cpp
+  src/runtime/mapped_file.cpp
+  src/runtime/memory.cpp
+  src/runtime/thread_pool.cpp
+)
+add_library(nybble::nybble ALIAS nybble)
+nybble_internal(nybble)
+target_include_directories(nybble PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+)
+target_link_libraries(nybble PRIVATE Threads::Threads)
+set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+if(BUILD_SHARED_LIBS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The pool's threads run until the process ends, so their code must not be unloaded.
+  target_link_options(nybble PRIVATE LINKER:-z,nodelete)
+elseif(NOT BUILD_SHARED_LIBS)
+  # A program in plain C is linked by the C compiler, which leaves out the C++ runtime.
+  set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+  list(REMOVE_ITEM cxx_runtime ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})
+  target_link_libraries(nybble INTERFACE ${cxx_runtime})
+endif()
+
+include(cmake/Targets.cmake)
+
+if(NYBBLE_BUILD_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
+if(NYBBLE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

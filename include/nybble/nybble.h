@@ -1,0 +1,289 @@
+/* nybble's C API (C99): quantized tensors and the operations on them.
+ *
+ * Shapes are row-major. A weight is [N, K] and its blocks run along K.
+ * A call that can fail returns a nyb_status and leaves a message for nyb_last_error(); none aborts.
+ * A struct that starts with `struct_size` may gain fields: zero it, then set struct_size to its sizeof.
+ * Any number of threads may use one tensor, plan or file at once, as long as none of them writes to it. */
+#ifndef NYBBLE_NYBBLE_H
+#define NYBBLE_NYBBLE_H
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define NYB_VERSION "0.1.0"
+
+#ifndef NYB_API
+#define NYB_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors and the library ---- */
+
+typedef int32_t nyb_status;
+enum {
+  NYB_OK = 0,
+  NYB_ERROR_VALUE = 1,   /* a wrong shape, name, size or number; a malformed file */
+  NYB_ERROR_TYPE = 2,    /* an array of an element type that the call does not take */
+  NYB_ERROR_INDEX = 3,   /* an id or index out of range */
+  NYB_ERROR_IO = 4,      /* the operating system refused; errno holds its reason */
+  NYB_ERROR_MEMORY = 5,  /* an allocation failed */
+  NYB_ERROR_INTERNAL = 6 /* a fault in nybble */
+};
+
+/* The message of this thread's last failed call, valid until its next one. */
+NYB_API const char* nyb_last_error(void);
+NYB_API const char* nyb_version(void);
+/* The kernels in use: the best that the processor runs, capped by NYBBLE_ISA. */
+NYB_API nyb_status nyb_instruction_set(const char** name);
+
+/* ---- Threads ---- */
+
+/* The built-in pool's size: by default NYBBLE_NUM_THREADS, or what the affinity mask and CPU quota allow. */
+NYB_API nyb_status nyb_set_num_threads(int32_t count);
+NYB_API nyb_status nyb_get_num_threads(int32_t* count);
+
+typedef void (*nyb_task)(void* task_context, int32_t index);
+
+/* The caller's threads. Wherever a call takes these, NULL stands for the built-in pool. */
+typedef struct nyb_threads {
+  size_t struct_size;
+  int32_t count; /* how many tasks can run at once */
+  /* Calls task(task_context, i) once for each i below `tasks`, in any order and on any threads, and returns when
+   * all have returned. Tasks never wait for one another, and use up to 96 KiB of stack. */
+  void (*parallel_for)(void* context, int32_t tasks, nyb_task task, void* task_context);
+  void* context;
+} nyb_threads;
+
+/* ---- Formats ---- */
+
+/* Element types and block formats, numbered as in GGUF. GGUF's other numbers are valid too: such tensors can be
+ * listed, wrapped and copied, but not computed on. */
+typedef int32_t nyb_format;
+enum {
+  NYB_F32 = 0,
+  NYB_F16 = 1,
+  NYB_Q4_0 = 2,
+  NYB_Q4_1 = 3,
+  NYB_Q5_0 = 6,
+  NYB_Q5_1 = 7,
+  NYB_Q8_0 = 8,
+  NYB_Q4_K = 12,
+  NYB_Q5_K = 13,
+  NYB_Q6_K = 14,
+  NYB_I32 = 26,
+  NYB_I64 = 27,
+  NYB_BF16 = 30
+};
+
+typedef struct nyb_format_info {
+  size_t struct_size;
+  const char* name;
+  int32_t block_size; /* elements; K must be a multiple */
+  int32_t block_bytes;
+  int32_t computable; /* whether it can be quantized, dequantized, gathered and multiplied */
+} nyb_format_info;
+
+NYB_API size_t nyb_format_count(void);
+NYB_API nyb_status nyb_format_at(size_t index, nyb_format* format);
+/* Letter case is ignored. */
+NYB_API nyb_status nyb_format_from_name(const char* name, nyb_format* format);
+NYB_API nyb_status nyb_format_describe(nyb_format format, nyb_format_info* info);
+
+/* ---- Arrays: plain numbers in the caller's memory ---- */
+
+enum { NYB_MAX_ARRAY_RANK = 8, NYB_MAX_TENSOR_RANK = 4 };
+
+typedef struct nyb_array {
+  size_t struct_size;
+  void* data;      /* the element at index 0, at any alignment; written only where the array is an output */
+  nyb_format type; /* NYB_F32, NYB_F16 or NYB_BF16; NYB_I32 or NYB_I64 for ids */
+  int32_t rank;
+  int64_t shape[NYB_MAX_ARRAY_RANK];
+  int64_t strides_bytes[NYB_MAX_ARRAY_RANK]; /* may be negative, or zero in an input */
+} nyb_array;
+
+/* Describes contiguous row-major data. Set array->struct_size first. */
+NYB_API nyb_status nyb_array_dense(const void* data, nyb_format type, int32_t rank, const int64_t* shape,
+                                   nyb_array* array);
+
+/* ---- Tensors: weights in a format and a layout ---- */
+
+typedef int32_t nyb_layout;
+enum {
+  NYB_LAYOUT_ROWS = 0,  /* as in a GGUF file */
+  NYB_LAYOUT_PACKED = 1 /* the fastest for matmul; private to one build of the library, so never to be stored */
+};
+
+typedef struct nyb_tensor_desc {
+  size_t struct_size;
+  nyb_format format;
+  nyb_layout layout;
+  int32_t rank;
+  int64_t shape[NYB_MAX_TENSOR_RANK];
+} nyb_tensor_desc;
+
+typedef struct nyb_tensor nyb_tensor;
+
+/* The memory that such a tensor takes. */
+NYB_API nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes);
+/* A tensor in memory of its own, to be filled by nyb_quantize or nyb_tensor_copy. */
+NYB_API nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor);
+/* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. Any alignment works;
+ * 64 bytes is the fastest. The const form gives a read-only tensor. */
+NYB_API nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor);
+NYB_API nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, size_t bytes,
+                                         nyb_tensor** tensor);
+/* Like every destroy and close function, accepts NULL. */
+NYB_API void nyb_tensor_destroy(nyb_tensor* tensor);
+NYB_API nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc);
+NYB_API nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, size_t* bytes);
+/* A lossless copy between tensors of one format and shape. With different layouts, this packs or unpacks. */
+NYB_API nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const nyb_threads* threads);
+
+/* ---- Operations in one call ----
+ * An output has exactly the result's shape and overlaps no input. A refused call writes nothing. */
+
+typedef int32_t nyb_method;
+enum { NYB_METHOD_FAST = 0 };
+
+typedef struct nyb_quantize_options {
+  size_t struct_size;
+  nyb_method method;
+} nyb_quantize_options;
+
+/* Fills `target` (rows layout) from `values` of the same shape; `options` may be NULL. A value that is not finite or
+ * is too large for the format is an error that names its index, and leaves `target` partly written. */
+NYB_API nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_quantize_options* options,
+                                const nyb_threads* threads);
+NYB_API nyb_status nyb_dequantize(const nyb_tensor* tensor, const nyb_array* out, const nyb_threads* threads);
+/* The root mean square of (tensor - values) over that of values; 0 where the two are equal. */
+NYB_API nyb_status nyb_relative_error(const nyb_tensor* tensor, const nyb_array* values, const nyb_threads* threads,
+                                      double* error);
+
+typedef int32_t nyb_activations;
+enum {
+  NYB_ACTIVATIONS_AUTO = 0,  /* int8 for quantized weights, otherwise float */
+  NYB_ACTIVATIONS_INT8 = 1,  /* the fastest */
+  NYB_ACTIVATIONS_INT16 = 2, /* for models with outlier channels */
+  NYB_ACTIVATIONS_FLOAT = 3  /* x as given */
+};
+
+/* out[..., N] = x[..., K] times the transposed weights[N, K], plus bias[N] unless it is NULL. A row of the output has
+ * the same bits at any batch size, thread count, layout and instruction set. */
+NYB_API nyb_status nyb_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* bias,
+                              nyb_activations activations, const nyb_array* out, const nyb_threads* threads);
+
+/* What an id below 0 or from N up does. */
+typedef int32_t nyb_out_of_range;
+enum {
+  NYB_OUT_OF_RANGE_ERROR = 0,
+  NYB_OUT_OF_RANGE_ZERO = 1, /* its output row is zeros */
+  NYB_OUT_OF_RANGE_SKIP = 2  /* its output row is left as it was */
+};
+
+/* out[..., K] = the dequantized rows ids[...] of weights[N, K]. */
+NYB_API nyb_status nyb_gather(const nyb_tensor* weights, const nyb_array* ids, nyb_out_of_range out_of_range,
+                              const nyb_array* out, const nyb_threads* threads);
+
+/* ---- Plan, workspace, run: the same operations, with no allocation in a run ----
+ * A plan serves any weights of one description and any input of one row count. `max_threads` sizes its workspace;
+ * 0 means the built-in pool, whose threads are then started while planning. */
+
+typedef struct nyb_plan nyb_plan;
+
+typedef struct nyb_operands {
+  size_t struct_size;
+  const nyb_tensor* weights;
+  const nyb_array* input; /* x, or ids */
+  const nyb_array* bias;  /* or NULL */
+  const nyb_array* out;
+  void* workspace; /* any alignment and contents; concurrent runs need one each */
+  size_t workspace_bytes;
+  void* stream; /* a device's stream; NULL on the CPU */
+} nyb_operands;
+
+NYB_API nyb_status nyb_plan_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_activations activations,
+                                   int32_t max_threads, nyb_plan** plan);
+NYB_API nyb_status nyb_plan_gather(const nyb_tensor_desc* weights, int64_t ids, nyb_out_of_range out_of_range,
+                                   int32_t max_threads, nyb_plan** plan);
+NYB_API void nyb_plan_destroy(nyb_plan* plan);
+NYB_API size_t nyb_plan_workspace_bytes(const nyb_plan* plan);
+NYB_API nyb_status nyb_run(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads);
+
+/* For threads that already run: for each phase in turn, thread `share` of `shares` calls nyb_run_share with the same
+ * operands, and all wait for one another before the next phase. */
+NYB_API int64_t nyb_plan_phases(const nyb_plan* plan);
+NYB_API nyb_status nyb_run_share(const nyb_plan* plan, const nyb_operands* operands, int64_t phase, int32_t share,
+                                 int32_t shares);
+
+/* ---- GGUF files ---- */
+
+typedef int32_t nyb_value_type;
+enum {
+  NYB_VALUE_U8 = 0,
+  NYB_VALUE_I8 = 1,
+  NYB_VALUE_U16 = 2,
+  NYB_VALUE_I16 = 3,
+  NYB_VALUE_U32 = 4,
+  NYB_VALUE_I32 = 5,
+  NYB_VALUE_F32 = 6,
+  NYB_VALUE_BOOL = 7, /* one byte */
+  NYB_VALUE_STRING = 8,
+  NYB_VALUE_U64 = 10,
+  NYB_VALUE_I64 = 11,
+  NYB_VALUE_F64 = 12
+};
+
+/* Bytes with no terminator: UTF-8, if the file's writer kept to the format. */
+typedef struct nyb_string {
+  const char* data;
+  size_t size;
+} nyb_string;
+
+/* A key and its value. */
+typedef struct nyb_metadata {
+  size_t struct_size;
+  nyb_string key;
+  nyb_value_type type; /* of the value, or of an array's elements */
+  int32_t is_array;
+  size_t count;     /* 1 unless an array */
+  const void* data; /* `count` numbers at any alignment, or `count` nyb_string */
+} nyb_metadata;
+
+typedef struct nyb_gguf nyb_gguf;
+
+/* Maps and checks a file. Given one shard of a split model, opens them all as one set of tensors.
+ * Strings and values point into the file and live until it is closed. Tensors outlive it. */
+NYB_API nyb_status nyb_gguf_open(const char* path, nyb_gguf** file);
+NYB_API void nyb_gguf_close(nyb_gguf* file);
+NYB_API size_t nyb_gguf_shard_count(const nyb_gguf* file);
+NYB_API nyb_status nyb_gguf_shard_path(const nyb_gguf* file, size_t index, const char** path);
+NYB_API size_t nyb_gguf_metadata_count(const nyb_gguf* file);
+NYB_API nyb_status nyb_gguf_metadata(const nyb_gguf* file, size_t index, nyb_metadata* entry);
+NYB_API size_t nyb_gguf_tensor_count(const nyb_gguf* file);
+NYB_API nyb_status nyb_gguf_tensor_info(const nyb_gguf* file, size_t index, nyb_string* name, nyb_tensor_desc* desc);
+NYB_API nyb_status nyb_gguf_find_tensor(const nyb_gguf* file, const char* name, size_t* index);
+/* A read-only tensor over the mapping. Its pages stop counting as resident once it is copied or destroyed. */
+NYB_API nyb_status nyb_gguf_tensor(const nyb_gguf* file, size_t index, nyb_tensor** tensor);
+
+/* Writes a file as a stream: add the metadata and declare the tensors, write the tensors in that order, commit.
+ * Only the commit touches `path`, and it replaces it atomically. Destroying the writer earlier leaves no trace. */
+typedef struct nyb_gguf_writer nyb_gguf_writer;
+
+NYB_API nyb_status nyb_gguf_writer_create(const char* path, nyb_gguf_writer** writer);
+NYB_API nyb_status nyb_gguf_writer_add_metadata(nyb_gguf_writer* writer, const nyb_metadata* entry);
+NYB_API nyb_status nyb_gguf_writer_declare(nyb_gguf_writer* writer, nyb_string name, const nyb_tensor_desc* desc);
+NYB_API nyb_status nyb_gguf_writer_write(nyb_gguf_writer* writer, const nyb_tensor* tensor);
+NYB_API nyb_status nyb_gguf_writer_commit(nyb_gguf_writer* writer);
+NYB_API void nyb_gguf_writer_destroy(nyb_gguf_writer* writer);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,288 @@
+// nybble.h for C++20: handles that free themselves, and errors as exceptions. nybble.h documents the behaviour.
+#ifndef NYBBLE_NYBBLE_HPP
+#define NYBBLE_NYBBLE_HPP
+
+#include <algorithm>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "nybble.h"
+
+namespace nybble {
+
+class Error : public std::runtime_error {
+ public:
+  Error(nyb_status status, int system_code, const char* message)
+      : std::runtime_error(message), status_(status), system_code_(system_code) {}
+
+  nyb_status status() const { return status_; }
+  // The errno of a NYB_ERROR_IO.
+  int system_code() const { return system_code_; }
+
+ private:
+  nyb_status status_;
+  int system_code_;
+};
+
+inline void check(nyb_status status) {
+  if (status == NYB_OK) return;
+  const int system_code = errno;
+  throw Error(status, system_code, nyb_last_error());
+}
+
+namespace detail {
+
+template <auto kDestroy>
+struct Deleter {
+  void operator()(auto* handle) const { kDestroy(handle); }
+};
+
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<Handle, Deleter<kDestroy>>;
+
+// The T that a C function leaves in its last argument.
+template <class T>
+T result_of(auto function, auto... arguments) {
+  T result{};
+  if constexpr (requires { result.struct_size; }) result.struct_size = sizeof(T);
+  check(function(arguments..., &result));
+  return result;
+}
+
+}  // namespace detail
+
+// Extents as an argument: {4, 256}, or any contiguous range of int64_t.
+struct Extents : std::span<const int64_t> {
+  using span::span;
+  Extents(std::initializer_list<int64_t> extents) : span(extents.begin(), extents.size()) {}
+  Extents(std::span<const int64_t> extents) : span(extents) {}  // NOLINT(google-explicit-constructor)
+};
+
+inline const char* instruction_set() { return detail::result_of<const char*>(nyb_instruction_set); }
+inline void set_num_threads(int32_t count) { check(nyb_set_num_threads(count)); }
+inline int32_t get_num_threads() { return detail::result_of<int32_t>(nyb_get_num_threads); }
+
+inline nyb_format format_from_name(const std::string& name) {
+  return detail::result_of<nyb_format>(nyb_format_from_name, name.c_str());
+}
+
+inline nyb_format_info format_info(nyb_format format) {
+  return detail::result_of<nyb_format_info>(nyb_format_describe, format);
+}
+
+inline std::vector<nyb_format> formats() {
+  std::vector<nyb_format> all(nyb_format_count());
+  for (size_t i = 0; i < all.size(); ++i) all[i] = detail::result_of<nyb_format>(nyb_format_at, i);
+  return all;
+}
+
+// A view of contiguous row-major data. Change its strides_bytes for any other order.
+inline nyb_array array(const void* data, nyb_format type, Extents shape) {
+  return detail::result_of<nyb_array>(nyb_array_dense, data, type, static_cast<int32_t>(shape.size()), shape.data());
+}
+inline nyb_array array(const float* data, Extents shape) { return array(data, NYB_F32, shape); }
+inline nyb_array array(const int32_t* data, Extents shape) { return array(data, NYB_I32, shape); }
+inline nyb_array array(const int64_t* data, Extents shape) { return array(data, NYB_I64, shape); }
+
+// A rank that is too high is refused where the description is used.
+inline nyb_tensor_desc describe(nyb_format format, Extents shape, nyb_layout layout = NYB_LAYOUT_ROWS) {
+  nyb_tensor_desc desc{};
+  desc.struct_size = sizeof(desc);
+  desc.format = format;
+  desc.layout = layout;
+  desc.rank = static_cast<int32_t>(shape.size());
+  std::copy_n(shape.begin(), std::min<size_t>(shape.size(), NYB_MAX_TENSOR_RANK), desc.shape);
+  return desc;
+}
+
+inline size_t tensor_bytes(const nyb_tensor_desc& desc) { return detail::result_of<size_t>(nyb_tensor_bytes, &desc); }
+
+class Tensor {
+ public:
+  // Takes ownership.
+  explicit Tensor(nyb_tensor* handle) : handle_(handle) {}
+  // In memory of its own.
+  explicit Tensor(const nyb_tensor_desc& desc) : Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_create, &desc)) {}
+
+  // Over the caller's memory, which must outlive the tensor.
+  static Tensor wrap(const nyb_tensor_desc& desc, std::span<std::byte> memory) {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_wrap, &desc, memory.data(), memory.size()));
+  }
+  static Tensor wrap_const(const nyb_tensor_desc& desc, std::span<const std::byte> memory) {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_wrap_const, &desc, memory.data(), memory.size()));
+  }
+
+  nyb_tensor* get() { return handle_.get(); }
+  const nyb_tensor* get() const { return handle_.get(); }
+  nyb_tensor_desc desc() const { return detail::result_of<nyb_tensor_desc>(nyb_tensor_describe, get()); }
+
+  std::span<const std::byte> bytes() const {
+    const void* data = nullptr;
+    const auto size = detail::result_of<size_t>(nyb_tensor_data, get(), &data);
+    return {static_cast<const std::byte*>(data), size};
+  }
+
+  void copy_from(const Tensor& source, const nyb_threads* threads = nullptr) {
+    check(nyb_tensor_copy(source.get(), get(), threads));
+  }
+
+  // A copy in memory of its own.
+  Tensor to_layout(nyb_layout layout, const nyb_threads* threads = nullptr) const {
+    nyb_tensor_desc changed = desc();
+    changed.layout = layout;
+    Tensor result(changed);
+    result.copy_from(*this, threads);
+    return result;
+  }
+
+ private:
+  detail::Owned<nyb_tensor, nyb_tensor_destroy> handle_;
+};
+
+inline Tensor pack(const Tensor& tensor, const nyb_threads* threads = nullptr) {
+  return tensor.to_layout(NYB_LAYOUT_PACKED, threads);
+}
+
+inline void quantize(const nyb_array& values, Tensor& target, const nyb_quantize_options* options = nullptr,
+                     const nyb_threads* threads = nullptr) {
+  check(nyb_quantize(&values, target.get(), options, threads));
+}
+
+inline Tensor quantize(const nyb_array& values, nyb_format format, const nyb_quantize_options* options = nullptr,
+                       const nyb_threads* threads = nullptr) {
+  Tensor result(describe(format, {values.shape, static_cast<size_t>(values.rank)}));
+  quantize(values, result, options, threads);
+  return result;
+}
+
+inline void dequantize(const Tensor& tensor, const nyb_array& out, const nyb_threads* threads = nullptr) {
+  check(nyb_dequantize(tensor.get(), &out, threads));
+}
+
+inline double relative_error(const Tensor& tensor, const nyb_array& values, const nyb_threads* threads = nullptr) {
+  return detail::result_of<double>(nyb_relative_error, tensor.get(), &values, threads);
+}
+
+struct MatmulOptions {
+  const nyb_array* bias = nullptr;
+  nyb_activations activations = NYB_ACTIVATIONS_AUTO;
+  const nyb_threads* threads = nullptr;
+};
+
+inline void matmul(const nyb_array& x, const Tensor& weights, const nyb_array& out, const MatmulOptions& options = {}) {
+  check(nyb_matmul(&x, weights.get(), options.bias, options.activations, &out, options.threads));
+}
+
+inline void gather(const Tensor& weights, const nyb_array& ids, const nyb_array& out,
+                   nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR, const nyb_threads* threads = nullptr) {
+  check(nyb_gather(weights.get(), &ids, out_of_range, &out, threads));
+}
+
+// The result points to its arguments.
+inline nyb_operands operands(const Tensor& weights, const nyb_array* input, const nyb_array* out,
+                             std::span<std::byte> workspace, const nyb_array* bias = nullptr) {
+  nyb_operands result{};
+  result.struct_size = sizeof(result);
+  result.weights = weights.get();
+  result.input = input;
+  result.bias = bias;
+  result.out = out;
+  result.workspace = workspace.data();
+  result.workspace_bytes = workspace.size();
+  return result;
+}
+
+class Plan {
+ public:
+  static Plan matmul(const nyb_tensor_desc& weights, int64_t rows, nyb_activations activations = NYB_ACTIVATIONS_AUTO,
+                     int32_t max_threads = 0) {
+    return Plan(detail::result_of<nyb_plan*>(nyb_plan_matmul, &weights, rows, activations, max_threads));
+  }
+
+  static Plan gather(const nyb_tensor_desc& weights, int64_t ids,
+                     nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR, int32_t max_threads = 0) {
+    return Plan(detail::result_of<nyb_plan*>(nyb_plan_gather, &weights, ids, out_of_range, max_threads));
+  }
+
+  const nyb_plan* get() const { return handle_.get(); }
+  size_t workspace_bytes() const { return nyb_plan_workspace_bytes(get()); }
+  int64_t phases() const { return nyb_plan_phases(get()); }
+
+  void run(const nyb_operands& operands, const nyb_threads* threads = nullptr) const {
+    check(nyb_run(get(), &operands, threads));
+  }
+
+  void run_share(const nyb_operands& operands, int64_t phase, int32_t share, int32_t shares) const {
+    check(nyb_run_share(get(), &operands, phase, share, shares));
+  }
+
+ private:
+  explicit Plan(nyb_plan* handle) : handle_(handle) {}
+
+  detail::Owned<nyb_plan, nyb_plan_destroy> handle_;
+};
+
+class GgufFile {
+ public:
+  struct TensorInfo {
+    std::string_view name;
+    nyb_tensor_desc desc;
+  };
+
+  explicit GgufFile(const std::filesystem::path& path)
+      : handle_(detail::result_of<nyb_gguf*>(nyb_gguf_open, path.c_str())) {}
+
+  const nyb_gguf* get() const { return handle_.get(); }
+
+  size_t shard_count() const { return nyb_gguf_shard_count(get()); }
+  std::filesystem::path shard_path(size_t index) const {
+    return detail::result_of<const char*>(nyb_gguf_shard_path, get(), index);
+  }
+
+  size_t metadata_count() const { return nyb_gguf_metadata_count(get()); }
+  nyb_metadata metadata(size_t index) const { return detail::result_of<nyb_metadata>(nyb_gguf_metadata, get(), index); }
+
+  size_t tensor_count() const { return nyb_gguf_tensor_count(get()); }
+  TensorInfo tensor_info(size_t index) const {
+    nyb_string name{};
+    const auto desc = detail::result_of<nyb_tensor_desc>(nyb_gguf_tensor_info, get(), index, &name);
+    return {{name.data, name.size}, desc};
+  }
+
+  Tensor tensor(size_t index) const { return Tensor(detail::result_of<nyb_tensor*>(nyb_gguf_tensor, get(), index)); }
+  Tensor tensor(const std::string& name) const {
+    return tensor(detail::result_of<size_t>(nyb_gguf_find_tensor, get(), name.c_str()));
+  }
+
+ private:
+  detail::Owned<nyb_gguf, nyb_gguf_close> handle_;
+};
+
+class GgufWriter {
+ public:
+  explicit GgufWriter(const std::filesystem::path& path)
+      : handle_(detail::result_of<nyb_gguf_writer*>(nyb_gguf_writer_create, path.c_str())) {}
+
+  void add_metadata(const nyb_metadata& entry) { check(nyb_gguf_writer_add_metadata(handle_.get(), &entry)); }
+  void declare(std::string_view name, const nyb_tensor_desc& desc) {
+    check(nyb_gguf_writer_declare(handle_.get(), {name.data(), name.size()}, &desc));
+  }
+  void write(const Tensor& tensor) { check(nyb_gguf_writer_write(handle_.get(), tensor.get())); }
+  void commit() { check(nyb_gguf_writer_commit(handle_.get())); }
+
+ private:
+  detail::Owned<nyb_gguf_writer, nyb_gguf_writer_destroy> handle_;
+};
+
+}  // namespace nybble
+
+#endif

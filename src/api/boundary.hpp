@@ -1,0 +1,81 @@
+// The edge of the C API: its handles, its structs as checked C++ values, and exceptions as statuses.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "core/array.hpp"
+#include "core/tensor.hpp"
+#include "runtime/threads.hpp"
+
+struct nyb_tensor {  // NOLINT(readability-identifier-naming)
+  nyb::Tensor tensor;
+};
+
+namespace nyb::api {
+
+// Inside a catch block: keeps the exception's message for this thread, and gives its status.
+nyb_status report_current_exception() noexcept;
+
+template <class Work>
+nyb_status guarded(Work work) noexcept {
+  try {
+    work();
+    return NYB_OK;
+  } catch (...) {
+    return report_current_exception();
+  }
+}
+
+template <class T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) fail(name, " is NULL");
+  return *pointer;
+}
+
+inline void require_index(size_t index, size_t count, const char* what) {
+  if (index >= count) fail<NYB_ERROR_INDEX>("there is no ", what, ' ', index, " among ", count);
+}
+
+// A struct that may grow. No struct has grown yet, so every caller's is at least as large as ours. A larger one is
+// from a later header, and is taken as an input only if it leaves the fields that we do not know at zero.
+template <class Struct>
+Struct& sized(Struct* pointer, const char* name) {
+  constexpr size_t kLargestStruct = 4096;
+  const size_t size = required(pointer, name).struct_size;
+  if (size < sizeof(Struct) || size > kLargestStruct) {
+    fail(name, "'s struct_size is ", size, "; it must be its sizeof, ", sizeof(Struct));
+  }
+  if constexpr (std::is_const_v<Struct>) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(pointer);
+    if (std::any_of(bytes + sizeof(Struct), bytes + size, [](unsigned char byte) { return byte != 0; })) {
+      fail(name, " sets fields that nybble ", NYB_VERSION, " does not know");
+    }
+  }
+  return *pointer;
+}
+
+// Fills an output struct, with zeros in the fields of a later header.
+template <class Struct>
+void give(Struct value, Struct* pointer, const char* name) {
+  value.struct_size = sized(pointer, name).struct_size;
+  std::memset(pointer, 0, value.struct_size);
+  *pointer = value;
+}
+
+// Hands over a new handle, or NULL if making it fails.
+template <class Handle, class Make>
+nyb_status create(Handle** handle, Make make) noexcept {
+  return guarded([&] {
+    required(handle, "the pointer to the result") = nullptr;
+    *handle = new Handle{make()};  // NOLINT(bugprone-unhandled-exception-at-new): guarded
+  });
+}
+
+Shape to_shape(int32_t rank, const int64_t* extents, int32_t highest_rank, const char* name);
+Array to_array(const nyb_array* array, const char* name);
+TensorDesc to_desc(const nyb_tensor_desc* desc);
+void give_desc(const TensorDesc& desc, nyb_tensor_desc* out);
+Threads to_threads(const nyb_threads* threads);
+
+}  // namespace nyb::api

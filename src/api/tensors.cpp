@@ -1,0 +1,64 @@
+// The C entry points that make and convert tensors.
+#include "ops/tensors.hpp"
+
+#include "api/boundary.hpp"
+
+using namespace nyb;
+using namespace nyb::api;
+
+nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes) {
+  return guarded([&] { required(bytes, "bytes") = to_desc(desc).bytes; });
+}
+
+nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor) {
+  return create(tensor, [&] { return allocate_tensor(to_desc(desc)); });
+}
+
+nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor) {
+  return create(tensor, [&] {
+    return wrap_tensor(to_desc(desc), {static_cast<std::byte*>(data), bytes}, Access::kWritable);
+  });
+}
+
+nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, size_t bytes, nyb_tensor** tensor) {
+  auto* first = static_cast<std::byte*>(const_cast<void*>(data));
+  return create(tensor, [&] { return wrap_tensor(to_desc(desc), {first, bytes}, Access::kReadOnly); });
+}
+
+void nyb_tensor_destroy(nyb_tensor* tensor) { delete tensor; }
+
+nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc) {
+  return guarded([&] { give_desc(required(tensor, "tensor").tensor.desc(), desc); });
+}
+
+nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, size_t* bytes) {
+  return guarded([&] {
+    required(data, "data") = required(tensor, "tensor").tensor.data();
+    required(bytes, "bytes") = tensor->tensor.desc().bytes;
+  });
+}
+
+nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const nyb_threads* threads) {
+  return guarded(
+      [&] { copy_tensor(required(source, "source").tensor, required(target, "target").tensor, to_threads(threads)); });
+}
+
+nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_quantize_options* options,
+                        const nyb_threads* threads) {
+  return guarded([&] {
+    const nyb_method method = options == nullptr ? NYB_METHOD_FAST : sized(options, "options").method;
+    quantize(to_array(values, "the array"), required(target, "target").tensor, method, to_threads(threads));
+  });
+}
+
+nyb_status nyb_dequantize(const nyb_tensor* tensor, const nyb_array* out, const nyb_threads* threads) {
+  return guarded([&] { dequantize(required(tensor, "tensor").tensor, to_array(out, "out"), to_threads(threads)); });
+}
+
+nyb_status nyb_relative_error(const nyb_tensor* tensor, const nyb_array* values, const nyb_threads* threads,
+                              double* error) {
+  return guarded([&] {
+    required(error, "error") =
+        relative_error(required(tensor, "tensor").tensor, to_array(values, "the array"), to_threads(threads));
+  });
+}

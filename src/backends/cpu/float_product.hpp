@@ -1,0 +1,106 @@
+// Weights of any format times float activations: each output is one chain of FMAs in order of k.
+#pragma once
+
+#include "backends/cpu/strip.hpp"
+#include "formats/plain.hpp"
+
+namespace nyb::NYB_TARGET {
+
+struct FloatChunk {
+  float values[kChunkDepth];
+};
+
+inline void copy_activations(const float* x, int count, int /*planes*/, std::byte* chunks) {
+  std::memcpy(chunks, x, count * sizeof(float));
+}
+
+// Part of a chunk of a strip's weights as f32: 16 KiB, so that it stays in the first-level cache.
+constexpr int kSliceDepth = 64;
+struct FloatSlice {
+  F32 weights[kSliceDepth][kStripVectors];
+};
+
+template <Tile kTile>
+[[gnu::noinline]] void multiply_float_tile(const FloatSlice& slice, int depth, int vector, const FloatChunk* x,
+                                           int first, float* sums) {
+  F32 tile[kTile.rows][kTile.vectors];
+  NYB_UNROLL
+  for (int r = 0; r < kTile.rows; ++r) {
+    NYB_UNROLL
+    for (int v = 0; v < kTile.vectors; ++v) tile[r][v] = load<F32>(sums + r * kStripOutputs + (vector + v) * kLanes);
+  }
+  for (int i = 0; i < depth; ++i) {
+    NYB_UNROLL
+    for (int r = 0; r < kTile.rows; ++r) {
+      const F32 activation = splat(x[r].values[first + i]);
+      NYB_UNROLL
+      for (int v = 0; v < kTile.vectors; ++v) tile[r][v] = fma(activation, slice.weights[i][vector + v], tile[r][v]);
+    }
+  }
+  NYB_UNROLL
+  for (int r = 0; r < kTile.rows; ++r) {
+    NYB_UNROLL
+    for (int v = 0; v < kTile.vectors; ++v) store(sums + r * kStripOutputs + (vector + v) * kLanes, tile[r][v]);
+  }
+}
+
+// The slice holds `depth` weights from k = `first` on.
+inline void multiply_slice(const Strip& strip, const FloatSlice& slice, int64_t first, int depth) {
+  const auto* x = chunk_at<FloatChunk>(strip, first);
+  for_each_tile<kTiles.floats>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
+    multiply_float_tile<kTile>(slice, depth, vector, x + row, static_cast<int>(first % kChunkDepth),
+                               strip.sums + row * kStripOutputs);
+  });
+}
+
+template <class Format>
+void multiply_floats(const Strip& strip) {
+  constexpr Geometry kGeometry = Format::kGeometry;
+  constexpr int kStep = smaller(kGeometry.size, kSliceDepth);
+  Lookahead lookahead = Lookahead::next_strip(strip, strip.k / kGeometry.size * vectors_of(strip));
+  UnpackedChunk<kGeometry> chunk;
+  FloatSlice slice;
+  for (int64_t first = 0; first < strip.k; first += kSliceDepth) {
+    if (first % kChunkDepth == 0) chunk.template fill<Format>(strip, first, lookahead);
+    const int depth = smaller(chunk_depth(strip, first), kSliceDepth);
+    for (int done = 0; done < depth; done += kStep) {
+      const int in_chunk = static_cast<int>(first % kChunkDepth) + done;
+      const int in_block = in_chunk % kGeometry.size;
+      for (int v = 0; v < vectors_of(strip); ++v) {
+        decode_weights(chunk.blocks[in_chunk / kGeometry.size][v], in_block, kStep, [&](int index, const F32* weights) {
+          NYB_UNROLL
+          for (int i = 0; i < 4; ++i) slice.weights[done + index - in_block + i][v] = weights[i];
+        });
+      }
+    }
+    multiply_slice(strip, slice, first, depth);
+  }
+}
+
+template <PlainFormat Format>
+void multiply_plain(const Strip& strip) {
+  Lookahead lookahead = Lookahead::next_strip(strip, (strip.k + kSliceDepth - 1) / kSliceDepth * strip.outputs);
+  float rows[kLanes][kSliceDepth] = {};
+  FloatSlice slice;
+  for (int64_t first = 0; first < strip.k; first += kSliceDepth) {
+    const int depth = smaller(chunk_depth(strip, first), kSliceDepth);
+    for (int v = 0; v < vectors_of(strip); ++v) {
+      const int count = smaller(kLanes, strip.outputs - v * kLanes);
+      for (int lane = 0; lane < count; ++lane) {
+        lookahead.step();
+        const std::byte* row = strip.weights + (v * kLanes + lane) * strip.stride_bytes;
+        decode_plain<Format>(row + first * kElementBytes<Format>, depth, rows[lane]);
+      }
+      const LaneOffsets lanes(sizeof(rows[0]), count);
+      for (int i = 0; i < depth; i += 4) {
+        U32 words[4];
+        load_columns(reinterpret_cast<const std::byte*>(rows) + i * sizeof(float), lanes.bytes, words);
+        NYB_UNROLL
+        for (int j = 0; j < 4; ++j) slice.weights[i + j][v] = from_bits(words[j]);
+      }
+    }
+    multiply_slice(strip, slice, first, depth);
+  }
+}
+
+}  // namespace nyb::NYB_TARGET

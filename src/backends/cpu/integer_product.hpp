@@ -1,0 +1,165 @@
+// Quantized weights times quantized activations.
+//
+// Within a block all sums are exact integers, so their order is free. Each output then has one f32 sum, which takes
+// one block after another in order of k:
+//   term = float(sum of products) * scale
+//   term = fma(float(sum that the offset multiplies), +-offset, term)     if the format has an offset
+//   sum  = fma(term, activation scale, sum)
+// Nothing else rounds, so the tile's shape, the layout and the instruction set cannot change a bit.
+#pragma once
+
+#include "backends/cpu/activations.hpp"
+#include "backends/cpu/strip.hpp"
+
+namespace nyb::NYB_TARGET {
+
+// One block of a tile. `Weights` is a Block or a PackedBlock.
+template <Geometry kGeometry, Tile kTile>
+class IntegerTile {
+ public:
+  // `x` is the tile's first row, and `block` counts within its chunk.
+  NYB_INLINE IntegerTile(const ActivationChunk<kGeometry>* x, int block) : x_(x), block_(block) {}
+
+  template <class Weights>
+  NYB_INLINE void add_group(const Weights* weights, int group) {
+    NYB_UNROLL
+    for (int first = 0; first < kGroupQuads; first += kRunQuads) add_run(weights, group, first);
+  }
+
+  template <class Weights>
+  NYB_INLINE void add_to(const Weights* weights, float* sums) const {
+    NYB_UNROLL
+    for (int v = 0; v < kTile.vectors; ++v) {
+      const F32 scale = from_half(weights[v].half(0));
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) {
+        const F32 term = with_offset(to_float(totals_[r][v]) * scale, weights[v], x_[r]);
+        float* sum = sums + r * kStripOutputs + v * kLanes;
+        store(sum, fma(term, splat(x_[r].scales[block_]), load<F32>(sum)));
+      }
+    }
+  }
+
+ private:
+  using Dot = DotFor<kGeometry>;
+  static constexpr int kGroupQuads = kGeometry.group_size() / 4;
+  static constexpr int kRunQuads = smaller(kGroupQuads, Dot::kMostQuads);
+  static_assert(kGroupQuads % kRunQuads == 0 && (kGeometry.has_offset() || kRunQuads == kGroupQuads),
+                "Dot::start covers a whole group");
+
+  // As many of a group's quads as a partial sum can take.
+  template <class Weights>
+  NYB_INLINE void add_run(const Weights* weights, int group, int first) {
+    const int chunk_group = block_ * kGeometry.groups + group;
+    U32 partials[kTile.rows][kTile.vectors];
+    NYB_UNROLL
+    for (int r = 0; r < kTile.rows; ++r) {
+      NYB_UNROLL
+      for (int v = 0; v < kTile.vectors; ++v) {
+        partials[r][v] = kGeometry.has_offset() ? U32{} : splat(x_[r].starts[chunk_group]);
+      }
+    }
+    NYB_UNROLL
+    for (int quad = first; quad < first + kRunQuads; ++quad) {
+      U32 codes[kTile.vectors];
+      NYB_UNROLL
+      for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].quad(group * kGroupQuads + quad);
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) {
+        const U32 activations = splat(load<uint32_t>(x_[r].codes + 4 * (chunk_group * kGroupQuads + quad)));
+        NYB_UNROLL
+        for (int v = 0; v < kTile.vectors; ++v) partials[r][v] = Dot::add(partials[r][v], codes[v], activations);
+      }
+    }
+    NYB_UNROLL
+    for (int v = 0; v < kTile.vectors; ++v) {
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) {
+        if constexpr (kGeometry.grouped()) {
+          totals_[r][v] += Dot::finish(partials[r][v], weights[v].factor(group));
+        } else {
+          totals_[r][v] += Dot::finish(partials[r][v]);
+        }
+      }
+    }
+  }
+
+  template <class Weights>
+  NYB_INLINE F32 with_offset(F32 term, const Weights& weights, const ActivationChunk<kGeometry>& x) const {
+    if constexpr (!kGeometry.has_offset()) {
+      return term;
+    } else if constexpr (!kGeometry.grouped()) {
+      return fma(splat(x.float_sums[block_]), from_half(weights.half(1)), term);
+    } else {
+      U32 total{};
+      NYB_UNROLL
+      for (int group = 0; group < kGeometry.groups; group += 2) {
+        const U32 pair = weights.factor(kGeometry.groups + group) | weights.factor(kGeometry.groups + group + 1) << 16;
+        total = dot_pairs(total, pair, splat(load<uint32_t>(x.sums + block_ * kGeometry.groups + group)));
+      }
+      return fma(to_float(total), -from_half(weights.half(1)), term);
+    }
+  }
+
+  const ActivationChunk<kGeometry>* x_;
+  int block_;
+  U32 totals_[kTile.rows][kTile.vectors] = {};
+};
+
+// Few rows: the time goes to reading weights, so they stream once, in order, and are unpacked in registers.
+template <Geometry kGeometry, Tile kTile>
+[[gnu::noinline]] void multiply_narrow(const Strip strip, int row, int vector) {
+  constexpr int kChunkBlocks = kChunkDepth / kGeometry.size;
+  constexpr int kAheadBytes = 2048;
+  const auto first_byte = reinterpret_cast<uintptr_t>(packed_block<kGeometry>(strip, vector, 0).block);
+  Lookahead lookahead{first_byte + kAheadBytes, PanelLayout<kGeometry>::kBytes / kGeometry.groups};
+  for (int64_t block = 0; block < strip.k / kGeometry.size; ++block) {
+    PackedBlock<kGeometry> weights[kTile.vectors];
+    NYB_UNROLL
+    for (int v = 0; v < kTile.vectors; ++v) weights[v] = packed_block<kGeometry>(strip, vector + v, block);
+    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, block * kGeometry.size) + row;
+    IntegerTile<kGeometry, kTile> tile(x, static_cast<int>(block % kChunkBlocks));
+    NYB_UNROLL
+    for (int group = 0; group < kGeometry.groups; ++group) {
+      lookahead.step();
+      tile.add_group(weights, group);
+    }
+    tile.add_to(weights, strip.sums + row * kStripOutputs + vector * kLanes);
+  }
+}
+
+// Many rows: the time goes to arithmetic, so a chunk is unpacked once for all of them.
+template <Geometry kGeometry, Tile kTile>
+[[gnu::noinline]] void multiply_wide(const UnpackedChunk<kGeometry>& chunk, int blocks, int vector,
+                                     const ActivationChunk<kGeometry>* x, float* sums) {
+  for (int block = 0; block < blocks; ++block) {
+    const Block<kGeometry>* weights = &chunk.blocks[block][vector];
+    IntegerTile<kGeometry, kTile> tile(x, kGeometry.size == kChunkDepth ? 0 : block);
+#pragma GCC unroll 1
+    for (int group = 0; group < kGeometry.groups; ++group) tile.add_group(weights, group);
+    tile.add_to(weights, sums + vector * kLanes);
+  }
+}
+
+template <class Format>
+void multiply_integers(const Strip& strip) {
+  constexpr Geometry kGeometry = Format::kGeometry;
+  if (strip.packed && strip.rows <= kTiles.few_rows) {
+    return for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
+      multiply_narrow<kGeometry, kTile>(strip, row, vector);
+    });
+  }
+  constexpr Tile kWide = kGeometry.grouped() ? kTiles.wide_grouped : kTiles.wide;
+  Lookahead lookahead = Lookahead::next_strip(strip, strip.k / kGeometry.size * vectors_of(strip));
+  UnpackedChunk<kGeometry> chunk;
+  for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
+    chunk.template fill<Format>(strip, first, lookahead);
+    const int blocks = chunk_depth(strip, first) / kGeometry.size;
+    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first);
+    for_each_tile<kWide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
+      multiply_wide<kGeometry, kTile>(chunk, blocks, vector, x + row, strip.sums + row * kStripOutputs);
+    });
+  }
+}
+
+}  // namespace nyb::NYB_TARGET

@@ -1,0 +1,160 @@
+// The packed layout, which depends on a format's Geometry alone and takes as many bytes as the format does.
+//
+// A matrix is a run of panels of 16 rows; a last, partial panel repeats its last row. A panel is a run of blocks, and
+// a block holds each of these fields for the 16 rows side by side, so that a vector's lane is one output:
+//   f16 scale, and f16 offset if there is one
+//   u32 words of group factors, as bit planes
+//   u32 words of codes, as bit planes
+#pragma once
+
+#include "backends/cpu/kernels.hpp"
+#include "formats/block.hpp"
+#include "formats/stored_blocks.hpp"
+
+namespace nyb::NYB_TARGET {
+
+using cpu::kPanelRows;
+
+// kQuads quads of kBits-bit values, split into planes of 8, 4, 2 and 1 bits from the low bits up. A word of a plane
+// of width w serves 8 / w successive quads, so a quad comes out with one shift and one mask per plane.
+template <int kBits, int kQuads>
+struct BitPlanes {
+  static constexpr int kWords = kQuads * kBits / 8;
+
+  // visit(word, the bit in each of its bytes, width, the bit in the value) for each piece of a quad.
+  template <class Visit>
+  NYB_INLINE static void for_each_piece(int quad, Visit visit) {
+    NYB_UNROLL
+    for (int width = 8; width > 0; width /= 2) {
+      if ((kBits & width) == 0) continue;
+      const int below = kBits & ~(2 * width - 1);
+      visit(kQuads * below / 8 + quad * width / 8, quad * width % 8, width, below);
+    }
+  }
+
+  static_assert(kQuads * (kBits & -kBits) % 8 == 0, "the narrowest plane must fill whole words");
+};
+
+template <Geometry kGeometry>
+struct PanelLayout {
+  static constexpr int kFactors = kGeometry.factors();
+  static constexpr int kQuads = kGeometry.quads();
+  using Factors = BitPlanes<kGeometry.group_scale_bits, kFactors / 4>;
+  using Codes = BitPlanes<kGeometry.code_bits, kQuads>;
+
+  static constexpr int kHalves = kGeometry.has_offset() ? 2 : 1;
+  static constexpr int kWords = Factors::kWords + Codes::kWords;
+  static constexpr int kBytes = kPanelRows * (2 * kHalves + 4 * kWords);
+
+  static constexpr int64_t half_at(int index, int row) { return int64_t{2} * (index * kPanelRows + row); }
+  static constexpr int64_t word_at(int index, int row) {
+    return half_at(kHalves, 0) + int64_t{4} * (index * kPanelRows + row);
+  }
+};
+
+// Lanes as they lie in a panel: successive rows from `row` on, at one block.
+struct AcrossRows {
+  template <class Vector>
+  NYB_INLINE static Vector get(const std::byte* field) {
+    return load<Vector>(field);
+  }
+};
+
+// Lanes along one row: successive blocks.
+struct AlongRow {
+  const LaneOffsets& blocks;
+
+  template <class Vector>
+  NYB_INLINE Vector get(const std::byte* field) const {
+    constexpr size_t kFieldBytes = sizeof(Vector) / kLanes;
+    std::byte fields[sizeof(Vector)];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      std::memcpy(fields + lane * kFieldBytes, field + blocks.bytes[lane], kFieldBytes);
+    }
+    return load<Vector>(fields);
+  }
+};
+
+// Reads like a Block, unpacking each field as it is asked for.
+template <Geometry kGeometry, class Lanes = AcrossRows>
+struct PackedBlock {
+  using Layout = PanelLayout<kGeometry>;
+
+  const std::byte* block;
+  int row;
+  Lanes lanes{};
+
+  NYB_INLINE U32 quad(int index) const { return assemble<typename Layout::Codes>(Layout::Factors::kWords, index); }
+
+  NYB_INLINE U32 factor(int index) const {
+    const U32 field = byte_of(assemble<typename Layout::Factors>(0, index / 4), index % 4);
+    if constexpr (kGeometry.has_offset()) return field;
+    return sign_extend<larger(kGeometry.group_scale_bits, 1)>(field);
+  }
+
+  NYB_INLINE U16 half(int index) const { return lanes.template get<U16>(block + Layout::half_at(index, row)); }
+
+  NYB_INLINE void unpack(Block<kGeometry>& out) const {
+    for (int i = 0; i < Layout::kHalves; ++i) out.halves[i] = half(i);
+    NYB_UNROLL
+    for (int i = 0; i < Layout::kFactors; ++i) out.factors[i] = factor(i);
+    NYB_UNROLL
+    for (int i = 0; i < Layout::kQuads; ++i) out.quads[i] = quad(i);
+  }
+
+  template <class Planes>
+  NYB_INLINE U32 assemble(int first_word, int index) const {
+    U32 result{};
+    Planes::for_each_piece(index, [&](int word, int from, int width, int to) NYB_INLINE_LAMBDA {
+      result |= move_bits(lanes.template get<U32>(block + Layout::word_at(first_word + word, row)), from, width, to);
+    });
+    return result;
+  }
+};
+
+// Stores the lanes as the rows from `row` on.
+template <Geometry kGeometry>
+NYB_INLINE void pack_block(const Block<kGeometry>& block, int row, std::byte* packed) {
+  using Layout = PanelLayout<kGeometry>;
+  U32 words[Layout::kWords] = {};
+  const auto adding = [&](int first_word, U32 quad) NYB_INLINE_LAMBDA {
+    return [&words, first_word, quad](int word, int to, int width, int from)
+               NYB_INLINE_LAMBDA { words[first_word + word] |= move_bits(quad, from, width, to); };
+  };
+  NYB_UNROLL
+  for (int i = 0; i < Layout::kFactors / 4; ++i) {
+    Layout::Factors::for_each_piece(i, adding(0, join_low_bytes(block.factors + 4 * i)));
+  }
+  NYB_UNROLL
+  for (int i = 0; i < Layout::kQuads; ++i) {
+    Layout::Codes::for_each_piece(i, adding(Layout::Factors::kWords, block.quads[i]));
+  }
+  for (int i = 0; i < Layout::kHalves; ++i) store(packed + Layout::half_at(i, row), block.halves[i]);
+  NYB_UNROLL
+  for (int i = 0; i < Layout::kWords; ++i) store(packed + Layout::word_at(i, row), words[i]);
+}
+
+template <class Format>
+void pack_panel(const std::byte* first_row, int rows, int64_t blocks, std::byte* panel) {
+  for (int row = 0; row < kPanelRows; row += kLanes) {
+    const LaneOffsets lanes(blocks * Format::kBytes, rows, row);
+    for (int64_t i = 0; i < blocks; ++i) {
+      Block<Format::kGeometry> block;
+      Format::read({first_row + i * Format::kBytes, lanes}, block);
+      pack_block(block, row, panel + i * PanelLayout<Format::kGeometry>::kBytes);
+    }
+  }
+}
+
+template <class Format>
+void unpack_row(const std::byte* panel, int row, int64_t blocks, std::byte* out) {
+  constexpr int kPackedBytes = PanelLayout<Format::kGeometry>::kBytes;
+  for (int64_t first = 0; first < blocks; first += kLanes) {
+    const LaneOffsets lanes(kPackedBytes, blocks - first);
+    Block<Format::kGeometry> block;
+    PackedBlock<Format::kGeometry, AlongRow>{panel + first * kPackedBytes, row, {lanes}}.unpack(block);
+    Format::write(block, {out + first * Format::kBytes, LaneOffsets(Format::kBytes, blocks - first)});
+  }
+}
+
+}  // namespace nyb::NYB_TARGET

@@ -1,0 +1,101 @@
+// What the integer and the float product share: walking a strip in tiles, and fetching its weights.
+#pragma once
+
+#include "backends/cpu/panel.hpp"
+
+namespace nyb::NYB_TARGET {
+
+using cpu::kChunkDepth;
+using cpu::kStripOutputs;
+using cpu::Strip;
+
+constexpr int kStripVectors = kStripOutputs / kLanes;
+
+NYB_INLINE int vectors_of(const Strip& strip) { return (strip.outputs + kLanes - 1) / kLanes; }
+
+NYB_INLINE int chunk_depth(const Strip& strip, int64_t first) {
+  return static_cast<int>(smaller<int64_t>(kChunkDepth, strip.k - first));
+}
+
+template <class Chunk>
+NYB_INLINE const Chunk* chunk_at(const Strip& strip, int64_t first) {
+  return reinterpret_cast<const Chunk*>(strip.activations + first / kChunkDepth * strip.chunk_stride_bytes);
+}
+
+template <int kRows, int kVectors, class Visit>
+NYB_INLINE void visit_last_rows(int row, int rows_left, int vector, Visit& visit) {
+  if constexpr (kRows > 0) {
+    if (rows_left == kRows) return visit.template operator()<Tile{kRows, kVectors}>(row, vector);
+    visit_last_rows<kRows - 1, kVectors>(row, rows_left, vector, visit);
+  }
+}
+
+// Calls visit<tile>(first row, first vector) to cover rows x vectors with kTile, and its edges with smaller tiles.
+template <Tile kTile, class Visit>
+NYB_INLINE void for_each_tile(int rows, int vectors, Visit visit, int vector = 0) {
+  for (; vector + kTile.vectors <= vectors; vector += kTile.vectors) {
+    int row = 0;
+    for (; row + kTile.rows <= rows; row += kTile.rows) visit.template operator()<kTile>(row, vector);
+    visit_last_rows<kTile.rows - 1, kTile.vectors>(row, rows - row, vector, visit);
+  }
+  if constexpr (kTile.vectors > 1) for_each_tile<Tile{kTile.rows, 1}>(rows, vectors, visit, vector);
+}
+
+// Asks for weights ahead of their use, a few lines at a time, so that memory and arithmetic overlap.
+// The addresses may lie past the weights: a prefetch never faults.
+struct Lookahead {
+  uintptr_t next;
+  uintptr_t bytes_per_step;
+
+  // The strip after this one, which follows it in both layouts, spread over `steps` steps.
+  NYB_INLINE static Lookahead next_strip(const Strip& strip, int64_t steps) {
+    const int64_t bytes = strip.stride_bytes * (strip.packed ? kStripOutputs / kPanelRows : kStripOutputs);
+    return {reinterpret_cast<uintptr_t>(strip.weights) + bytes, static_cast<uintptr_t>(bytes / steps + 1)};
+  }
+
+  NYB_INLINE void step() {
+    uintptr_t at = 0;
+    do {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      at += 64;
+    } while (at < bytes_per_step);
+    next += bytes_per_step;
+  }
+};
+
+template <Geometry kGeometry>
+NYB_INLINE PackedBlock<kGeometry> packed_block(const Strip& strip, int vector, int64_t block) {
+  const int output = vector * kLanes;
+  return {strip.weights + output / kPanelRows * strip.stride_bytes + block * PanelLayout<kGeometry>::kBytes,
+          output % kPanelRows};
+}
+
+// One chunk of a strip's weights with a byte for each code, from either layout. It stays in the first-level cache
+// while every activation row passes over it.
+template <Geometry kGeometry>
+struct UnpackedChunk {
+  Block<kGeometry> blocks[kChunkDepth / kGeometry.size][kStripVectors];
+
+  // Takes one step of `lookahead` per block and vector.
+  template <class Format>
+  void fill(const Strip& strip, int64_t first, Lookahead& lookahead) {
+    const int64_t first_block = first / kGeometry.size;
+    const int count = chunk_depth(strip, first) / kGeometry.size;
+    for (int vector = 0; vector < vectors_of(strip); ++vector) {
+      if (strip.packed) {
+        for (int i = 0; i < count; ++i) {
+          lookahead.step();
+          packed_block<kGeometry>(strip, vector, first_block + i).unpack(blocks[i][vector]);
+        }
+      } else {
+        const LaneOffsets lanes(strip.stride_bytes, strip.outputs, int64_t{vector} * kLanes);
+        for (int i = 0; i < count; ++i) {
+          lookahead.step();
+          Format::read({strip.weights + (first_block + i) * Format::kBytes, lanes}, blocks[i][vector]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace nyb::NYB_TARGET

@@ -1,0 +1,107 @@
+#include "core/array.hpp"
+
+#include <cstdlib>
+#include <cstring>
+
+#include "core/sizes.hpp"
+
+namespace nyb {
+
+Array::Array(const char* name, std::byte* data, const Format& type, const Shape& shape,
+             std::span<const int64_t> strides_bytes)
+    : name_(name), data_(data), type_(&type), shape_(shape), column_stride_bytes_(type.block_bytes) {
+  if (type.is_quantized()) fail<NYB_ERROR_TYPE>(name, " has the block format ", type.name, "; it must hold numbers");
+  if (shape.elements() == 0) return;
+  if (data == nullptr) fail(name, " has shape ", shape, " but its data is NULL");
+  int64_t dense_stride = type.block_bytes;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    if (shape[axis] == 1) continue;
+    const int64_t stride = strides_bytes[axis];
+    const int64_t limit = kLargestSize / shape[axis];
+    if (stride < -limit || stride > limit) fail(name, " has a stride of ", stride, " bytes, which no memory can span");
+    strides_bytes_[axis] = stride;
+    if (axis == shape.rank() - 1) column_stride_bytes_ = stride;
+    dense_ = dense_ && stride == dense_stride;
+    dense_stride *= shape[axis];
+  }
+}
+
+Array::Array(const char* name, std::span<std::byte> bytes)
+    : Array(name, bytes.data(), *find_format("i8"), Shape().with_last(std::ssize(bytes)), std::array<int64_t, 1>{1}) {}
+
+std::byte* Array::at_strided(int64_t position) const {
+  int64_t offset = 0;
+  for (int axis = shape_.rank() - 1; axis > 0; --axis) {
+    offset += position % shape_[axis] * strides_bytes_[axis];
+    position /= shape_[axis];
+  }
+  return data_ + (offset + position * strides_bytes_[0]);
+}
+
+int64_t Array::integer_at(int64_t position) const {
+  const auto read = [&](auto value) {
+    std::memcpy(&value, at(position), sizeof(value));
+    return int64_t{value};
+  };
+  return type_->id == NYB_I32 ? read(int32_t{}) : read(int64_t{});
+}
+
+void Array::require_floats() const {
+  if (type_->id != NYB_F32 && type_->id != NYB_F16 && type_->id != NYB_BF16) {
+    fail<NYB_ERROR_TYPE>(name_, " has type ", type_->name, "; it must be f32, f16 or bf16");
+  }
+}
+
+void Array::require_shape(const Shape& expected) const {
+  if (shape_ != expected) fail(name_, " has shape ", shape_, "; it must be ", expected);
+}
+
+void Array::require_distinct_elements() const {
+  if (dense_) return;
+  // Each stride must step over all that the smaller strides reach.
+  for (int axis = 0; axis < shape_.rank(); ++axis) {
+    const int64_t stride = std::abs(strides_bytes_[axis]);
+    int64_t reach = type_->block_bytes;
+    for (int other = 0; other < shape_.rank(); ++other) {
+      const int64_t other_stride = std::abs(strides_bytes_[other]);
+      if (other != axis && other_stride <= stride) reach += other_stride * (shape_[other] - 1);
+    }
+    if (shape_[axis] > 1 && stride < reach) {
+      fail(name_, " has a stride of ", strides_bytes_[axis], " bytes on axis ", axis,
+           ", so its elements may overlap; each needs bytes of its own");
+    }
+  }
+}
+
+Array::Footprint Array::footprint(int64_t period) const {
+  Footprint result{reinterpret_cast<intptr_t>(data_), type_->block_bytes};
+  for (int axis = 0; axis < shape_.rank(); ++axis) {
+    if (period != 0 && strides_bytes_[axis] % period == 0) continue;
+    const int64_t reach = strides_bytes_[axis] * (shape_[axis] - 1);
+    result.begin += std::min<int64_t>(reach, 0);
+    result.bytes += std::abs(reach);
+  }
+  return result;
+}
+
+int64_t Array::largest_stride() const {
+  int64_t largest = 1;
+  for (const int64_t stride : strides_bytes_) largest = std::max(largest, std::abs(stride));
+  return largest;
+}
+
+void Array::require_apart_from(const Array& other) const {
+  if (shape_.elements() == 0 || other.shape_.elements() == 0) return;
+  const Footprint mine = footprint(0);
+  const Footprint theirs = other.footprint(0);
+  if (mine.begin + mine.bytes <= theirs.begin || theirs.begin + theirs.bytes <= mine.begin) return;
+  // Different columns of one buffer interleave without touching: they are apart modulo its row stride.
+  const int64_t period = std::max(largest_stride(), other.largest_stride());
+  const Footprint my_row = footprint(period);
+  const Footprint their_row = other.footprint(period);
+  const int64_t gap = ((their_row.begin - my_row.begin) % period + period) % period;
+  if (gap >= my_row.bytes && gap + their_row.bytes <= period) return;
+  fail(name_, " overlaps ", other.name_, "; it needs memory of its own");
+}
+
+}  // namespace nyb

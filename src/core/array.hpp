@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "core/format.hpp"
+#include "core/shape.hpp"
+
+namespace nyb {
+
+// A strided view of plain numbers that someone else owns. `name` is what messages call it.
+class Array {
+ public:
+  Array(const char* name, std::byte* data, const Format& type, const Shape& shape,
+        std::span<const int64_t> strides_bytes);
+  // Contiguous bytes, for overlap checks.
+  Array(const char* name, std::span<std::byte> bytes);
+
+  const char* name() const { return name_; }
+  const Format& type() const { return *type_; }
+  const Shape& shape() const { return shape_; }
+  int64_t column_stride_bytes() const { return column_stride_bytes_; }
+  // Whether the whole array is one row-major run.
+  bool is_dense() const { return dense_; }
+
+  // Positions count elements in row-major order.
+  std::byte* at(int64_t position) const {
+    return dense_ ? data_ + position * type_->block_bytes : at_strided(position);
+  }
+  // For i32 and i64.
+  int64_t integer_at(int64_t position) const;
+
+  void require_floats() const;
+  void require_shape(const Shape& expected) const;
+  // Refuses an output whose elements share bytes with one another.
+  void require_distinct_elements() const;
+  void require_apart_from(const Array& other) const;
+
+ private:
+  struct Footprint {
+    intptr_t begin;
+    int64_t bytes;
+  };
+
+  std::byte* at_strided(int64_t position) const;
+  // The bytes that the array spans when the axes whose stride is a multiple of `period` are left out (0: none is).
+  Footprint footprint(int64_t period) const;
+  int64_t largest_stride() const;
+
+  const char* name_;
+  std::byte* data_;
+  const Format* type_;
+  Shape shape_;
+  std::array<int64_t, NYB_MAX_ARRAY_RANK> strides_bytes_{};  // 0 for an axis that is never stepped along
+  int64_t column_stride_bytes_;
+  bool dense_ = true;
+};
+
+}  // namespace nyb

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "core/error.hpp"
+
+namespace nyb {
+
+static_assert(sizeof(void*) == 8 && std::endian::native == std::endian::little,
+              "nybble needs a 64-bit little-endian machine");
+
+// No count or size passes this, so padding one or adding a few together cannot overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 56;
+constexpr int64_t kCacheLineBytes = 64;
+
+// For non-negative counts and sizes that come from outside.
+inline int64_t checked_product(int64_t a, int64_t b) {
+  int64_t product = 0;
+  if (__builtin_mul_overflow(a, b, &product) || product > kLargestSize) {
+    fail("the size ", a, " x ", b, " is too large; the limit is 2^56");
+  }
+  return product;
+}
+
+constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  constexpr int64_t size() const { return end - begin; }
+
+  // Part `index` of `parts`, which differ by at most one `unit` and start at multiples of it from `begin`.
+  constexpr Range part(int64_t index, int64_t parts, int64_t unit = 1) const {
+    const int64_t units = divide_up(size(), unit);
+    const auto edge = [&](int64_t i) {
+      return std::min(end, begin + (i * (units / parts) + std::min(i, units % parts)) * unit);
+    };
+    return {edge(index), edge(index + 1)};
+  }
+
+  // The at most `length` elements from `first` on.
+  constexpr Range from(int64_t first, int64_t length) const { return {first, std::min(end, first + length)}; }
+};
+
+}  // namespace nyb

@@ -1,0 +1,146 @@
+#pragma once
+
+#include "formats/block.hpp"
+
+namespace nyb::NYB_TARGET {
+
+// The fast quantizer for blocks with integer group scales, in three steps:
+// 1. Each group gets a real-valued line: of several ways to spread its range over the codes, the one whose
+//    least-squares line leaves the smallest squared error.
+// 2. The largest slope and offset fix the block's two f16 numbers.
+// 3. Each group tries the integer factors on both sides of its line, judged on the values as they will be stored.
+template <Geometry kGeometry>
+class GroupSearch {
+ public:
+  static void fit(const F32* values, Block<kGeometry>& block) {
+    F32 slopes[kGroups];
+    F32 depths[kGroups];
+    for (int group = 0; group < kGroups; ++group) {
+      const Line line = best_line(values + group * kSize);
+      slopes[group] = line.slope;
+      depths[group] = line.depth;
+    }
+    block.halves[0] = unit_for(signed_peak(slopes, kGroups), kOffset ? kTopFactor : kLowFactor);
+    block.halves[1] = unit_for(signed_peak(depths, kGroups), kTopFactor);
+    for (int group = 0; group < kGroups; ++group) settle(values, group, {slopes[group], depths[group]}, block);
+  }
+
+ private:
+  static constexpr bool kOffset = kGeometry.has_offset();
+  static constexpr int kGroups = kGeometry.groups;
+  static constexpr int kSize = kGeometry.group_size();
+  // A level is a code minus the zero.
+  static constexpr float kLowLevel = -kGeometry.zero;
+  static constexpr float kTopLevel = kLowLevel + (1 << kGeometry.code_bits) - 1;
+  static constexpr float kLowFactor = kOffset ? 0 : -(1 << (kGeometry.group_scale_bits - 1));
+  static constexpr float kTopFactor = kLowFactor + (1 << kGeometry.group_scale_bits) - 1;
+
+  // The range is tried over this many levels more than there are: stretching clips the extremes for a finer step,
+  // and either way the grid falls differently on the values.
+  static constexpr float kStretches[] = {0, -0.2F, 0.2F, -0.4F, 0.4F, -0.6F, 0.6F, -0.8F, 0.8F, -1, 1, -1.3F, -1.6F};
+
+  // weight = slope * level - depth. The format has no negative depths.
+  struct Line {
+    F32 slope;
+    F32 depth;
+  };
+
+  NYB_INLINE static F32 level_near(F32 position) { return nearest(clamp(position, kLowLevel, kTopLevel)); }
+
+  static Line best_line(const F32* values) {
+    // The search runs on t = (value - origin) / span, within +-1, so that no sum can overflow or vanish.
+    F32 origin{};
+    F32 span{};
+    if constexpr (kOffset) {
+      const Extremes range = extremes(values, kSize);
+      origin = min(range.low, splat(0.0F));
+      span = range.high - origin;
+    } else {
+      span = signed_peak(values, kSize);
+    }
+    const F32 inverse = reciprocal_or_zero(span);
+    const F32 t_of_zero = -origin * inverse;
+    F32 t[kSize];
+    F32 sum_t{};
+    for (int i = 0; i < kSize; ++i) {
+      t[i] = (values[i] - origin) * inverse;
+      sum_t += t[i];
+    }
+
+    constexpr float kCount = kSize;
+    F32 best_slope{};
+    F32 best_intercept{};
+    F32 best_error{};  // errors omit the sum of t squared, so the flat line's is 0
+    for (const float stretch : kStretches) {
+      const F32 gain = splat(kOffset ? kTopLevel + stretch : kLowLevel - stretch);
+      const F32 shift = splat(kOffset ? -stretch / 2 : 0.0F);
+      F32 sum_q{};
+      F32 sum_qq{};
+      F32 sum_qt{};
+      for (const F32 position : t) {
+        const F32 level = level_near(fma(position, gain, shift));
+        sum_q += level;
+        sum_qq = fma(level, level, sum_qq);
+        sum_qt = fma(level, position, sum_qt);
+      }
+      F32 intercept{};
+      if constexpr (kOffset) {
+        // Where all levels are equal, any intercept fits as well as another, and this is 0 / 0.
+        intercept = min((sum_qq * sum_t - sum_q * sum_qt) / (kCount * sum_qq - sum_q * sum_q), t_of_zero);
+        intercept = kCount * sum_qq > sum_q * sum_q ? intercept : splat(0.0F);
+      }
+      const F32 covariance = sum_qt - intercept * sum_q;
+      const F32 slope = covariance * reciprocal_or_zero(sum_qq);
+      const F32 error = intercept * (kCount * intercept - 2.0F * sum_t) - slope * covariance;
+      best_slope = error < best_error ? slope : best_slope;
+      best_intercept = error < best_error ? intercept : best_intercept;
+      best_error = min(error, best_error);
+    }
+    return {best_slope * span, max(-(origin + best_intercept * span), splat(0.0F))};
+  }
+
+  // The f16 that `factor` times makes `peak`. A subnormal can round so far down that no factor reaches the peak; then
+  // it is the next one up.
+  static U16 unit_for(F32 peak, float factor) {
+    const U16 unit = to_half(peak / factor + 0.0F);  // never -0
+    const F32 reach = abs(from_half(unit) * factor) * 1.005F;
+    return narrow(reach < abs(peak) ? widen(unit) + 1U : widen(unit));
+  }
+
+  static void settle(const F32* values, int group, Line line, Block<kGeometry>& block) {
+    const F32 scale = from_half(block.halves[0]);
+    const F32 offset = from_half(block.halves[1]);
+    const auto factor_near = [](F32 real) { return nearest(clamp(real, kLowFactor, kTopFactor)); };
+    const F32 real_scale = line.slope * reciprocal_or_zero(scale);
+    const F32 real_offset = line.depth * reciprocal_or_zero(offset);
+
+    F32 best_scale{};
+    F32 best_offset{};
+    F32 best_error = from_bits(splat(kInfinityBits));
+    for (int side = 0; side < (kOffset ? 4 : 2); ++side) {
+      const F32 group_scale = factor_near(real_scale + (side % 2 == 0 ? -0.49F : 0.51F));
+      const F32 group_offset = factor_near(real_offset + (side / 2 == 0 ? -0.49F : 0.51F));
+      const F32 step = scale * group_scale;
+      const F32 inverse = reciprocal_or_zero(step);
+      const F32 depth = offset * group_offset;
+      F32 error{};
+      for (int i = group * kSize; i < (group + 1) * kSize; ++i) {
+        const F32 height = values[i] + depth;
+        const F32 miss = fma(level_near(height * inverse), step, -height);
+        error = fma(miss, miss, error);
+      }
+      best_scale = error < best_error ? group_scale : best_scale;
+      best_offset = error < best_error ? group_offset : best_offset;
+      best_error = min(error, best_error);
+    }
+
+    block.factors[group] = truncate(best_scale);
+    if constexpr (kOffset) block.factors[kGroups + group] = truncate(best_offset);
+    const F32 inverse = reciprocal_or_zero(scale * best_scale);
+    const F32 depth = offset * best_offset;
+    block.set_codes(group * kSize, kSize,
+                    [&](int i) { return truncate(level_near((values[i] + depth) * inverse) - kLowLevel); });
+  }
+};
+
+}  // namespace nyb::NYB_TARGET

@@ -1,0 +1,25 @@
+// The formats that nybble computes on. Listing one here gives it every operation on every instruction set.
+#pragma once
+
+#include "formats/plain.hpp"
+#include "formats/q4_k_q5_k.hpp"
+#include "formats/q4_q5.hpp"
+#include "formats/q6_k.hpp"
+#include "formats/q8_0.hpp"
+
+namespace nyb::NYB_TARGET {
+
+template <class... Formats>
+struct FormatList {
+  // Entry<Format>::kValue for the format with this id, or null.
+  template <class Value, template <class> class Entry>
+  static const Value* find(nyb_format id) {
+    const Value* found = nullptr;
+    ((found = id == Formats::kId ? &Entry<Formats>::kValue : found), ...);
+    return found;
+  }
+};
+
+using AllFormats = FormatList<Float32, Float16, BFloat16, Q40, Q41, Q50, Q51, Q80, Q4K, Q5K, Q6K>;
+
+}  // namespace nyb::NYB_TARGET

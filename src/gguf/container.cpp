@@ -1,0 +1,50 @@
+#include "gguf/container.hpp"
+
+#include <bit>
+#include <cstring>
+
+#include "core/error.hpp"
+
+namespace nyb::gguf {
+
+size_t value_bytes(nyb_value_type type) {
+  switch (type) {
+    case NYB_VALUE_U8:
+    case NYB_VALUE_I8:
+    case NYB_VALUE_BOOL: return 1;
+    case NYB_VALUE_U16:
+    case NYB_VALUE_I16: return 2;
+    case NYB_VALUE_U32:
+    case NYB_VALUE_I32:
+    case NYB_VALUE_F32: return 4;
+    case NYB_VALUE_U64:
+    case NYB_VALUE_I64:
+    case NYB_VALUE_F64: return 8;
+    case kArrayType: fail("an array holds arrays; it must hold numbers, booleans or strings");
+    default: fail("a value has type number ", type, "; GGUF's are 0 to 12");
+  }
+}
+
+int64_t count_of(const Entry& entry) {
+  const nyb_value_type type = entry.type;
+  const bool is_signed =
+      type == NYB_VALUE_I8 || type == NYB_VALUE_I16 || type == NYB_VALUE_I32 || type == NYB_VALUE_I64;
+  const bool is_unsigned =
+      type == NYB_VALUE_U8 || type == NYB_VALUE_U16 || type == NYB_VALUE_U32 || type == NYB_VALUE_U64;
+  if (entry.is_array || !(is_signed || is_unsigned)) fail(quote(entry.key), " must be one integer");
+  int64_t value = 0;
+  std::memcpy(&value, entry.numbers, value_bytes(type));
+  if (value < 0 || (is_signed && value >> (8 * value_bytes(type) - 1) != 0)) fail(quote(entry.key), " is negative");
+  return value;
+}
+
+int64_t alignment_of(const Entry& entry) {
+  if (entry.type != NYB_VALUE_U32) fail(quote(entry.key), " must be a u32");
+  const auto alignment = static_cast<uint32_t>(count_of(entry));
+  if (!std::has_single_bit(alignment) || alignment > kLargestAlignment) {
+    fail(quote(entry.key), " is ", alignment, "; it must be a power of two up to ", kLargestAlignment);
+  }
+  return alignment;
+}
+
+}  // namespace nyb::gguf

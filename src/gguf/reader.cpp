@@ -1,0 +1,85 @@
+#include "gguf/reader.hpp"
+
+#include <iomanip>
+
+namespace nyb::gguf {
+namespace {
+
+constexpr int64_t kMostShards = 99999;  // their names have five digits
+
+std::optional<int64_t> stated(const Shard& shard, std::string_view key) {
+  const Entry* entry = shard.find(key);
+  if (entry == nullptr) return std::nullopt;
+  return within([&] { return quote(shard.path); }, [&] { return count_of(*entry); });
+}
+
+std::string shard_suffix(int64_t index, int64_t count) {
+  return join('-', std::setfill('0'), std::setw(5), index + 1, "-of-", std::setw(5), count, ".gguf");
+}
+
+// The others' names come from the given one's, never from inside a file.
+std::vector<Shard> open_shards(const std::string& path) {
+  std::vector<Shard> shards;
+  shards.emplace_back(path);
+  const int64_t count = stated(shards[0], "split.count").value_or(1);
+  if (count <= 1) return shards;
+  const int64_t given = stated(shards[0], "split.no").value_or(0);
+  if (count > kMostShards || given >= count) fail(quote(path), " claims to be shard ", given, " (from 0) of ", count);
+  const std::string suffix = shard_suffix(given, count);
+  if (!path.ends_with(suffix)) {
+    fail(quote(path), " is shard ", given + 1, " of ", count, "; to find the others, its name must end in ", suffix);
+  }
+
+  shards.clear();
+  for (int64_t index = 0; index < count; ++index) {
+    const auto context = [&] { return join("shard ", index + 1, " of ", count); };
+    within(context,
+           [&] { shards.emplace_back(path.substr(0, path.size() - suffix.size()) + shard_suffix(index, count)); });
+    if (stated(shards.back(), "split.no") != index || stated(shards.back(), "split.count") != count) {
+      fail(quote(shards.back().path), " is not ", context(), ", as its name says");
+    }
+  }
+  return shards;
+}
+
+class MappedRange final : public Storage {
+ public:
+  MappedRange(std::shared_ptr<const MappedFile> file, std::span<const std::byte> bytes)
+      : file_(std::move(file)), bytes_(bytes) {}
+  ~MappedRange() override { file_->evict(bytes_); }
+
+  void evict(std::span<const std::byte> bytes) const override { file_->evict(bytes); }
+
+ private:
+  std::shared_ptr<const MappedFile> file_;
+  std::span<const std::byte> bytes_;
+};
+
+}  // namespace
+
+Reader::Reader(const std::string& path) : shards_(open_shards(path)) {
+  for (const Shard& shard : shards_) {
+    for (const TensorRecord& record : shard.tensors) {
+      if (!indices_.emplace(record.name, places_.size()).second) {
+        fail(quote(shard.path), ": tensor ", quote(record.name), " appears twice");
+      }
+      places_.push_back({&shard, &record});
+    }
+  }
+  const int64_t found = std::ssize(places_);
+  const int64_t expected = shards_.size() > 1 ? stated(shards_[0], "split.tensors.count").value_or(found) : found;
+  if (found != expected) fail("the shards of ", quote(path), " hold ", found, " tensors, but should hold ", expected);
+}
+
+std::optional<size_t> Reader::find(std::string_view name) const {
+  const auto found = indices_.find(name);
+  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+}
+
+Tensor Reader::tensor(size_t index) const {
+  const auto [shard, record] = places_[index];
+  const auto bytes = shard->file->bytes().subspan(record->offset_bytes, record->desc.bytes);
+  return {record->desc, bytes.data(), Access::kReadOnly, std::make_shared<MappedRange>(shard->file, bytes)};
+}
+
+}  // namespace nyb::gguf

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "gguf/shard.hpp"
+
+namespace nyb::gguf {
+
+// A model in one file or in shards: the first shard's metadata, and the tensors of all.
+class Reader {
+ public:
+  explicit Reader(const std::string& path);
+
+  const std::vector<Shard>& shards() const { return shards_; }
+  const std::vector<Entry>& metadata() const { return shards_.front().entries; }
+
+  size_t tensor_count() const { return places_.size(); }
+  const TensorRecord& record(size_t index) const { return *places_[index].record; }
+  std::optional<size_t> find(std::string_view name) const;
+  // Keeps the mapping alive, and evicts its pages when the last copy goes.
+  Tensor tensor(size_t index) const;
+
+ private:
+  struct Place {
+    const Shard* shard;
+    const TensorRecord* record;
+  };
+
+  std::vector<Shard> shards_;
+  std::vector<Place> places_;
+  std::unordered_map<std::string_view, size_t> indices_;
+};
+
+}  // namespace nyb::gguf

@@ -1,0 +1,135 @@
+#include "gguf/writer.hpp"
+
+#include "backends/cpu/layouts.hpp"
+#include "core/sizes.hpp"
+#include "ops/tensors.hpp"
+
+namespace nyb::gguf {
+namespace {
+
+constexpr size_t kLongestName = 63;  // ggml's limit
+
+template <class Number>
+void put(std::string& out, Number value) {
+  out.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+void put_string(std::string& out, std::string_view text) {
+  put<uint64_t>(out, text.size());
+  out += text;
+}
+
+std::string encode(const Entry& entry) {
+  std::string out;
+  put_string(out, entry.key);
+  if (entry.is_array) put(out, kArrayType);
+  put(out, entry.type);
+  if (entry.is_array) put<uint64_t>(out, entry.count);
+  for (const nyb_string& text : entry.strings) put_string(out, {text.data, text.size});
+  if (entry.type != NYB_VALUE_STRING) {
+    out += std::string_view(reinterpret_cast<const char*>(entry.numbers), entry.count * value_bytes(entry.type));
+  }
+  return out;
+}
+
+}  // namespace
+
+void Writer::require_stage(Stage latest) const {
+  if (stage_ == Stage::kClosed) fail("the writer is closed: it has committed, or a write has failed");
+  if (stage_ > latest) fail("metadata and declarations must come before the first tensor is written");
+}
+
+void Writer::add(const Entry& entry) {
+  require_stage(Stage::kHeader);
+  std::string key(entry.key);
+  if (key.empty()) fail("a key must not be empty");
+  if (keys_.contains(key)) fail("key ", quote(key), " is given twice");
+  if (keys_.size() == kMostKeys) fail("a file holds at most ", kMostKeys, " keys");
+  if (strings_ + entry.strings.size() > kMostStrings) fail("a file holds at most ", kMostStrings, " strings");
+  if (key == "split.count" && count_of(entry) > 1) fail("'split.count' would mark this whole file as one shard");
+  if (key == kAlignmentKey) alignment_ = alignment_of(entry);
+  const std::string encoded = within([&] { return "key " + quote(key); }, [&] { return encode(entry); });
+  stage_ = Stage::kClosed;  // if memory runs out between these lines, the header's parts no longer agree
+  encoded_entries_ += encoded;
+  strings_ += entry.strings.size();
+  keys_.insert(std::move(key));
+  stage_ = Stage::kHeader;
+}
+
+void Writer::declare(std::string_view name, const TensorDesc& desc) {
+  require_stage(Stage::kHeader);
+  if (name.size() > kLongestName) {
+    fail("tensor name ", quote(name), " has ", name.size(), " bytes; GGUF allows ", kLongestName);
+  }
+  if (declared_.size() == kMostTensors) fail("a file holds at most ", kMostTensors, " tensors");
+  if (!names_.emplace(name).second) fail("tensor ", quote(name), " is given twice");
+  declared_.push_back({std::string(name), describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape)});
+}
+
+template <class Work>
+void Writer::append(Work work) {
+  if (std::exchange(stage_, Stage::kClosed) == Stage::kHeader) write_header();
+  work();
+}
+
+void Writer::write(const Tensor& tensor) {
+  require_stage(Stage::kTensors);
+  if (written_ == declared_.size()) fail("all ", written_, " declared tensors are already written");
+  const auto& [name, desc] = declared_[written_];
+  if (tensor.desc().format != desc.format || tensor.desc().shape != desc.shape) {
+    fail("tensor ", quote(name), " was declared as ", desc, ", but is ", tensor.desc());
+  }
+  append([&] { write_data(tensor); });
+  ++written_;
+  stage_ = Stage::kTensors;
+}
+
+void Writer::commit() {
+  require_stage(Stage::kTensors);
+  if (written_ < declared_.size()) fail("tensor ", quote(declared_[written_].name), " is declared but not written");
+  append([&] { file_.commit(); });
+}
+
+void Writer::write_header() {
+  std::string header(kMagic);
+  put(header, kVersion);
+  put<uint64_t>(header, declared_.size());
+  put<uint64_t>(header, keys_.size());
+  header += encoded_entries_;
+  int64_t offset = 0;
+  for (const auto& [name, desc] : declared_) {
+    put_string(header, name);
+    put<uint32_t>(header, desc.shape.rank());
+    for (int axis = desc.shape.rank() - 1; axis >= 0; --axis) put(header, desc.shape[axis]);
+    put(header, desc.format->id);
+    put(header, offset);
+    offset += round_up(desc.bytes, alignment_);
+    if (offset > kLargestSize) fail("the tensors take more than 2^56 bytes, which is the limit");
+  }
+  file_.write(std::as_bytes(std::span(header)));
+  pad(std::ssize(header));
+}
+
+void Writer::write_data(const Tensor& tensor) {
+  const Format& format = *tensor.desc().format;
+  const Range blocks{0, tensor.desc().shape.elements() / format.block_size};
+  const int64_t step = (4 << 20) / format.block_bytes;
+  std::vector<std::byte> unpacked;
+  for (int64_t first = 0; first < blocks.end; first += step) {
+    const Range part = blocks.from(first, step);
+    const int64_t bytes = part.size() * format.block_bytes;
+    if (tensor.desc().layout == NYB_LAYOUT_ROWS) {
+      file_.write({tensor.data() + first * format.block_bytes, static_cast<size_t>(bytes)});
+      tensor.evict(first * format.block_bytes, bytes);
+    } else {
+      unpacked.resize(bytes);
+      cpu::copy_blocks(tensor, part, unpacked.data());
+      file_.write(unpacked);
+    }
+  }
+  pad(blocks.end * format.block_bytes);
+}
+
+void Writer::pad(int64_t bytes) { file_.write(std::vector<std::byte>(round_up(bytes, alignment_) - bytes)); }
+
+}  // namespace nyb::gguf

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "core/tensor.hpp"
+#include "gguf/container.hpp"
+#include "runtime/atomic_file.hpp"
+
+namespace nyb::gguf {
+
+// Collects the header, then streams the tensors behind it. It writes only what the reader and ggml both accept.
+class Writer {
+ public:
+  explicit Writer(std::string path) : file_(std::move(path)) {}
+
+  void add(const Entry& entry);
+  void declare(std::string_view name, const TensorDesc& desc);
+  // The next declared tensor, in any layout.
+  void write(const Tensor& tensor);
+  void commit();
+
+ private:
+  enum class Stage { kHeader, kTensors, kClosed };
+
+  struct Declared {
+    std::string name;
+    TensorDesc desc;
+  };
+
+  void require_stage(Stage latest) const;
+  // Runs `work` after the header is written. If it fails, the file is in an unknown state and stays closed.
+  template <class Work>
+  void append(Work work);
+  void write_header();
+  void write_data(const Tensor& tensor);
+  void pad(int64_t bytes);
+
+  AtomicFile file_;
+  Stage stage_ = Stage::kHeader;
+  int64_t alignment_ = kDefaultAlignment;
+  std::string encoded_entries_;
+  uint64_t strings_ = 0;
+  std::unordered_set<std::string> keys_;
+  std::unordered_set<std::string> names_;
+  std::vector<Declared> declared_;
+  size_t written_ = 0;
+};
+
+}  // namespace nyb::gguf

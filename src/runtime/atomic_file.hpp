@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "runtime/descriptor.hpp"
+
+namespace nyb {
+
+// New contents for a file. They are written beside it and take its name only when they are complete and on the disk.
+// A symbolic link is followed, and an existing file's permissions are kept.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::string path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::span<const std::byte> bytes);
+  void commit();
+
+ private:
+  [[noreturn]] void fail_to_write(int code) const;
+
+  std::string path_;  // as given, for messages
+  std::filesystem::path target_;
+  std::filesystem::path temporary_;  // empty once committed
+  Descriptor file_;
+};
+
+}  // namespace nyb

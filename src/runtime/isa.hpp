@@ -1,0 +1,20 @@
+#pragma once
+
+// The instruction sets that have kernels, from the slowest up: X(name, whether this processor runs it).
+// Each has primitives in simd/<name>.hpp and compiler flags in cmake/Targets.cmake.
+#if defined(__x86_64__)
+#define NYB_TARGETS(X) \
+  X(scalar, true)      \
+  X(avx2, runs_avx2()) \
+  X(avx512, runs_avx512())
+#else
+#define NYB_TARGETS(X) X(scalar, true)
+#endif
+
+namespace nyb {
+
+// The position in NYB_TARGETS of the fastest one that the processor runs and NYBBLE_ISA allows.
+int active_target();
+const char* active_target_name();
+
+}  // namespace nyb

@@ -1,0 +1,36 @@
+#include "runtime/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "core/sizes.hpp"
+
+namespace nyb {
+
+WeightBuffer::WeightBuffer(int64_t bytes) {
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  if (bytes < kHugePageBytes) {
+    data_ = static_cast<std::byte*>(std::aligned_alloc(kCacheLineBytes, round_up(bytes + 1, kCacheLineBytes)));
+  } else {
+    mapping_bytes_ = bytes + kHugePageBytes;  // the slack for alignment is never touched, so it costs no memory
+    mapping_ = mmap(nullptr, mapping_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping_ != MAP_FAILED) {
+      data_ = static_cast<std::byte*>(mapping_) + (-reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes);
+#ifdef MADV_HUGEPAGE
+      madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+    }
+  }
+  if (data_ == nullptr) fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes for a tensor");
+}
+
+WeightBuffer::~WeightBuffer() {
+  if (mapping_ != nullptr) {
+    munmap(mapping_, mapping_bytes_);
+  } else {
+    std::free(data_);
+  }
+}
+
+}  // namespace nyb

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/tensor.hpp"
+
+namespace nyb {
+
+// Uninitialized memory for weights, aligned to a cache line. A large buffer is a mapping of its own, in huge pages
+// where the system grants them: streaming is faster without the TLB misses, and freeing it returns it at once.
+class WeightBuffer final : public Storage {
+ public:
+  explicit WeightBuffer(int64_t bytes);
+  ~WeightBuffer() override;
+
+  std::byte* data() const { return data_; }
+
+ private:
+  void* mapping_ = nullptr;
+  size_t mapping_bytes_ = 0;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace nyb

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/sizes.hpp"
+#include "runtime/float_mode.hpp"
+#include "runtime/thread_pool.hpp"
+
+namespace nyb {
+
+// How many of `threads` are worth waking for `work`, if each should get at least `least_per_share`.
+inline int useful_shares(int threads, int64_t work, int64_t least_per_share) {
+  return static_cast<int>(std::clamp<int64_t>(work / least_per_share, 1, threads));
+}
+
+// The threads that one call runs on: the built-in pool, or the caller's.
+class Threads {
+ public:
+  Threads() : Threads(thread_pool::size(), run_on_pool, nullptr) {}
+  Threads(int count, decltype(nyb_threads::parallel_for) parallel_for, void* context)
+      : count_(count), parallel_for_(parallel_for), context_(context) {}
+
+  int count() const { return count_; }
+
+  // Calls work(share) for each share. It must not throw.
+  template <class Work>
+  void run(int shares, Work work) const {
+    const nyb_task task = [](void* context, int32_t share) noexcept {
+      const DefaultFloatMode mode;
+      (*static_cast<Work*>(context))(share);
+    };
+    if (shares == 1) return task(&work, 0);
+    parallel_for_(context_, shares, task, &work);
+  }
+
+  // Calls work(part) for even parts of `range`, which start at multiples of `unit` and hold at least `least`.
+  template <class Work>
+  void split(Range range, int64_t unit, int64_t least, Work work) const {
+    const int shares = useful_shares(count_, range.size(), least);
+    run(shares, [&](int share) { work(range.part(share, shares, unit)); });
+  }
+
+ private:
+  static void run_on_pool(void* /*context*/, int32_t tasks, nyb_task task, void* task_context) {
+    thread_pool::run(tasks, task, task_context);
+  }
+
+  int count_;
+  decltype(nyb_threads::parallel_for) parallel_for_;
+  void* context_;
+};
+
+}  // namespace nyb

@@ -1,0 +1,102 @@
+// The primitives in plain C++, one lane wide. This file defines what each of them means.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "simd/tile.hpp"
+
+namespace nyb::scalar {
+
+constexpr int kLanes = 1;
+using F32 = float;
+using U32 = uint32_t;  // wraps; signed values are two's complement
+using U16 = uint16_t;
+
+constexpr Tiles kTiles{.few_rows = 1, .narrow = {1, 1}, .wide = {1, 4}, .wide_grouped = {1, 4}, .floats = {1, 4}};
+
+inline F32 splat(float value) { return value; }
+inline U32 splat(uint32_t value) { return value; }
+
+inline F32 fma(F32 a, F32 b, F32 c) { return __builtin_fmaf(a, b, c); }
+// Both give b if either is NaN or the two are equal.
+inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
+inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
+
+inline F32 to_float(U32 signed_value) { return static_cast<float>(static_cast<int32_t>(signed_value)); }
+// Toward zero. The result must fit in an int32.
+inline U32 truncate(F32 value) { return static_cast<U32>(static_cast<int32_t>(value)); }
+
+inline U32 widen(U16 value) { return value; }
+// The value must fit.
+inline U16 narrow(U32 value) { return static_cast<U16>(value); }
+// Stores each lane's low byte. The lane must hold an int8.
+inline void store_bytes(void* to, U32 value) { *static_cast<uint8_t*>(to) = static_cast<uint8_t>(value); }
+
+inline F32 from_half(U16 half) {
+  const uint32_t sign = (half & 0x8000U) << 16;
+  const uint32_t magnitude = half & 0x7fffU;
+  uint32_t bits = (magnitude << 13) + ((127 - 15) << 23);
+  if (magnitude < 0x400) bits = __builtin_bit_cast(uint32_t, static_cast<float>(magnitude) * 0x1p-24F);
+  if (magnitude >= 0x7c00) bits |= magnitude == 0x7c00 ? 0x7f800000 : 0x7fc00000;
+  return __builtin_bit_cast(float, sign | bits);
+}
+
+// Ties go to even.
+inline U16 to_half(F32 value) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+  const uint32_t magnitude = bits & 0x7fffffff;
+  uint32_t half = 0x7c00;
+  if (magnitude > 0x7f800000) {
+    half = 0x7e00 | (magnitude >> 13 & 0x3ff);
+  } else if (magnitude < 0x38800000) {  // below 2^-14: the last bit of a number near 0.5 is worth a subnormal half's
+    half = __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, magnitude) + 0.5F) - 0x3f000000;
+  } else if (magnitude < 0x47800000) {  // below 2^16
+    half = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  }
+  return static_cast<U16>((bits >> 16 & 0x8000) | half);
+}
+
+inline uint32_t max_of_lanes(U32 value) { return value; }
+inline uint32_t sum_of_lanes(U32 value) { return value; }
+
+// A transposing load: lane i of words[j] is the j-th 32-bit word at base + offsets[i].
+inline void load_columns(const std::byte* base, const int64_t* offsets, U32* words) {
+  std::memcpy(words, base + offsets[0], 16);
+}
+
+// The inverse of load_columns.
+inline void store_columns(std::byte* base, const int64_t* offsets, const U32* words) {
+  std::memcpy(base + offsets[0], words, 16);
+}
+
+// Adds the two products of matching int16 halves.
+inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
+  const auto half = [](U32 word, int shift) { return static_cast<U32>(static_cast<int16_t>(word >> shift)); };
+  return sum + half(a, 0) * half(b, 0) + half(a, 16) * half(b, 16);
+}
+
+// Sums (code - kZero) * activation, four to a lane, for unsigned codes of kBits and activations within +-127.
+// A partial sum has a form of the target's choosing. It begins as start() (or 0 if kZero is 0), takes at most
+// kMostQuads calls of add(), and becomes an exact int32 through finish().
+template <int kBits, int kZero>
+struct Dot {
+  static constexpr int kMostQuads = 64;
+
+  // Given the sums of all the activations that will come in bytes 0 and 1, and in bytes 2 and 3.
+  static uint32_t start(uint32_t front_sum, uint32_t back_sum) { return -kZero * (front_sum + back_sum); }
+
+  static U32 add(U32 partial, U32 codes, U32 activations) {
+    for (int shift = 0; shift < 32; shift += 8) {
+      partial += (codes >> shift & 0xff) * static_cast<U32>(static_cast<int8_t>(activations >> shift));
+    }
+    return partial;
+  }
+
+  static U32 finish(U32 partial) { return partial; }
+  // The same, times a factor that fits in an int16.
+  static U32 finish(U32 partial, U32 factor) { return partial * factor; }
+};
+
+}  // namespace nyb::scalar

@@ -1,0 +1,94 @@
+// The vector toolkit of the instruction set that this file is being compiled for.
+//
+// Code that includes this is compiled once per instruction set, each time into namespace nyb::NYB_TARGET. It must not
+// instantiate or call inline functions from outside that namespace that could be emitted out of line: the linker
+// would keep one copy for the whole program, and that copy might use instructions that the processor lacks.
+//
+// Lanes do not interact, and the operators of C++ work on them, `?:` included. So an algorithm written here does the
+// same operations on each value at every vector width, which is why its results have the same bits everywhere.
+#pragma once
+
+#include NYB_TARGET_HEADER
+
+#include <cstring>
+
+// A tile's sums stay in registers only if every loop over them is unrolled and every helper is inlined.
+#define NYB_UNROLL _Pragma("GCC unroll 64")
+#define NYB_INLINE [[gnu::always_inline]] inline
+#define NYB_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace nyb::NYB_TARGET {
+
+template <class T>
+NYB_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+template <class T>
+NYB_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(value));
+}
+
+template <class T>
+NYB_INLINE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+NYB_INLINE constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+NYB_INLINE U32 to_bits(F32 value) { return __builtin_bit_cast(U32, value); }
+NYB_INLINE F32 from_bits(U32 bits) { return __builtin_bit_cast(F32, bits); }
+
+// As unsigned integers these order as the magnitudes do, with infinity and then NaN on top.
+NYB_INLINE U32 magnitude_bits(F32 value) { return to_bits(value) & 0x7fffffffU; }
+constexpr uint32_t kInfinityBits = 0x7f800000;
+
+NYB_INLINE F32 abs(F32 value) { return from_bits(magnitude_bits(value)); }
+// NaN becomes `low`.
+NYB_INLINE F32 clamp(F32 value, float low, float high) { return min(max(value, splat(low)), splat(high)); }
+
+// Adding this to a number within +-2^22 rounds it to an integer, ties to even, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+NYB_INLINE F32 nearest(F32 value) { return (value + kRounder) - kRounder; }
+NYB_INLINE U32 nearest_int(F32 value) { return to_bits(value + kRounder) - __builtin_bit_cast(uint32_t, kRounder); }
+
+// 1 / value, or 0 where that is not finite.
+NYB_INLINE F32 reciprocal_or_zero(F32 value) {
+  const F32 reciprocal = 1.0F / value;
+  return magnitude_bits(reciprocal) < kInfinityBits ? reciprocal : splat(0.0F);
+}
+
+// A quad is four bytes in one lane, the first in the low bits.
+constexpr uint32_t kEachByte = 0x01010101;
+
+NYB_INLINE U32 byte_of(U32 quad, int index) { return quad >> (8 * index) & 0xffU; }
+
+NYB_INLINE U32 join_bytes(const U32* bytes) { return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24; }
+
+// The same for values that may be negative.
+NYB_INLINE U32 join_low_bytes(const U32* values) {
+  const U32 bytes[4] = {values[0] & 0xffU, values[1] & 0xffU, values[2] & 0xffU, values[3]};
+  return join_bytes(bytes);
+}
+
+// In each byte, the `width` bits from bit `from` on, moved to start at bit `to`.
+NYB_INLINE U32 move_bits(U32 quad, int from, int width, int to) {
+  return (from > to ? quad >> (from - to) : quad << (to - from)) & (((1U << width) - 1) << to) * kEachByte;
+}
+
+// Where each lane's data lies, for load_columns and store_columns. Lanes past the last real one repeat it, so ragged
+// edges need no code of their own: they load valid bytes, and store again what that lane stores.
+struct LaneOffsets {
+  NYB_INLINE LaneOffsets(int64_t stride_bytes, int64_t count, int64_t first = 0) {
+    for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = smaller(first + lane, count - 1) * stride_bytes;
+  }
+
+  int64_t bytes[kLanes];
+};
+
+}  // namespace nyb::NYB_TARGET

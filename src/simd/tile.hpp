@@ -1,0 +1,20 @@
+#pragma once
+
+namespace nyb {
+
+// The sums that a kernel keeps in registers: activation rows by vectors of outputs.
+struct Tile {
+  int rows;
+  int vectors;
+};
+
+// What suits one instruction set's registers.
+struct Tiles {
+  int few_rows;       // up to this many rows, unpacking codes in registers beats unpacking them to memory once
+  Tile narrow;        // for that case
+  Tile wide;          // for codes unpacked to bytes
+  Tile wide_grouped;  // the same with integer group scales, which take a second sum per output
+  Tile floats;
+};
+
+}  // namespace nyb
