@@ -1,0 +1,15 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp gguf.cpp module.cpp tensors.cpp)
+nybble_warnings(_core)
+target_link_libraries(_core PRIVATE nybble)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Another copy of the C API in the process must not mix with this one.
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION nybble)
+endif()

@@ -1,0 +1,67 @@
+// What the parts of the extension share. The extension is a client of the public C++ wrapper, like any other.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "nybble/nybble.hpp"
+
+namespace bindings {
+
+namespace nb = nanobind;
+
+// A Python object's memory, which cannot move or go while this lives.
+class Buffer {
+ public:
+  Buffer(nb::handle object, int flags) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view_); }
+
+  const Py_buffer& view() const { return view_; }
+  std::span<const std::byte> bytes() const {
+    return {static_cast<const std::byte*>(view_.buf), static_cast<size_t>(view_.len)};
+  }
+
+ private:
+  Py_buffer view_{};
+};
+
+// A NumPy array whose dtype is in the module's `array_types`.
+class Array {
+ public:
+  static constexpr int kOutput = PyBUF_WRITABLE;
+
+  explicit Array(nb::handle array, int flags = 0);
+
+  const nyb_array& get() const { return array_; }
+
+ private:
+  Buffer buffer_;
+  nyb_array array_{};
+};
+
+struct Tensor {
+  explicit Tensor(nybble::Tensor wrapped, std::unique_ptr<Buffer> borrowed = nullptr)
+      : memory(std::move(borrowed)), tensor(std::move(wrapped)) {}
+
+  std::unique_ptr<Buffer> memory;  // null unless Python owns it
+  nybble::Tensor tensor;
+};
+
+template <class Work>
+auto without_gil(Work work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+nb::tuple shape_of(const nyb_tensor_desc& desc);
+
+void bind_arrays(nb::module_& module);
+void bind_tensors(nb::module_& module);
+void bind_gguf(nb::module_& module);
+
+}  // namespace bindings

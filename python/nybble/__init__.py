@@ -1,0 +1,42 @@
+"""Quantizes neural-network weights to a few bits each, and computes on them directly."""
+
+from typing import TYPE_CHECKING
+
+from nybble import _core
+from nybble._gguf import GgufFile, load, save
+from nybble._ops import gather, matmul
+from nybble._runtime import devices, get_num_threads, instruction_set, set_num_threads
+from nybble._tensor import Tensor, dequantize, frombuffer, pack, quantize
+
+if TYPE_CHECKING:
+    from nybble.conversion import convert
+else:
+
+    def __getattr__(name: str) -> object:
+        """Conversion's dependencies take a while to import, so they wait for its first use."""
+        if name != "convert":
+            raise AttributeError(f"module 'nybble' has no attribute {name!r}")
+        from nybble.conversion import convert
+
+        return convert
+
+
+__version__: str = _core.version()
+
+__all__ = [
+    "GgufFile",
+    "Tensor",
+    "convert",
+    "dequantize",
+    "devices",
+    "frombuffer",
+    "gather",
+    "get_num_threads",
+    "instruction_set",
+    "load",
+    "matmul",
+    "pack",
+    "quantize",
+    "save",
+    "set_num_threads",
+]

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import nybble as nb
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """require(condition, reason) skips a test that lacks an optional tool. In CI nothing is optional."""
+
+    def check(condition, reason):
+        if not condition:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture(autouse=True)
+def _restore_thread_count():
+    count = nb.get_num_threads()
+    yield
+    nb.set_num_threads(count)
