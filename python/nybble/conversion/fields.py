@@ -1,0 +1,104 @@
+"""Checked access to settings that come from a user's file: a JSON object or GGUF metadata."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_LFS_POINTER = b"version https://git-lfs"
+_U32_MAX = 2**32 - 1
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raises if `path` is the placeholder that a clone without Git LFS leaves for a large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; fetch it with 'git lfs pull'")
+
+
+class Fields:
+    """Named values and the file they came from. A null counts as absent; an error names the file, key and value."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str | Path) -> None:
+        self.values = values
+        self.origin = str(origin)
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Fields":
+        """Reads a JSON object. An optional file that does not exist has no fields."""
+        if optional and not path.exists():
+            return cls({}, path)
+        refuse_lfs_pointer(path)
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise ValueError(f"{path} holds {reprlib.repr(values)}; expected a JSON object")
+        return cls(values, path)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        if isinstance(value, np.floating):
+            return float(str(value))  # The shortest decimal: an f32 1e-05 comes back as 1e-05.
+        if isinstance(value, np.generic):
+            return value.item()
+        return default if value is None else value
+
+    def invalid(self, key: str, expected: str) -> ValueError:
+        shortener = reprlib.Repr()
+        shortener.maxstring = 80
+        found = shortener.repr(self.get(key)) if key in self else "missing"
+        return ValueError(f"{self.origin}: {key} is {found}; expected {expected}")
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= _U32_MAX:
+            raise self.invalid(key, "a positive 32-bit integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str) -> str:
+        value = self.get(key)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def strings(self, key: str) -> list[str]:
+        value = self.get(key)
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self.invalid(key, "a list of strings")
+        return value
+
+    def section(self, key: str) -> "Fields":
+        """A nested object, which has no fields if it is absent."""
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return Fields(value, f"{self.origin}: {key}")
+
+    def choice(self, key: str, *accepted: Any, required: bool = False) -> Any:
+        """One of the accepted values, of which the first is the default."""
+        value = self.get(key, None if required else accepted[0])
+        if isinstance(value, np.ndarray) or value not in accepted:
+            choices = ", ".join(map(repr, accepted))
+            raise self.invalid(key, f"one of {choices}" if len(accepted) > 1 else choices)
+        return value

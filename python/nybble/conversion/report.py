@@ -1,0 +1,38 @@
+"""What a conversion did."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One tensor of the output file."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    nbytes: int
+    error: float
+    """RMS(stored - original) / RMS(original)."""
+    fallback_from: str | None
+    """The format that was wanted, if its blocks do not divide this tensor's rows."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `convert`."""
+
+    path: Path
+    architecture: str
+    type: str
+    source_bytes: int
+    """The size of the files that held the original weights."""
+    output_bytes: int
+    tensors: tuple[TensorReport, ...] = field(repr=False)
+    notes: tuple[str, ...]
+    """Ways in which the file, or llama.cpp's reading of it, departs from the original model."""
+
+    @property
+    def fallbacks(self) -> tuple[TensorReport, ...]:
+        """The tensors whose rows did not fit the format that was wanted."""
+        return tuple(tensor for tensor in self.tensors if tensor.fallback_from is not None)

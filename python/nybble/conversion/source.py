@@ -1,0 +1,46 @@
+"""A model to be converted, in GGUF's terms, whatever it is stored as."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+import nybble as nb
+from nybble.conversion.architectures import architecture_of_metadata
+from nybble.conversion.fields import Fields
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    """What it is written as unless the mix chooses a format for it."""
+    origin: str
+    """The file and the name that the user knows it by, for messages."""
+    read: Callable[[], "NDArray[Any] | nb.Tensor"]
+    """Its values, which take memory only until the result is dropped."""
+
+
+@dataclass(frozen=True)
+class Source:
+    metadata: dict[str, Any]
+    tensors: list[SourceTensor]
+    weight_files: list[Path]
+    other_files: list[Path]
+    notes: list[str]
+
+
+def open_gguf(path: Path) -> Source:
+    file = nb.load(path)
+    architecture_of_metadata(Fields(file.metadata, path))
+    if not file.infos:
+        raise ValueError(f"{path} holds no tensors; expected a model's weights")
+    tensors = [
+        SourceTensor(name, tuple(info.shape), info.format, f"{path}: tensor {name}", partial(file.__getitem__, name))
+        for name, info in file.infos.items()
+    ]
+    return Source(dict(file.metadata), tensors, list(file.paths), [], [])
