@@ -1,0 +1,127 @@
+"""A transformers model filled from a GGUF file."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+import nybble as nb
+from nybble._formats import ACTIVATIONS, format_info
+from nybble._gguf import TensorInfo
+from nybble._tensor import plain_tensor
+from nybble.conversion.architectures import architecture_of_metadata
+from nybble.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, Architecture, Hyperparameters, TensorSpec
+from nybble.conversion.fields import Fields
+from nybble.conversion.mixes import format_names
+from nybble.conversion.rope import DIVISORS_TENSOR
+from nybble.torch._tokenizer import end_token_ids, role_ids
+from nybble.torch._weight import QuantizedWeight
+
+
+def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") -> PreTrainedModel:
+    """Loads a GGUF file as a transformers model for inference on the CPU.
+
+    The weight matrices keep the file's formats, as `QuantizedWeight` tensors inside the usual modules, so the model
+    takes about the file's size in memory.
+
+    Args:
+        path: The file, or the first of its shards.
+        activations: How a layer's input is represented in its product, as for `nybble.matmul`. "auto" is "int8",
+            but "int16" for GPT-2's output layer, whose input has outlier channels.
+
+    Raises:
+        OSError: The file cannot be read.
+        ValueError: It is malformed, or its architecture or one of its formats is not supported.
+    """
+    ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
+    file = nb.load(path)
+    metadata = Fields(file.metadata, os.fspath(path))
+    architecture = architecture_of_metadata(metadata)
+    divisors = tuple(_floats(file[DIVISORS_TENSOR]).ravel().tolist()) if DIVISORS_TENSOR in file else ()
+    sizes = architecture.from_metadata(metadata, file.infos, divisors)
+    specs = _checked_specs(architecture, sizes, file.infos, metadata.origin)
+
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            _config(architecture, sizes, metadata), dtype=torch.float32
+        )
+    output = EMBEDDING if sizes.tied else OUTPUT
+    for spec in specs:
+        multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
+        mode = architecture.output_activations if spec.name == output and activations == "auto" else activations
+        weight = _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode)
+        module, _, attribute = spec.parameter.rpartition(".")
+        setattr(model.get_submodule(module), attribute, torch.nn.Parameter(weight, requires_grad=False))
+    if sizes.tied:
+        model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
+    if sizes.rope:  # Its frequencies are computed, not stored, and the meta device kept no values.
+        model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
+
+    model.generation_config.eos_token_id = end_token_ids(metadata) or None
+    return model.eval()  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields) -> PreTrainedConfig:
+    roles = role_ids(metadata, sizes.vocabulary)
+    token_ids = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
+    try:
+        config: PreTrainedConfig = AutoConfig.for_model(
+            architecture.model_types[0], **architecture.to_config(sizes), **token_ids
+        )
+    except StrictDataclassError as error:
+        raise ValueError(f"{metadata.origin}: transformers does not accept this model: {error.__cause__}") from error
+    return config
+
+
+def _checked_specs(
+    architecture: Architecture, sizes: Hyperparameters, infos: Mapping[str, TensorInfo], origin: str
+) -> list[TensorSpec]:
+    """The model's parameters, once the file is known to hold them and nothing else."""
+    unused = dict(infos)
+
+    def claim(name: str, shape: tuple[int, ...]) -> None:
+        if name not in unused:
+            raise ValueError(f"{origin}: tensor {name} is missing; the file's metadata calls for it")
+        info = unused.pop(name)
+        if tuple(info.shape) != shape:
+            raise ValueError(
+                f"{origin}: tensor {name} has shape {list(info.shape)}; its metadata calls for {list(shape)}"
+            )
+        if not format_info(info.format).computable:
+            raise ValueError(
+                f"{origin}: tensor {name} has type {info.format}, which nybble cannot compute with; "
+                f"expected one of {', '.join(format_names())}"
+            )
+
+    if sizes.rope and sizes.rope.divisors:
+        claim(DIVISORS_TENSOR, (sizes.head_size // 2,))
+    specs = []
+    for spec in architecture.tensors(sizes):
+        claim(spec.name, spec.shape)
+        specs.append(spec)
+    for name in unused:
+        raise ValueError(f"{origin}: tensor {name} is unexpected; this {architecture.name} model has no such weight")
+    return specs
+
+
+def _floats(stored: Any) -> torch.Tensor:
+    return torch.from_numpy(nb.dequantize(stored) if isinstance(stored, nb.Tensor) else stored.astype(np.float32))
+
+
+def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activations: str) -> torch.Tensor:
+    original_order = np.argsort(spec.row_order()) if spec.rotary_heads else None
+    if len(spec.shape) == 1 or format == "f32":
+        values = _floats(stored if original_order is None else stored[original_order])
+        return values.T if spec.transposed else values
+    if isinstance(stored, nb.Tensor):
+        quantized = stored
+    else:  # Integer activations need integer weights.
+        quantized, activations = plain_tensor(stored), "float"
+    if original_order is not None:
+        quantized = quantized.take(original_order)
+    # Gathering a packed row reads its neighbours too. An unpacked table stays in the file, and only rows in use load.
+    return QuantizedWeight(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
