@@ -1,0 +1,170 @@
+"""A tokenizer survives conversion: for `load_tokenizer` and for llama.cpp."""
+
+import functools
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+from tiny_models import (
+    BYTE_LEVEL_STYLES,
+    CHAT_TEMPLATE,
+    TEXTS,
+    TOKENIZER_STYLES,
+    VOCABULARY,
+    edit_json,
+    nybble_torch,
+    original_tokenizer,
+    save_tokenizer,
+    transformers,
+)
+
+import nybble as nb
+
+WITH_SPECIAL_TOKENS = "<|im_start|>user\nthe tide<|im_end|> <think>the wind</s>"
+DECOMPOSED = "cafe\u0301"
+
+
+@pytest.fixture(scope="module")
+def with_tokenizer(checkpoint, tmp_path_factory):
+    """A model folder with a tokenizer of the given style, and the report of its conversion."""
+
+    @functools.cache
+    def make(style):
+        folder = shutil.copytree(checkpoint("llama"), tmp_path_factory.mktemp(style) / "model")
+        save_tokenizer(folder, style)
+        return folder, nb.convert(folder, folder.parent / "model.gguf", type="q8_0")
+
+    return make
+
+
+def field(path, key):
+    return gguf.GGUFReader(path).fields[key].contents()
+
+
+@pytest.mark.parametrize("style", TOKENIZER_STYLES)
+def test_load_tokenizer_equals_the_original(with_tokenizer, style):
+    folder, report = with_tokenizer(style)
+    original, loaded = original_tokenizer(folder), nybble_torch.load_tokenizer(report.path)
+    for text in [*TEXTS, WITH_SPECIAL_TOKENS, DECOMPOSED, ""]:
+        ids = original.encode(text).ids
+        assert loaded.encode(text) == ids, text
+        for skip in (False, True):
+            assert loaded.decode(ids, skip_special_tokens=skip) == original.decode(ids, skip_special_tokens=skip)
+    assert (loaded.bos_token, loaded.eos_token, loaded.chat_template) == ("<s>", "</s>", None)
+    assert (len(loaded), loaded.model_max_length) == (VOCABULARY, 256)
+
+
+@pytest.mark.parametrize("style", TOKENIZER_STYLES)
+def test_llama_cpp_tokenizes_as_the_original(with_tokenizer, llama_cpp, style):
+    folder, report = with_tokenizer(style)
+    # The styles that llama.cpp follows only in part say so, and the texts on which they part ways are left out.
+    assert bool(report.notes) == (style in ("qwen2", "mistral"))
+    text = "".join([*TEXTS, DECOMPOSED * (style != "qwen2"), WITH_SPECIAL_TOKENS * (style != "mistral")])
+    assert llama_cpp.tokenize(report.path, text) == original_tokenizer(folder).encode(text).ids
+
+
+@pytest.mark.parametrize("style", BYTE_LEVEL_STYLES)
+def test_the_pre_tokenizer_is_named_from_its_definition(with_tokenizer, style):
+    assert field(with_tokenizer(style)[1].path, "tokenizer.ggml.pre") == style
+
+
+def test_a_split_written_as_keeping_its_matches_is_recognized(editable, converted, tmp_path):
+    folder = editable("qwen2")
+    edit_json(
+        folder / "tokenizer.json",
+        lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(behavior="Removed", invert=True),
+    )
+    assert (
+        nb.convert(folder, tmp_path / "out.gguf", "q8_0").path.read_bytes() == converted("qwen2", "q8_0").read_bytes()
+    )
+
+
+def test_token_types(with_tokenizer):
+    folder, report = with_tokenizer("llama2")
+    tokens, types = field(report.path, "tokenizer.ggml.tokens"), field(report.path, "tokenizer.ggml.token_type")
+    kinds = {text: gguf.TokenType(kind).name for text, kind in zip(tokens, types, strict=True)}
+    expected = {"<unk>": "UNKNOWN", "<s>": "CONTROL", "<0x0A>": "BYTE", "▁the": "NORMAL", "<think>": "USER_DEFINED"}
+    assert {text: kinds[text] for text in expected} == expected
+    assert types.count(gguf.TokenType.UNUSED) == VOCABULARY - original_tokenizer(folder).get_vocab_size()
+
+
+def test_settings_beside_tokenizer_json_are_read(editable, tmp_path):
+    folder = editable("qwen2")
+    size = original_tokenizer(folder).get_vocab_size()
+    added = {str(size): {"content": "<extra>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added, "eos_token": {"content": "<extra>"}})
+    (folder / "special_tokens_map.json").write_text('{"pad_token": "<unk>"}')
+    edit_json(folder / "generation_config.json", {"eos_token_id": [7, size]})
+    path = nb.convert(folder, tmp_path / "out.gguf", "q8_0").path
+    loaded = nybble_torch.load_tokenizer(path)
+    assert (loaded.encode("<extra>"), loaded.eos_token_id, loaded.pad_token) == ([size], size, "<unk>")
+    ends = {7, size, *loaded.convert_tokens_to_ids(["<|im_end|>", "</s>"])}
+    assert set(nybble_torch.from_pretrained(path).generation_config.eos_token_id) == ends
+
+
+@pytest.mark.parametrize("place", ["settings", "list", "file", "files"])
+def test_chat_templates_render_as_the_original(editable, tmp_path, place):
+    folder = editable("qwen2")
+    named = [{"name": "default", "template": CHAT_TEMPLATE}, {"name": "brief", "template": "{{ messages[0].content }}"}]
+    in_settings = {"settings": CHAT_TEMPLATE, "list": named}.get(place, "superseded by the file")
+    edit_json(folder / "tokenizer_config.json", {"chat_template": in_settings})
+    if place in ("file", "files"):
+        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    if place == "files":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "brief.jinja").write_text(named[1]["template"])
+    original = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    loaded = nybble_torch.load_tokenizer(nb.convert(folder, tmp_path / "out.gguf", "q8_0").path)
+    assert loaded.chat_template == original.chat_template
+    messages = [{"role": "user", "content": "When does the ferry leave?"}]
+    assert loaded.apply_chat_template(messages)["input_ids"] == original.apply_chat_template(messages)["input_ids"]
+
+
+def _pre_tokenizers(tokenizer):
+    return tokenizer["pre_tokenizer"]["pretokenizers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("qwen2", lambda t: t["model"].update(type="WordPiece"), "'WordPiece'; expected 'BPE'"),
+        ("qwen2", lambda t: t["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        ("qwen2", lambda t: t["model"].update(ignore_merges=True), "ignore_merges true"),
+        ("qwen2", lambda t: t["model"]["merges"].append("a b c"), "'a b c' is not a pair"),
+        ("qwen2", lambda t: t.update(normalizer={"type": "Lowercase"}), "normalizer is Lowercase"),
+        ("qwen2", lambda t: t.update(pre_tokenizer={"type": "Whitespace"}), "ByteLevel"),
+        ("qwen2", lambda t: t.update(post_processor={"type": "RobertaProcessing"}), "RobertaProcessing"),
+        ("qwen2", lambda t: _pre_tokenizers(t)[0].update(pattern={"Regex": "[a-z]+"}), r"splits text by \[a-z\]\+"),
+        ("qwen2", lambda t: _pre_tokenizers(t)[0].update(behavior="MergedWithNext"), "MergedWithNext"),
+        ("qwen2", lambda t: _pre_tokenizers(t)[1].update(add_prefix_space=True), "add_prefix_space"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(rstrip=True), "rstrip is True.*<think>"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(id=VOCABULARY), "'<think>' has id 640.*vocab_size is 640"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(id=0), "share id 0"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(content="a"), "'a' has two ids"),
+        ("llama", lambda t: t["model"]["vocab"].pop("<0xFF>"), "no token <0xFF>"),
+        ("llama", lambda t: t["model"]["merges"].pop(0), "no merge of"),
+        ("llama", lambda t: t["post_processor"]["single"].insert(0, {"SpecialToken": {"id": "</s>"}}), "adds"),
+        ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "without splitting"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(editable, tmp_path, name, change, cause):
+    folder = editable(name)
+    edit_json(folder / "tokenizer.json", change)
+    with pytest.raises(ValueError, match=f"tokenizer.json.*{cause}"):
+        nb.convert(folder, tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tokenizer.ggml.model": "bert"}, "'bert'; expected one of 'gpt2', 'llama'"),
+        ({"tokenizer.ggml.pre": "falcon"}, "'falcon'; expected one of 'gpt-2'"),
+        ({"tokenizer.ggml.merges": ["ab absent"]}, "'ab absent'"),
+        ({"tokenizer.ggml.token_type": np.ones(3, np.int32)}, "each of the 640 tokens"),
+    ],
+)
+def test_load_tokenizer_refuses_what_it_cannot_reproduce(converted, tmp_path, changes, cause):
+    nb.save(tmp_path / "other.gguf", {}, nb.load(converted("qwen2", "q8_0")).metadata | changes)
+    with pytest.raises(ValueError, match=f"other.gguf.*{cause}"):
+        nybble_torch.load_tokenizer(tmp_path / "other.gguf")
