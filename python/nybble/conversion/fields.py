@@ -1,7 +1,6 @@
 """Checked access to settings that come from a user's file: a JSON object or GGUF metadata."""
 
 import json
-import math
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 _LFS_POINTER = b"version https://git-lfs"
 _U32_MAX = 2**32 - 1
+_F32_MAX = float(np.finfo(np.float32).max)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -66,8 +66,8 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.invalid(key, "a positive number")
+        if type(value) not in (int, float) or not 0 < value <= _F32_MAX:
+            raise self.invalid(key, "a positive number within f32's range")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -51,7 +51,8 @@ class Rope:
         base = metadata.number(f"{prefix}.freq_base", _DEFAULT_BASE)
         scaling = metadata.choice(f"{prefix}.scaling.type", "linear", "none", "yarn")
         factor_key = f"{prefix}.scaling.factor" if f"{prefix}.scaling.factor" in metadata else f"{prefix}.scale_linear"
-        factor = metadata.number(factor_key) if scaling != "none" and metadata.get(factor_key, 0) != 0 else 1.0
+        unscaled = scaling == "none" or np.array_equal(metadata.get(factor_key, 0), 0)
+        factor = 1.0 if unscaled else metadata.number(factor_key)
         if scaling != "yarn":
             metadata.choice(f"{prefix}.scaling.attn_factor", 1.0)
             return cls(base, "none" if factor == 1 else "linear", factor, divisors=divisors)

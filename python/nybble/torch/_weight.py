@@ -64,8 +64,12 @@ class QuantizedWeight(torch.Tensor):
         weight, kwargs = args[0], kwargs or {}
         if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
             return weight._view(weight.transposed, weight.dtype)  # Nothing writes to the storage, so a clone shares it.
-        if func is _aten.t.default or (func is _aten.permute.default and [axis % 2 for axis in args[1]] == [1, 0]):
+        if func is _aten.t.default:
             return weight._view(not weight.transposed, weight.dtype)
+        if func is _aten.transpose.int:
+            return weight.t() if args[1] % 2 != args[2] % 2 else weight.detach()
+        if func is _aten.permute.default:
+            return weight.t() if args[1][0] % 2 else weight.detach()
         if func is _aten._to_copy.default:
             dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device
             if dtype not in _FLOAT_TYPES or device.type != "cpu":
@@ -73,10 +77,13 @@ class QuantizedWeight(torch.Tensor):
                     f"a quantized weight cannot become {dtype} on {device}; expected f32, f16 or bf16 on the CPU"
                 )
             return weight._view(weight.transposed, dtype)
-        _refuse(func)
+        # In inference mode, operations such as `to` arrive before torch has broken them into those above.
+        result = func.decompose(*args, **kwargs)
+        return _refuse(func) if result is NotImplemented else result
 
     def _view(self, transposed: bool, dtype: torch.dtype) -> "QuantizedWeight":
-        return QuantizedWeight(self.quantized, transposed, self.activations, dtype)
+        with torch.inference_mode(self.is_inference()):  # torch demands that a view be of its base's kind.
+            return QuantizedWeight(self.quantized, transposed, self.activations, dtype)
 
 
 def _refuse(operation: object) -> NoReturn:
@@ -125,9 +132,9 @@ def _embedding(
     return _kernels.embedding(weight.quantized, input, weight.dtype)
 
 
-def _storage(weight: object) -> NoReturn:
-    """Serializers start here, and would otherwise fail on a null pointer without saying why."""
-    _refuse("saving, or any other use of float storage,")
+def _storage(*_: Any, **__: Any) -> NoReturn:
+    """torch would hand out the address of floats that do not exist."""
+    _refuse("saving or exporting its values")
 
 
 _HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
@@ -137,4 +144,8 @@ _HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     torch.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch.Tensor.storage: _storage,
+    torch.Tensor.numpy: _storage,
+    torch.Tensor.tolist: _storage,
+    torch.Tensor.__array__: _storage,
+    torch.Tensor.__dlpack__: _storage,
 }

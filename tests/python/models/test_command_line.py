@@ -14,6 +14,7 @@ from tiny_models import CHAT_TEMPLATE, PROSE, logits, nybble_torch, original_mod
 
 import nybble as nb
 from nybble.cli import main
+from nybble.cli.text import printable
 
 COMMAND = [sys.executable, "-m", "nybble"]
 HOSTILE = "\x1b[2J[bold]:smile:[/x]\x9b\u202e\r\n"
@@ -128,9 +129,7 @@ def test_run_decodes_greedily(nybble, checkpoint, converted, tmp_path, raw):
         ids.append(int(logits(model, ids)[-1].argmax()))
     status, output, errors = nybble("run", path, "the ferry", "--max-tokens", 6, *["--raw"] * raw)
     assert status == 0
-    assert re.findall("[a-z]{2,}", re.sub(r"\\(x..|r)", " ", output)) == re.findall(
-        "[a-z]{2,}", tokenizer.decode(ids[-6:])
-    )
+    assert output == printable(tokenizer.decode(ids[-6:]), keep="\n\t") + "\n"
     speed = r"at [0-9.]+ tokens/s"
     statistics = (
         rf"{nb.instruction_set()}, \d+ threads?: read {len(ids) - 6} tokens {speed}, generated 6 tokens {speed}\n"

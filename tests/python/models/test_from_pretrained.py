@@ -84,8 +84,9 @@ def test_nothing_expands_to_float_unasked(converted, tmp_path):
     for operation in (weight.sum, weight.zero_, lambda: weight[0], lambda: torch.cat([weight, x]), lambda: x @ weight):
         with pytest.raises(TypeError):
             operation()
-    with pytest.raises(TypeError, match="dequantize"):
-        torch.add(x, weight)
+    for export in (x.add, np.asarray, np.from_dlpack, torch.Tensor.tolist):
+        with pytest.raises(TypeError, match="dequantize"):
+            export(weight)
     with pytest.raises(TypeError, match="float64"):
         weight.double()
     with pytest.raises(TypeError, match="dequantize"):
@@ -105,6 +106,16 @@ def test_ordinary_handling_keeps_the_model_quantized(converted):
     assert actual.dtype == torch.bfloat16
     assert relative_rms(actual.float(), expected) < 0.1
     np.testing.assert_array_equal(logits(model, IDS), expected)
+
+
+def test_views_and_casts_work_in_inference_mode(converted):
+    model = nybble_torch.from_pretrained(converted("llama", "q8_0"))
+    expected = model.lm_head.weight.dequantize()
+    with torch.inference_mode():
+        weight = model.state_dict()["lm_head.weight"]
+        for view in (weight.T, weight.mT, weight.t(), weight.transpose(0, -1), weight.permute(1, 0)):
+            assert torch.equal(view.dequantize(), expected.T)
+        assert torch.equal(weight.transpose(1, 1).half().dequantize(), expected.half())
 
 
 def test_gradients_are_refused_rather_than_wrong(converted):

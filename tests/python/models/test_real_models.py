@@ -8,7 +8,7 @@ from tiny_models import PROSE, TEXTS, logits, nybble_torch, original_model, toke
 from nybble.cli import main
 
 QUESTION = "What is the capital of France?"
-COUNTING = "One, two, three, four,"
+COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"  # GPT-2 is sure of what follows, so rounding cannot change it.
 
 
 @pytest.fixture(params=["smollm", "gpt2"])
@@ -60,7 +60,7 @@ def test_llama_cpp_answers_from_our_smollm(smollm, converted, llama_cpp):
 
 
 def test_llama_cpp_counts_with_our_gpt2(gpt2, converted, llama_cpp):
-    assert llama_cpp.generate(converted(gpt2, "q4_k_m"), COUNTING).startswith(" five, six, seven")
+    assert llama_cpp.generate(converted(gpt2, "q4_k_m"), COUNTING).startswith(" 13, 14, 15")
 
 
 def test_run_answers_and_stops(smollm, converted, capsys):
@@ -73,7 +73,7 @@ def test_run_answers_and_stops(smollm, converted, capsys):
 
 def test_run_counts_with_gpt2(gpt2, converted, capsys):
     assert main(["run", str(converted(gpt2, "q4_k_m")), COUNTING, "--max-tokens", "5"]) == 0
-    assert capsys.readouterr().out == " five, six, seven\n"
+    assert capsys.readouterr().out == " 13, 14, 15\n"
 
 
 def test_run_answers_from_a_file_by_llama_quantize(smollm, converted, llama_cpp, capsys):
