@@ -35,9 +35,11 @@ class GroupSearch {
   static constexpr float kLowFactor = kOffset ? 0 : -(1 << (kGeometry.group_scale_bits - 1));
   static constexpr float kTopFactor = kLowFactor + (1 << kGeometry.group_scale_bits) - 1;
 
-  // The range is tried over this many levels more than there are: stretching clips the extremes for a finer step,
-  // and either way the grid falls differently on the values.
-  static constexpr float kStretches[] = {0, -0.2F, 0.2F, -0.4F, 0.4F, -0.6F, 0.6F, -0.8F, 0.8F, -1, 1, -1.3F, -1.6F};
+  // How many levels the extremes are tried beyond the first and the last. Going beyond clips them for a finer step, and
+  // either way the grid falls differently on the values. A format with a zero has one extreme, and one list.
+  static constexpr float kOverhangs[] = {0, 0.25F, -0.25F, 0.5F, -0.5F};
+  static constexpr float kPeakOverhangs[] = {0,     -0.2F, 0.2F, -0.4F, 0.4F,  -0.6F, 0.6F,
+                                             -0.8F, 0.8F,  -1,   1,     -1.3F, -1.6F};
 
   // weight = slope * level - depth. The format has no negative depths.
   struct Line {
@@ -67,36 +69,53 @@ class GroupSearch {
       sum_t += t[i];
     }
 
-    constexpr float kCount = kSize;
-    F32 best_slope{};
-    F32 best_intercept{};
-    F32 best_error{};  // errors omit the sum of t squared, so the flat line's is 0
-    for (const float stretch : kStretches) {
-      const F32 gain = splat(kOffset ? kTopLevel + stretch : kLowLevel - stretch);
-      const F32 shift = splat(kOffset ? -stretch / 2 : 0.0F);
-      F32 sum_q{};
-      F32 sum_qq{};
-      F32 sum_qt{};
-      for (const F32 position : t) {
-        const F32 level = level_near(fma(position, gain, shift));
-        sum_q += level;
-        sum_qq = fma(level, level, sum_qq);
-        sum_qt = fma(level, position, sum_qt);
+    Fit best{};  // the flat line at 0
+    const auto consider = [&](F32 gain, F32 shift) {
+      const Fit fit = fit_levels(t, sum_t, t_of_zero, gain, shift);
+      best = {fit.error < best.error ? fit.slope : best.slope, fit.error < best.error ? fit.intercept : best.intercept,
+              min(fit.error, best.error)};
+    };
+    if constexpr (kOffset) {
+      for (const float below : kOverhangs) {
+        for (const float above : kOverhangs) consider(splat(kTopLevel + below + above), splat(-below));
       }
-      F32 intercept{};
-      if constexpr (kOffset) {
-        // Where all levels are equal, any intercept fits as well as another, and this is 0 / 0.
-        intercept = min((sum_qq * sum_t - sum_q * sum_qt) / (kCount * sum_qq - sum_q * sum_q), t_of_zero);
-        intercept = kCount * sum_qq > sum_q * sum_q ? intercept : splat(0.0F);
-      }
-      const F32 covariance = sum_qt - intercept * sum_q;
-      const F32 slope = covariance * reciprocal_or_zero(sum_qq);
-      const F32 error = intercept * (kCount * intercept - 2.0F * sum_t) - slope * covariance;
-      best_slope = error < best_error ? slope : best_slope;
-      best_intercept = error < best_error ? intercept : best_intercept;
-      best_error = min(error, best_error);
+    } else {
+      for (const float beyond : kPeakOverhangs) consider(splat(kLowLevel - beyond), splat(0.0F));
     }
-    return {best_slope * span, max(-(origin + best_intercept * span), splat(0.0F))};
+    // Some values are nearer to another level of the fitted line than to the one that they were fitted with.
+    const F32 gain = reciprocal_or_zero(best.slope);
+    consider(gain, -best.intercept * gain);
+    return {best.slope * span, max(-(origin + best.intercept * span), splat(0.0F))};
+  }
+
+  // t = slope * level + intercept. The error leaves out the sum of t squared, which no choice changes.
+  struct Fit {
+    F32 slope;
+    F32 intercept;
+    F32 error;
+  };
+
+  // The least-squares line through the levels nearest to t * gain + shift.
+  NYB_INLINE static Fit fit_levels(const F32* t, F32 sum_t, F32 highest_intercept, F32 gain, F32 shift) {
+    constexpr float kCount = kSize;
+    F32 sum_q{};
+    F32 sum_qq{};
+    F32 sum_qt{};
+    for (int i = 0; i < kSize; ++i) {
+      const F32 level = level_near(fma(t[i], gain, shift));
+      sum_q += level;
+      sum_qq = fma(level, level, sum_qq);
+      sum_qt = fma(level, t[i], sum_qt);
+    }
+    F32 intercept{};
+    if constexpr (kOffset) {
+      // Where all levels are equal the spread is 0, and an intercept of 0 fits as well as any.
+      const F32 spread = kCount * sum_qq - sum_q * sum_q;
+      intercept = min((sum_qq * sum_t - sum_q * sum_qt) * reciprocal_or_zero(spread), highest_intercept);
+    }
+    const F32 covariance = sum_qt - intercept * sum_q;
+    const F32 slope = covariance * reciprocal_or_zero(sum_qq);
+    return {slope, intercept, intercept * (kCount * intercept - 2.0F * sum_t) - slope * covariance};
   }
 
   // The f16 that `factor` times makes `peak`. A subnormal can round so far down that no factor reaches the peak; then

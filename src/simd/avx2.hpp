@@ -85,6 +85,11 @@ inline void transpose(const U32* in, U32* out) {
   for (int i = 0; i < 4; ++i) _mm256_storeu2_m128i(at(i + 4), at(i), raw(rows[i]));
 }
 
+inline U32 settled(U32 value) {
+  asm volatile("" : "+x"(value));
+  return value;
+}
+
 inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return sum + lanes(_mm256_madd_epi16(raw(a), raw(b))); }
 
 // A partial sum is two int16 per lane. They may wrap on the way, as long as the end result fits: starting from the
@@ -99,9 +104,7 @@ struct Dot {
   }
 
   static U32 add(U32 partial, U32 codes, U32 activations) {
-    __m256i sum = _mm256_add_epi16(raw(partial), _mm256_maddubs_epi16(raw(codes), raw(activations)));
-    asm("" : "+x"(sum));  // or the compiler regroups the additions into a tree, and spills its branches
-    return lanes(sum);
+    return settled(lanes(_mm256_add_epi16(raw(partial), _mm256_maddubs_epi16(raw(codes), raw(activations)))));
   }
 
   static U32 finish(U32 partial) { return lanes(_mm256_madd_epi16(raw(partial), _mm256_set1_epi16(1))); }
@@ -122,9 +125,7 @@ struct Dot<8, 128> {
   static U32 add(U32 partial, U32 codes, U32 activations) {
     const __m256i centred = raw(codes ^ 0x80808080);
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(raw(activations), centred));
-    U32 sum = dot_pairs(partial, lanes(pairs), splat(0x00010001U));
-    asm("" : "+x"(sum));
-    return sum;
+    return settled(dot_pairs(partial, lanes(pairs), splat(0x00010001U)));
   }
 
   static U32 finish(U32 partial) { return partial; }

@@ -22,7 +22,7 @@ using F32 = float __attribute__((vector_size(64)));
 using U32 = uint32_t __attribute__((vector_size(64)));
 using U16 = uint16_t __attribute__((vector_size(32)));
 
-constexpr Tiles kTiles{.few_rows = 8, .narrow = {8, 1}, .wide = {4, 4}, .wide_grouped = {3, 4}, .floats = {6, 4}};
+constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .wide_grouped = {4, 2}, .floats = {6, 4}};
 
 inline __m512i raw(U32 value) { return __builtin_bit_cast(__m512i, value); }
 inline U32 lanes(__m512i value) { return __builtin_bit_cast(U32, value); }
@@ -87,6 +87,11 @@ inline void transpose(const U32* in, U32* out) {
   }
 }
 
+inline U32 settled(U32 value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return lanes(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b))); }
 
 template <int kBits, int kZero>
@@ -96,7 +101,9 @@ struct Dot {
   static uint32_t start(uint32_t front_sum, uint32_t back_sum) { return -kZero * (front_sum + back_sum); }
 
   static U32 add(U32 partial, U32 codes, U32 activations) {
-    return lanes(_mm512_dpbusd_epi32(raw(partial), raw(codes), raw(activations)));
+    // With the intrinsic, GCC 12 copies each sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(activations));
+    return partial;
   }
 
   static U32 finish(U32 partial) { return partial; }

@@ -71,6 +71,9 @@ inline void store_columns(std::byte* base, const int64_t* offsets, const U32* wo
   std::memcpy(base + offsets[0], words, 16);
 }
 
+// Computes the value here and now. Compilers otherwise put off or regroup long sums, and spill their terms.
+inline U32 settled(U32 value) { return value; }
+
 // Adds the two products of matching int16 halves.
 inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
   const auto half = [](U32 word, int shift) { return static_cast<U32>(static_cast<int16_t>(word >> shift)); };

@@ -20,36 +20,30 @@ struct FloatSlice {
   F32 weights[kSliceDepth][kStripVectors];
 };
 
+NYB_INLINE int slice_depth(const Strip& strip, int64_t first) {
+  return smaller(chunk_depth(strip, first), kSliceDepth);
+}
+
 template <Tile kTile>
-[[gnu::noinline]] void multiply_float_tile(const FloatSlice& slice, int depth, int vector, const FloatChunk* x,
-                                           int first, float* sums) {
-  F32 tile[kTile.rows][kTile.vectors];
-  NYB_UNROLL
-  for (int r = 0; r < kTile.rows; ++r) {
-    NYB_UNROLL
-    for (int v = 0; v < kTile.vectors; ++v) tile[r][v] = load<F32>(sums + r * kStripOutputs + (vector + v) * kLanes);
-  }
+[[gnu::noinline]] void multiply_float_tile(const Strip& strip, const FloatSlice& slice, int64_t first, int row,
+                                           int vector) {
+  const FloatChunk* x = chunk_at<FloatChunk>(strip, first) + row;
+  const int depth = slice_depth(strip, first);
+  TileSums<kTile> sums(strip.sums, row, vector);
   for (int i = 0; i < depth; ++i) {
     NYB_UNROLL
     for (int r = 0; r < kTile.rows; ++r) {
-      const F32 activation = splat(x[r].values[first + i]);
+      const F32 activation = splat(x[r].values[first % kChunkDepth + i]);
       NYB_UNROLL
-      for (int v = 0; v < kTile.vectors; ++v) tile[r][v] = fma(activation, slice.weights[i][vector + v], tile[r][v]);
+      for (int v = 0; v < kTile.vectors; ++v) sums.add_product(r, v, activation, slice.weights[i][vector + v]);
     }
-  }
-  NYB_UNROLL
-  for (int r = 0; r < kTile.rows; ++r) {
-    NYB_UNROLL
-    for (int v = 0; v < kTile.vectors; ++v) store(sums + r * kStripOutputs + (vector + v) * kLanes, tile[r][v]);
   }
 }
 
-// The slice holds `depth` weights from k = `first` on.
-inline void multiply_slice(const Strip& strip, const FloatSlice& slice, int64_t first, int depth) {
-  const auto* x = chunk_at<FloatChunk>(strip, first);
+// The slice holds the weights from k = `first` on.
+inline void multiply_slice(const Strip& strip, const FloatSlice& slice, int64_t first) {
   for_each_tile<kTiles.floats>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
-    multiply_float_tile<kTile>(slice, depth, vector, x + row, static_cast<int>(first % kChunkDepth),
-                               strip.sums + row * kStripOutputs);
+    multiply_float_tile<kTile>(strip, slice, first, row, vector);
   });
 }
 
@@ -62,7 +56,7 @@ void multiply_floats(const Strip& strip) {
   FloatSlice slice;
   for (int64_t first = 0; first < strip.k; first += kSliceDepth) {
     if (first % kChunkDepth == 0) chunk.template fill<Format>(strip, first, lookahead);
-    const int depth = smaller(chunk_depth(strip, first), kSliceDepth);
+    const int depth = slice_depth(strip, first);
     for (int done = 0; done < depth; done += kStep) {
       const int in_chunk = static_cast<int>(first % kChunkDepth) + done;
       const int in_block = in_chunk % kGeometry.size;
@@ -73,7 +67,7 @@ void multiply_floats(const Strip& strip) {
         });
       }
     }
-    multiply_slice(strip, slice, first, depth);
+    multiply_slice(strip, slice, first);
   }
 }
 
@@ -83,7 +77,7 @@ void multiply_plain(const Strip& strip) {
   float rows[kLanes][kSliceDepth] = {};
   FloatSlice slice;
   for (int64_t first = 0; first < strip.k; first += kSliceDepth) {
-    const int depth = smaller(chunk_depth(strip, first), kSliceDepth);
+    const int depth = slice_depth(strip, first);
     for (int v = 0; v < vectors_of(strip); ++v) {
       const int count = smaller(kLanes, strip.outputs - v * kLanes);
       for (int lane = 0; lane < count; ++lane) {
@@ -99,7 +93,7 @@ void multiply_plain(const Strip& strip) {
         for (int j = 0; j < 4; ++j) slice.weights[i + j][v] = from_bits(words[j]);
       }
     }
-    multiply_slice(strip, slice, first, depth);
+    multiply_slice(strip, slice, first);
   }
 }
 

@@ -18,7 +18,8 @@ template <Geometry kGeometry, Tile kTile>
 class IntegerTile {
  public:
   // `x` is the tile's first row, and `block` counts within its chunk.
-  NYB_INLINE IntegerTile(const ActivationChunk<kGeometry>* x, int block) : x_(x), block_(block) {}
+  NYB_INLINE IntegerTile(const ActivationChunk<kGeometry>* x, int64_t block)
+      : x_(x), block_(kGeometry.size == kChunkDepth ? 0 : block) {}
 
   template <class Weights>
   NYB_INLINE void add_group(const Weights* weights, int group) {
@@ -27,22 +28,23 @@ class IntegerTile {
   }
 
   template <class Weights>
-  NYB_INLINE void add_to(const Weights* weights, float* sums) const {
+  NYB_INLINE void add_to(const Weights* weights, TileSums<kTile>& sums) const {
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) {
       const F32 scale = from_half(weights[v].half(0));
+      F32 terms[kTile.rows];
       NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) {
-        const F32 term = with_offset(to_float(totals_[r][v]) * scale, weights[v], x_[r]);
-        float* sum = sums + r * kStripOutputs + v * kLanes;
-        store(sum, fma(term, splat(x_[r].scales[block_]), load<F32>(sum)));
-      }
+      for (int r = 0; r < kTile.rows; ++r) terms[r] = to_float(totals_[r][v]) * scale;
+      if constexpr (kGeometry.has_offset()) add_offsets(weights[v], terms);
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) sums.add_product(r, v, terms[r], splat(x_[r].scales[block_]));
     }
   }
 
  private:
   using Dot = DotFor<kGeometry>;
-  static constexpr int kGroupQuads = kGeometry.group_size() / 4;
+  static constexpr int kGroupSize = kGeometry.group_size();
+  static constexpr int kGroupQuads = kGroupSize / 4;
   static constexpr int kRunQuads = smaller(kGroupQuads, Dot::kMostQuads);
   static_assert(kGroupQuads % kRunQuads == 0 && (kGeometry.has_offset() || kRunQuads == kGroupQuads),
                 "Dot::start covers a whole group");
@@ -50,7 +52,7 @@ class IntegerTile {
   // As many of a group's quads as a partial sum can take.
   template <class Weights>
   NYB_INLINE void add_run(const Weights* weights, int group, int first) {
-    const int chunk_group = block_ * kGeometry.groups + group;
+    const int64_t chunk_group = block_ * kGeometry.groups + group;
     U32 partials[kTile.rows][kTile.vectors];
     NYB_UNROLL
     for (int r = 0; r < kTile.rows; ++r) {
@@ -66,7 +68,7 @@ class IntegerTile {
       for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].quad(group * kGroupQuads + quad);
       NYB_UNROLL
       for (int r = 0; r < kTile.rows; ++r) {
-        const U32 activations = splat(load<uint32_t>(x_[r].codes + 4 * (chunk_group * kGroupQuads + quad)));
+        const U32 activations = splat(load<uint32_t>(x_[r].codes + chunk_group * kGroupSize + 4 * quad));
         NYB_UNROLL
         for (int v = 0; v < kTile.vectors; ++v) partials[r][v] = Dot::add(partials[r][v], codes[v], activations);
       }
@@ -76,7 +78,7 @@ class IntegerTile {
       NYB_UNROLL
       for (int r = 0; r < kTile.rows; ++r) {
         if constexpr (kGeometry.grouped()) {
-          totals_[r][v] += Dot::finish(partials[r][v], weights[v].factor(group));
+          totals_[r][v] = settled(totals_[r][v] + Dot::finish(partials[r][v], weights[v].factor(group)));
         } else {
           totals_[r][v] += Dot::finish(partials[r][v]);
         }
@@ -85,24 +87,28 @@ class IntegerTile {
   }
 
   template <class Weights>
-  NYB_INLINE F32 with_offset(F32 term, const Weights& weights, const ActivationChunk<kGeometry>& x) const {
-    if constexpr (!kGeometry.has_offset()) {
-      return term;
-    } else if constexpr (!kGeometry.grouped()) {
-      return fma(splat(x.float_sums[block_]), from_half(weights.half(1)), term);
-    } else {
-      U32 total{};
+  NYB_INLINE void add_offsets(const Weights& weights, F32* terms) const {
+    const F32 offset = from_half(weights.half(1));
+    if constexpr (kGeometry.grouped()) {
+      U32 totals[kTile.rows] = {};
       NYB_UNROLL
       for (int group = 0; group < kGeometry.groups; group += 2) {
         const U32 pair = weights.factor(kGeometry.groups + group) | weights.factor(kGeometry.groups + group + 1) << 16;
-        total = dot_pairs(total, pair, splat(load<uint32_t>(x.sums + block_ * kGeometry.groups + group)));
+        NYB_UNROLL
+        for (int r = 0; r < kTile.rows; ++r) {
+          totals[r] = dot_pairs(totals[r], pair, splat(load<uint32_t>(x_[r].sums + block_ * kGeometry.groups + group)));
+        }
       }
-      return fma(to_float(total), -from_half(weights.half(1)), term);
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) terms[r] = fma(to_float(totals[r]), -offset, terms[r]);
+    } else {
+      NYB_UNROLL
+      for (int r = 0; r < kTile.rows; ++r) terms[r] = fma(splat(x_[r].float_sums[block_]), offset, terms[r]);
     }
   }
 
   const ActivationChunk<kGeometry>* x_;
-  int block_;
+  int64_t block_;
   U32 totals_[kTile.rows][kTile.vectors] = {};
 };
 
@@ -110,34 +116,38 @@ class IntegerTile {
 template <Geometry kGeometry, Tile kTile>
 [[gnu::noinline]] void multiply_narrow(const Strip strip, int row, int vector) {
   constexpr int kChunkBlocks = kChunkDepth / kGeometry.size;
-  constexpr int kAheadBytes = 2048;
+  constexpr int kAheadBytes = 4096;
   const auto first_byte = reinterpret_cast<uintptr_t>(packed_block<kGeometry>(strip, vector, 0).block);
   Lookahead lookahead{first_byte + kAheadBytes, PanelLayout<kGeometry>::kBytes / kGeometry.groups};
+  TileSums<kTile> sums(strip.sums, row, vector);
   for (int64_t block = 0; block < strip.k / kGeometry.size; ++block) {
     PackedBlock<kGeometry> weights[kTile.vectors];
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) weights[v] = packed_block<kGeometry>(strip, vector + v, block);
     const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, block * kGeometry.size) + row;
-    IntegerTile<kGeometry, kTile> tile(x, static_cast<int>(block % kChunkBlocks));
+    IntegerTile<kGeometry, kTile> tile(x, block % kChunkBlocks);
     NYB_UNROLL
     for (int group = 0; group < kGeometry.groups; ++group) {
-      lookahead.step();
+      lookahead.step<1>();
       tile.add_group(weights, group);
     }
-    tile.add_to(weights, strip.sums + row * kStripOutputs + vector * kLanes);
+    tile.add_to(weights, sums);
   }
 }
 
 // Many rows: the time goes to arithmetic, so a chunk is unpacked once for all of them.
 template <Geometry kGeometry, Tile kTile>
-[[gnu::noinline]] void multiply_wide(const UnpackedChunk<kGeometry>& chunk, int blocks, int vector,
-                                     const ActivationChunk<kGeometry>* x, float* sums) {
-  for (int block = 0; block < blocks; ++block) {
+[[gnu::noinline]] void multiply_wide(const Strip& strip, const UnpackedChunk<kGeometry>& chunk, int64_t first, int row,
+                                     int vector) {
+  const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first) + row;
+  const int blocks = kGeometry.size == kChunkDepth ? 1 : chunk_depth(strip, first) / kGeometry.size;
+  TileSums<kTile> sums(strip.sums, row, vector);
+  for (int64_t block = 0; block < blocks; ++block) {
     const Block<kGeometry>* weights = &chunk.blocks[block][vector];
-    IntegerTile<kGeometry, kTile> tile(x, kGeometry.size == kChunkDepth ? 0 : block);
+    IntegerTile<kGeometry, kTile> tile(x, block);
 #pragma GCC unroll 1
     for (int group = 0; group < kGeometry.groups; ++group) tile.add_group(weights, group);
-    tile.add_to(weights, sums + vector * kLanes);
+    tile.add_to(weights, sums);
   }
 }
 
@@ -154,10 +164,8 @@ void multiply_integers(const Strip& strip) {
   UnpackedChunk<kGeometry> chunk;
   for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
     chunk.template fill<Format>(strip, first, lookahead);
-    const int blocks = chunk_depth(strip, first) / kGeometry.size;
-    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first);
     for_each_tile<kWide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
-      multiply_wide<kGeometry, kTile>(chunk, blocks, vector, x + row, strip.sums + row * kStripOutputs);
+      multiply_wide<kGeometry, kTile>(strip, chunk, first, row, vector);
     });
   }
 }

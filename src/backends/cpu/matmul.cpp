@@ -12,7 +12,7 @@ namespace {
 // Prepared activations are kept for this many bytes' worth of rows at a time, which bounds the workspace.
 constexpr int64_t kSlabBytes = 16 << 20;
 // The rows (planes counted) that pass over one unpacking of a strip.
-constexpr int64_t kPassRows = 192;
+constexpr int64_t kPassRows = 256;
 // Up to this many activations, each share prepares its own copy: that is quicker than a second phase.
 constexpr int64_t kMostPrivateActivations = 16 << 10;
 // Reading a weight takes about as long as multiplying it by this many rows.

@@ -41,6 +41,38 @@ NYB_INLINE void for_each_tile(int rows, int vectors, Visit visit, int vector = 0
   if constexpr (kTile.vectors > 1) for_each_tile<Tile{kTile.rows, 1}>(rows, vectors, visit, vector);
 }
 
+// A tile of a strip's sums, held in registers for as long as this lives.
+template <Tile kTile>
+class TileSums {
+ public:
+  NYB_INLINE TileSums(float* strip_sums, int row, int vector)
+      : first_(strip_sums + row * kStripOutputs + vector * kLanes) {
+    NYB_UNROLL
+    for (int i = 0; i < kCount; ++i) sums_[i] = load<F32>(home(i));
+  }
+  TileSums(const TileSums&) = delete;
+  TileSums& operator=(const TileSums&) = delete;
+  NYB_INLINE ~TileSums() {
+    NYB_UNROLL
+    for (int i = 0; i < kCount; ++i) store(home(i), sums_[i]);
+  }
+
+  NYB_INLINE void add_product(int row, int vector, F32 a, F32 b) {
+    F32& sum = sums_[row * kTile.vectors + vector];
+    sum = fma(a, b, sum);
+  }
+
+ private:
+  static constexpr int kCount = kTile.rows * kTile.vectors;
+
+  NYB_INLINE float* home(int i) const {
+    return first_ + i / kTile.vectors * kStripOutputs + i % kTile.vectors * kLanes;
+  }
+
+  float* first_;
+  F32 sums_[kCount];
+};
+
 // Asks for weights ahead of their use, a few lines at a time, so that memory and arithmetic overlap.
 // The addresses may lie past the weights: a prefetch never faults.
 struct Lookahead {
@@ -53,10 +85,13 @@ struct Lookahead {
     return {reinterpret_cast<uintptr_t>(strip.weights) + bytes, static_cast<uintptr_t>(bytes / steps + 1)};
   }
 
+  // Into the first-level cache for what is needed within a few steps, and otherwise into the second.
+  template <int kCacheLevel = 2>
   NYB_INLINE void step() {
     uintptr_t at = 0;
     do {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 4 - kCacheLevel);
       at += 64;
     } while (at < bytes_per_step);
     next += bytes_per_step;
