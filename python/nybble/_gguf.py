@@ -17,6 +17,13 @@ from nybble._tensor import Tensor, plain_tensor
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+def _checked(path: PathLike) -> str:
+    name = os.fsdecode(path)
+    if "\0" in name:
+        raise ValueError(f"the path {name!r} has a null character")
+    return name
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
@@ -40,7 +47,7 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
     """
 
     def __init__(self, path: PathLike) -> None:
-        self._file = _core.GgufFile(os.fsdecode(path))
+        self._file = _core.GgufFile(_checked(path))
         self.metadata: dict[str, Any] = read_metadata(self._file)
         self.paths: list[Path] = self._file.paths()
         listed = (TensorInfo(decode_text(fields[0]), *fields[1:]) for fields in self._file.tensors())
@@ -79,7 +86,7 @@ class Writer:
     """Streams tensors into a file, in the order of `infos`. Only leaving the `with` block cleanly touches `path`."""
 
     def __init__(self, path: PathLike, metadata: Mapping[str, object], infos: Iterable[TensorInfo]) -> None:
-        self._writer = _core.GgufWriter(os.fsdecode(path))
+        self._writer = _core.GgufWriter(_checked(path))
         try:
             for key, value in metadata.items():
                 if key not in ("split.no", "split.count", "split.tensors.count"):  # the output is not a shard

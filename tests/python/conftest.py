@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -18,6 +19,12 @@ def require():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def torch(require):
+    require(importlib.util.find_spec("torch"), "torch is not installed")
+    return importlib.import_module("torch")
 
 
 @pytest.fixture(autouse=True)

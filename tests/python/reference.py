@@ -82,10 +82,10 @@ def views_of(array):
         yield odd
 
 
-def run_python(code, *arguments, prefix=(), **environment):
+def run_python(code, *arguments, **environment):
     """Runs `code` in a new interpreter that can import this folder, and gives what it printed."""
     done = subprocess.run(
-        [*prefix, sys.executable, "-c", code, *map(str, arguments)],
+        [sys.executable, "-c", code, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": os.path.dirname(__file__), **environment},
         capture_output=True,
         text=True,

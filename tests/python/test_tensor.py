@@ -139,14 +139,6 @@ def test_dlpack_inputs_and_outputs():
         nb.matmul(x, q, out=Foreign(out))
 
 
-@pytest.fixture(scope="module")
-def torch(require):
-    import importlib.util
-
-    require(importlib.util.find_spec("torch"), "torch is not installed")
-    return importlib.import_module("torch")
-
-
 @pytest.mark.parametrize("name", ["float32", "float16", "bfloat16"])
 def test_a_torch_input_gives_a_torch_output(torch, name):
     dtype = getattr(torch, name)

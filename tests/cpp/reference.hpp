@@ -1,0 +1,43 @@
+// The formats and the products' arithmetic, written plainly, one element at a time, with none of the library's code.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "nybble/nybble.hpp"
+
+namespace reference {
+
+// Every quantized format that the library computes on, so that a new one is tested without being listed here.
+std::vector<nyb_format> quantized_formats();
+
+// The same values on every platform: roughly normal, with a variance of 1.
+std::vector<float> random_floats(int64_t count, uint32_t seed);
+
+struct Matrix {
+  // Random codes and group factors, under f16 scales of either sign.
+  Matrix(nyb_format format, int64_t n, int64_t k);
+  explicit Matrix(const nybble::Tensor& rows);
+
+  nybble::Tensor tensor() const { return nybble::Tensor::wrap_const(desc, std::as_bytes(std::span(bytes))); }
+  std::vector<float> decode() const;
+  std::vector<float> multiply(std::span<const float> x, nyb_activations activations) const;
+
+  nyb_tensor_desc desc;
+  std::vector<uint8_t> bytes;
+};
+
+testing::AssertionResult same_bits(std::span<const float> got, std::span<const float> want);
+
+// Matches a callable that throws a nybble::Error with this status and these words.
+inline auto fails(nyb_status status, const char* words) {
+  return testing::Throws<nybble::Error>(
+      testing::AllOf(testing::Property(&nybble::Error::status, status),
+                     testing::Property(&nybble::Error::what, testing::HasSubstr(words))));
+}
+
+}  // namespace reference

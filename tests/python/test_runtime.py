@@ -1,0 +1,126 @@
+"""Instruction sets, threads and the interpreter lock."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import assert_same_bits, normal, random_blocks, run_python
+
+import nybble as nb
+
+NEEDS = {
+    "scalar": set(),
+    "avx2": {"avx2", "fma", "f16c"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+}
+SUPPORTED = [name for name, flags in NEEDS.items() if flags <= set(Path("/proc/cpuinfo").read_text().split())]
+
+DIGESTS = """
+import hashlib, nybble as nb
+from reference import *
+from test_formats import DISTRIBUTIONS
+print(nb.instruction_set())
+w = np.concatenate([values[:3] for values in DISTRIBUTIONS.values()])
+for format in [*FORMATS, "bf16", "f32"]:
+    q = nb.quantize(w, format)
+    results = [q, nb.dequantize(q), nb.gather(nb.pack(q), [40, 2], out_dtype=ml_dtypes.bfloat16)]
+    for activations in ERROR_LIMITS if format in FORMATS else ["float"]:
+        for x in [w, w[:2].astype(np.float16), w[:2] * np.float32(1e-38)]:
+            results += [nb.matmul(x, weights, w[0, :len(w)], activations) for weights in [q, nb.pack(q)]]
+            results.append(nb.matmul(x, q, None, activations))
+    print(format, hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
+"""
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_every_instruction_set_gives_the_bits_of_scalar(isa):
+    if isa not in SUPPORTED:
+        pytest.skip(f"this processor has no {isa}")
+    scalar, vector = (run_python(DIGESTS, NYBBLE_ISA=name).splitlines() for name in ["scalar", isa])
+    assert (scalar[0], vector[0]) == ("scalar", isa)
+    assert vector[1:] == scalar[1:]
+
+
+def test_the_best_instruction_set_under_the_cap_is_chosen():
+    code = "import nybble; print(nybble.instruction_set())"
+    assert run_python(code, NYBBLE_ISA="") == SUPPORTED[-1]
+    assert run_python(code, NYBBLE_ISA="avxvnni") == SUPPORTED[:2][-1]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "accepted"),
+    [("NYBBLE_ISA", "sse", "avx2"), *[("NYBBLE_NUM_THREADS", value, "1 to 1024") for value in ["0", "2x", "9" * 20]]],
+)
+def test_a_bad_setting_is_named_when_it_is_needed(variable, value, accepted):
+    code = "import nybble as nb\ntry: nb.quantize([0.0] * 32, 'q4_0')\nexcept ValueError as error: print(error)"
+    message = run_python(code, **{variable: value})
+    assert f"{variable} is '{value}'" in message
+    assert accepted in message
+
+
+def test_default_thread_count():
+    code = "import nybble; print(nybble.get_num_threads())"
+    pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
+    assert run_python(pin + code, NYBBLE_NUM_THREADS="") == "1"
+    assert run_python(pin + code, NYBBLE_NUM_THREADS="5") == "5"
+
+
+@pytest.mark.parametrize("count", [0, -1, 1025, 2**40])
+def test_a_bad_thread_count_is_refused(count):
+    with pytest.raises(ValueError, match=str(count)):
+        nb.set_num_threads(count)
+
+
+def test_a_forked_child_starts_threads_of_its_own():
+    code = """
+import os, nybble as nb
+from reference import *
+nb.set_num_threads(3)
+q, x = random_blocks("q4_0", (512, 1024)), normal(8, 1024)
+want = nb.matmul(x, q)
+if os.fork() == 0:
+    print((nb.matmul(x, q) == want).all(), len(os.listdir("/proc/self/task")), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python(code) == "True 3"
+
+
+@pytest.mark.parametrize("operation", ["quantize", "dequantize", "pack", "matmul", "gather"])
+def test_other_python_threads_run_during_work(operation):
+    nb.set_num_threads(1)
+    w, ids = normal(1024, 1024), np.arange(1024)
+    q, out = nb.quantize(w, "q4_k"), np.empty_like(w)
+    call = {
+        "quantize": lambda: nb.quantize(w, "q4_k"),
+        "dequantize": lambda: nb.dequantize(q),
+        "pack": lambda: nb.pack(q),
+        "matmul": lambda: nb.matmul(w, q, out=out),
+        "gather": lambda: nb.gather(q, ids, out=out),
+    }[operation]
+    go, ran = threading.Event(), []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # the lock now changes hands only where a call lets go of it
+    try:
+        other.start()
+        go.set()
+        assert any(call() is not None and ran for _ in range(2000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_flush_to_zero_in_the_calling_thread_changes_nothing(torch):
+    q, x = random_blocks("q4_0", (2048, 512)), normal(4, 512) * np.float32(1e-39)
+    want = nb.matmul(x, q)
+    torch.set_flush_denormal(True)
+    try:
+        got = nb.matmul(x, q)
+    finally:
+        torch.set_flush_denormal(False)
+    assert want.any()
+    assert_same_bits(got, want)
