@@ -7,7 +7,7 @@ namespace bindings {
 namespace {
 
 // Both live as long as the module does.
-nb::handle array_types;
+nb::handle type_lookup;
 nb::handle dtype_name;
 
 // NumPy has no bfloat16 of its own, so that comes back as uint16, flagged.
@@ -31,16 +31,15 @@ Array::Array(nb::handle array, int flags) : buffer_(array, PyBUF_STRIDES | flags
   const Py_buffer& view = buffer_.view();
   array_.struct_size = sizeof(array_);
   array_.data = view.buf;
-  array_.type = nb::cast<nyb_format>(array_types[array.attr(dtype_name)]);
+  array_.type = nb::cast<nyb_format>(type_lookup(array.attr(dtype_name)));
   array_.rank = view.ndim;  // the library refuses one that is too high
   std::copy_n(view.shape, std::min<int>(view.ndim, NYB_MAX_ARRAY_RANK), array_.shape);
   std::copy_n(view.strides, std::min<int>(view.ndim, NYB_MAX_ARRAY_RANK), array_.strides_bytes);
 }
 
 void bind_arrays(nb::module_& module) {
-  array_types = nb::dict().release();
   dtype_name = PyUnicode_InternFromString("dtype");
-  module.attr("array_types") = array_types;
+  module.def("set_type_lookup", [](nb::callable lookup) { type_lookup = lookup.release(); });
   module.def("view_dlpack", view_dlpack<>, nb::arg().noconvert());
   module.def("view_dlpack", view_dlpack<nb::ro>, nb::arg().noconvert());
 }

@@ -30,7 +30,7 @@ class Buffer {
   Py_buffer view_{};
 };
 
-// A NumPy array whose dtype is in the module's `array_types`.
+// A NumPy array. The function given to the module's `set_type_lookup` turns its dtype into a format.
 class Array {
  public:
   static constexpr int kOutput = PyBUF_WRITABLE;

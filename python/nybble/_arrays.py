@@ -3,9 +3,9 @@
 import operator
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,25 +15,35 @@ from nybble._formats import format_id
 Array: TypeAlias = Any
 """A NumPy array, a torch tensor or any other DLPack array, in the CPU's memory."""
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
-DTYPES: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": BFLOAT16,
-    "f64": np.dtype(np.float64),
-    "i8": np.dtype(np.int8),
-    "i16": np.dtype(np.int16),
-    "i32": np.dtype(np.int32),
-    "i64": np.dtype(np.int64),
+PLAIN_FORMATS = {
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f64": "float64",
+    "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
 }
-"""The GGUF types that are plain numbers."""
+"""The GGUF types that are plain numbers, with their names in NumPy and torch."""
 
-FORMATS = {dtype: name for name, dtype in DTYPES.items()}
-_FLOATS = frozenset(DTYPES[name] for name in ("f32", "f16", "bf16"))
-_IDS = frozenset(DTYPES[name] for name in ("i32", "i64"))
+FLOAT_FORMATS = ("f32", "f16", "bf16")
 
-_core.array_types.update({dtype: format_id(name) for dtype, name in FORMATS.items()})
+
+@cache
+def dtype_of(format: str) -> np.dtype[Any]:
+    if format == "bf16":
+        import ml_dtypes  # noqa: F401  It gives NumPy the type, and takes most of a second to import.
+    return np.dtype(PLAIN_FORMATS[format])
+
+
+@cache
+def format_of(dtype: np.dtype[Any]) -> str | None:
+    """None unless GGUF has the type in this byte order."""
+    return next((format for format, name in PLAIN_FORMATS.items() if dtype.name == name and dtype.isnative), None)
+
+
+_core.set_type_lookup(cache(lambda dtype: format_id(format_of(dtype) or dtype.name)))
 
 
 def is_torch(value: object) -> bool:
@@ -57,17 +67,17 @@ def view(array: Array, name: str) -> NDArray[Any]:
         result, bfloat16 = _core.view_dlpack(array)
     else:
         return np.asarray(array)
-    shared: NDArray[Any] = result.view(BFLOAT16) if bfloat16 else result
+    shared: NDArray[Any] = result.view(dtype_of("bf16")) if bfloat16 else result
     return shared
 
 
 def floats(array: Array, name: str) -> NDArray[Any]:
     """An input as f32, f16 or bf16. Only f64 and foreign byte orders are copied."""
     result = array if type(array) is np.ndarray else view(array, name)
-    if result.dtype in _FLOATS:
+    if format_of(result.dtype) in FLOAT_FORMATS:
         return result
     native = result.dtype.newbyteorder("=")
-    if native in _FLOATS:
+    if format_of(native) in FLOAT_FORMATS:
         return result.astype(native)
     if native == np.float64:
         return result.astype(np.float32)
@@ -78,7 +88,7 @@ def floats(array: Array, name: str) -> NDArray[Any]:
 def integers(array: Array, name: str) -> NDArray[Any]:
     """An input as i32 or i64."""
     result = view(array, name)
-    if result.dtype in _IDS:
+    if format_of(result.dtype) in ("i32", "i64"):
         return result
     if result.dtype.kind not in "iu" and result.size > 0:
         raise TypeError(f"{name} has type {result.dtype}; it must hold integers")
@@ -94,8 +104,10 @@ def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 def float_dtype(dtype: object, name: str) -> np.dtype[Any]:
     spelled: Any = str(dtype).removeprefix("torch.") if is_torch(dtype) else dtype
-    result: np.dtype[Any] = DTYPES[spelled] if isinstance(spelled, str) and spelled in DTYPES else np.dtype(spelled)
-    if result not in _FLOATS:
+    formats = (f for f in FLOAT_FORMATS if isinstance(spelled, str) and spelled in (f, PLAIN_FORMATS[f]))
+    format = next(formats, None)
+    result: np.dtype[Any] = np.dtype(spelled) if format is None else dtype_of(format)
+    if format_of(result) not in FLOAT_FORMATS:
         raise TypeError(f"{name} is {result}; it must be float32, float16 or bfloat16")
     return result
 
@@ -105,7 +117,7 @@ def output(out: Array, dtype: object) -> NDArray[Any]:
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"out has type {type(out).__name__}; it must be an array")
     result = out if type(out) is np.ndarray else view(out, "out")
-    if result.dtype not in _FLOATS:
+    if format_of(result.dtype) not in FLOAT_FORMATS:
         raise TypeError(f"out has type {result.dtype}; it must be float32, float16 or bfloat16")
     if dtype is not None and float_dtype(dtype, "the output type") != result.dtype:
         raise TypeError(f"out has type {result.dtype}, but {dtype} was asked for")
@@ -119,6 +131,6 @@ def like(model: object, result: NDArray[Any]) -> Array:
     if not is_torch(model):
         return result
     torch = sys.modules["torch"]
-    if result.dtype == BFLOAT16:
+    if format_of(result.dtype) == "bf16":
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)

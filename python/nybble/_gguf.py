@@ -56,8 +56,9 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
 
     def __getitem__(self, name: str) -> Tensor | NDArray[Any]:
         handle = self._file.tensor(self._indices[name])
-        dtype = _arrays.DTYPES.get(handle.format)
-        return Tensor(handle) if dtype is None else handle.memory().view(dtype).reshape(handle.shape)
+        if handle.format not in _arrays.PLAIN_FORMATS:
+            return Tensor(handle)
+        return handle.memory().view(_arrays.dtype_of(handle.format)).reshape(handle.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._indices
@@ -72,14 +73,15 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
         return f"nybble.GgufFile({str(self.paths[0])!r}, tensors={len(self)})"
 
 
-def _stored_form(name: str, value: Tensor | Array) -> Tensor | NDArray[Any]:
+def _stored_form(name: str, value: Tensor | Array) -> tuple[str, Tensor | NDArray[Any]]:
+    """Its format, and itself as a tensor or a NumPy array."""
     if isinstance(value, Tensor):
-        return value
+        return value.format, value
     array = _arrays.view(value, name)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    if array.dtype not in _arrays.FORMATS:
-        raise TypeError(f"{name} has type {array.dtype}; GGUF holds {', '.join(_arrays.DTYPES)}")
-    return array
+    if (format := _arrays.format_of(array.dtype)) is None:
+        raise TypeError(f"{name} has type {array.dtype}; GGUF holds {', '.join(_arrays.PLAIN_FORMATS)}")
+    return format, array
 
 
 class Writer:
@@ -98,7 +100,7 @@ class Writer:
             raise
 
     def write(self, value: Tensor | Array) -> None:
-        stored = _stored_form("the tensor", value)
+        _, stored = _stored_form("the tensor", value)
         self._writer.write((stored if isinstance(stored, Tensor) else plain_tensor(stored))._handle)
 
     def __enter__(self) -> "Writer":
@@ -123,10 +125,7 @@ def save(path: PathLike, tensors: Mapping[str, Tensor | Array], metadata: Mappin
     In `metadata`, NumPy scalars and arrays choose a type, and plain numbers become u32, i32 or f32.
     """
     stored = {name: _stored_form(f"tensor {name!r}", value) for name, value in tensors.items()}
-    infos = [
-        TensorInfo.of(name, value.format if isinstance(value, Tensor) else _arrays.FORMATS[value.dtype], value.shape)
-        for name, value in stored.items()
-    ]
+    infos = [TensorInfo.of(name, format, value.shape) for name, (format, value) in stored.items()]
     with Writer(path, metadata or {}, infos) as writer:
-        for value in stored.values():
+        for _, value in stored.values():
             writer.write(value)

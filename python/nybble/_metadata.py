@@ -43,7 +43,7 @@ def add_metadata(writer: _core.GgufWriter, key: str, value: object) -> None:
     if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
         value = value.tolist()
     is_array = isinstance(value, list | tuple)
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(item, str) for item in items):
         writer.add_strings(encoded_key, is_array, [encode_text(item, key) for item in items])
         return

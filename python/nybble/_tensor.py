@@ -118,4 +118,4 @@ def relative_error(q: Tensor, w: Array) -> float:
 
 def plain_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     """An array of a GGUF type as a tensor. Only an array that is not contiguous is copied."""
-    return frombuffer(np.ascontiguousarray(array), _arrays.FORMATS[array.dtype], array.shape)
+    return frombuffer(np.ascontiguousarray(array), _arrays.format_of(array.dtype) or array.dtype.name, array.shape)

@@ -49,6 +49,11 @@ class GroupSearch {
 
   NYB_INLINE static F32 level_near(F32 position) { return nearest(clamp(position, kLowLevel, kTopLevel)); }
 
+  // How much the squared error of a value counts, given its share of the group's peak. Formats with a zero hold the
+  // output layer, where the largest weights meet the largest activations; weighing all alike there raises the
+  // divergence of GPT-2's Q4_K_M file by 30%, though the plain error falls.
+  NYB_INLINE static F32 emphasis(F32 share) { return kOffset ? splat(1.0F) : fma(share, share, splat(0.02F)); }
+
   static Line best_line(const F32* values) {
     // The search runs on t = (value - origin) / span, within +-1, so that no sum can overflow or vanish.
     F32 origin{};
@@ -104,8 +109,9 @@ class GroupSearch {
     for (int i = 0; i < kSize; ++i) {
       const F32 level = level_near(fma(t[i], gain, shift));
       sum_q += level;
-      sum_qq = fma(level, level, sum_qq);
-      sum_qt = fma(level, t[i], sum_qt);
+      const F32 weighted = level * emphasis(t[i]);
+      sum_qq = fma(weighted, level, sum_qq);
+      sum_qt = fma(weighted, t[i], sum_qt);
     }
     F32 intercept{};
     if constexpr (kOffset) {
@@ -133,6 +139,8 @@ class GroupSearch {
     const F32 real_scale = line.slope * reciprocal_or_zero(scale);
     const F32 real_offset = line.depth * reciprocal_or_zero(offset);
 
+    const F32 to_share = reciprocal_or_zero(line.slope * kLowLevel);
+
     F32 best_scale{};
     F32 best_offset{};
     F32 best_error = from_bits(splat(kInfinityBits));
@@ -146,7 +154,7 @@ class GroupSearch {
       for (int i = group * kSize; i < (group + 1) * kSize; ++i) {
         const F32 height = values[i] + depth;
         const F32 miss = fma(level_near(height * inverse), step, -height);
-        error = fma(miss, miss, error);
+        error = fma(miss * emphasis(values[i] * to_share), miss, error);
       }
       best_scale = error < best_error ? group_scale : best_scale;
       best_offset = error < best_error ? group_offset : best_offset;

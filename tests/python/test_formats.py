@@ -45,7 +45,6 @@ def distributions():
         "tiny": plain * 1e-6,
         "large": plain * 1e4,
         "ties": rng.integers(-16, 17, shape) / 2,
-        "constant rows": np.repeat(plain[:, :1], 1024, axis=1),
         "from f16": rng.uniform(-1, 1, shape).astype(np.float16),
     }
     return {name: values.astype(np.float32) + np.float32(0) for name, values in kinds.items()}
@@ -84,6 +83,12 @@ def test_any_bytes_decode_as_in_gguf_and_survive_packing(format, layout):
 def test_encoded_bytes_are_ggufs(format, kind):
     w = DISTRIBUTIONS[kind]
     assert nb.quantize(w, format).tobytes() == gguf.quantize(w, gguf_type(format)).tobytes()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_constant_block_keeps_the_precision_of_its_f16_scale(format):
+    w = np.repeat(np.linspace(1, 9, 100, dtype=np.float32)[:, None] * [[[1]], [[-1]]], 256, axis=2)
+    np.testing.assert_allclose(decoded(nb.quantize(w, format)), w, rtol=1.01 * 2**-11)
 
 
 def test_a_block_worked_out_by_hand():

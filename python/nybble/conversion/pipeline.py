@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 import nybble as nb
+from nybble._arrays import FLOAT_FORMATS
 from nybble._formats import METHODS
 from nybble._gguf import TensorInfo, Writer
 from nybble._tensor import relative_error
@@ -20,7 +21,6 @@ from nybble.conversion.locate import open_source
 from nybble.conversion.report import Report, TensorReport
 from nybble.conversion.source import Source, SourceTensor
 
-_FLOAT_FORMATS = ("f32", "f16", "bf16")
 
 
 def convert(
@@ -122,7 +122,7 @@ class Conversion:
     def _write(self, step: _Step, writer: Writer) -> TensorReport:
         """One tensor's whole life, so that its memory is free before the next is read."""
         info, weights = step.info, step.source.read()
-        if isinstance(weights, np.ndarray) and step.source.format in _FLOAT_FORMATS:
+        if isinstance(weights, np.ndarray) and step.source.format in FLOAT_FORMATS:
             try:
                 stored = nb.quantize(weights, info.format, method=self._method)
             except ValueError as problem:
@@ -165,10 +165,10 @@ def _plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str]) -> list[
     steps = []
     for tensor in source.tensors:
         format = mixes.fit(wanted[tensor.name], tensor.shape[-1]) if tensor.name in wanted else tensor.format
-        if tensor.format not in (*_FLOAT_FORMATS, format):
+        if tensor.format not in (*FLOAT_FORMATS, format):
             raise ValueError(
                 f"{tensor.origin} is already quantized ({tensor.format}), and converting it to {format} would add to "
-                f"its error; expected the original weights: {', '.join(_FLOAT_FORMATS)}"
+                f"its error; expected the original weights: {', '.join(FLOAT_FORMATS)}"
             )
         fallback_from = wanted[tensor.name] if wanted.get(tensor.name, format) != format else None
         steps.append(_Step(tensor, TensorInfo.of(tensor.name, format, tensor.shape), fallback_from))

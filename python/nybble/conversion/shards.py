@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16", by which safetensors asks for the type.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from nybble._arrays import dtype_of
 from nybble.conversion.fields import Fields, refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
@@ -24,6 +24,8 @@ class StoredTensor:
     path: Path
 
     def read(self) -> NDArray[Any]:
+        if self.dtype == "BF16":
+            dtype_of("bf16")  # Teaches NumPy the name by which safetensors asks for the type.
         with _open(self.path) as file:
             array: NDArray[Any] = file.get_tensor(self.name)
         return array
