@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import FORMATS
-from test_formats import DISTRIBUTIONS
 
 import nybble as nb
+from reference import FORMATS
+from test_formats import DISTRIBUTIONS
 
 ROOT = Path(__file__).parents[2]
 CLANG = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++"]

@@ -8,6 +8,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+
+import nybble as nb
+from nybble._formats import formats
+from nybble._tensor import relative_error
 from reference import (
     BLOCK_32,
     BLOCK_256,
@@ -20,10 +24,6 @@ from reference import (
     normal,
     random_blocks,
 )
-
-import nybble as nb
-from nybble._formats import formats
-from nybble._tensor import relative_error
 
 
 def distributions():

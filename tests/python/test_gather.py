@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+import nybble as nb
 from reference import (
     FLOAT_TYPES,
     FORMATS,
@@ -13,8 +15,6 @@ from reference import (
     random_blocks,
     views_of,
 )
-
-import nybble as nb
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -10,9 +10,9 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from reference import FORMATS, assert_same_bits, decoded, gguf_type, normal, random_blocks, run_python
 
 import nybble as nb
+from reference import FORMATS, assert_same_bits, decoded, gguf_type, normal, random_blocks, run_python
 
 T = gguf.GGUFValueType
 NUMBER_TYPES = {"u1": T.UINT8, "i1": T.INT8, "u2": T.UINT16, "i2": T.INT16, "u4": T.UINT32, "i4": T.INT32}

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+import nybble as nb
 from reference import (
     ERROR_LIMITS,
     FLOAT_TYPES,
@@ -16,8 +18,6 @@ from reference import (
     random_blocks,
     views_of,
 )
-
-import nybble as nb
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_mode = pytest.mark.parametrize("activations", ERROR_LIMITS)

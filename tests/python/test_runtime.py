@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import assert_same_bits, normal, random_blocks, run_python
 
 import nybble as nb
+from reference import assert_same_bits, normal, random_blocks, run_python
 
 NEEDS = {
     "scalar": set(),

@@ -7,9 +7,9 @@ import pickle
 
 import numpy as np
 import pytest
-from reference import FLOAT_TYPES, FORMATS, LAYOUTS, assert_same_bits, decoded, normal, random_blocks, views_of
 
 import nybble as nb
+from reference import FLOAT_TYPES, FORMATS, LAYOUTS, assert_same_bits, decoded, normal, random_blocks, views_of
 
 
 def test_attributes():

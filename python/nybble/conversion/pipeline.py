@@ -22,7 +22,6 @@ from nybble.conversion.report import Report, TensorReport
 from nybble.conversion.source import Source, SourceTensor
 
 
-
 def convert(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
