@@ -45,7 +45,7 @@ inline F32 from_half(U16 half) {
 
 // Ties go to even.
 inline U16 to_half(F32 value) {
-  const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+  const auto bits = __builtin_bit_cast(uint32_t, value);
   const uint32_t magnitude = bits & 0x7fffffff;
   uint32_t half = 0x7c00;
   if (magnitude > 0x7f800000) {

@@ -13,8 +13,8 @@ namespace {
 constexpr int64_t kSlabBytes = 16 << 20;
 // The rows (planes counted) that pass over one unpacking of a strip.
 constexpr int64_t kPassRows = 256;
-// Up to this many activations, each share prepares its own copy: that is quicker than a second phase.
-constexpr int64_t kMostPrivateActivations = 16 << 10;
+// Up to this many chunks of activations, each share prepares its own copy: that is quicker than a second phase.
+constexpr int64_t kMostPrivateChunks = 64;
 // Reading a weight takes about as long as multiplying it by this many rows.
 constexpr int64_t kReadCostRows = 4;
 // In multiply-adds, with reading counted as above: about two microseconds, which pays for handing out a share.
@@ -59,7 +59,7 @@ class MatmulSchedule final : public Schedule {
     slab_rows_ = m_ == 0 ? 1 : divide_up(m_, slabs);
     const int64_t weights_per_share = divide_up(kLeastWorkPerShare, slab_rows_ * planes_ + kReadCostRows);
     shares_ = useful_shares(threads, n_ * k_, weights_per_share);
-    private_activations_ = shares_ == 1 || checked_product(m_, k_) <= kMostPrivateActivations;
+    private_activations_ = shares_ == 1 || m_ * divide_up(k_, kChunkDepth) <= kMostPrivateChunks;
     phases_ = slabs * (private_activations_ ? 1 : 2);
 
     const int64_t activation_bytes = round_up(checked_product(slab_rows_, row_bytes), kCacheLineBytes);
