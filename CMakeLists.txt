@@ -72,10 +72,15 @@ target_include_directories(nybble PUBLIC
 )
 target_link_libraries(nybble PRIVATE Threads::Threads)
 set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-if(BUILD_SHARED_LIBS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # The pool's threads run until the process ends, so their code must not be unloaded.
-  target_link_options(nybble PRIVATE LINKER:-z,nodelete)
-elseif(NOT BUILD_SHARED_LIBS)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The pool's threads run until the process ends, so whatever holds their code must not be unloaded.
+  if(BUILD_SHARED_LIBS)
+    target_link_options(nybble PRIVATE LINKER:-z,nodelete)
+  else()
+    target_link_options(nybble INTERFACE LINKER:-z,nodelete)
+  endif()
+endif()
+if(NOT BUILD_SHARED_LIBS)
   # A program in plain C is linked by the C compiler, which leaves out the C++ runtime.
   set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
   list(REMOVE_ITEM cxx_runtime ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})

@@ -74,8 +74,11 @@ enum {
   NYB_Q4_K = 12,
   NYB_Q5_K = 13,
   NYB_Q6_K = 14,
+  NYB_I8 = 24,
+  NYB_I16 = 25,
   NYB_I32 = 26,
   NYB_I64 = 27,
+  NYB_F64 = 28,
   NYB_BF16 = 30
 };
 
@@ -85,6 +88,7 @@ typedef struct nyb_format_info {
   int32_t block_size; /* elements; K must be a multiple */
   int32_t block_bytes;
   int32_t computable; /* whether it can be quantized, dequantized, gathered and multiplied */
+  int32_t reserved;
 } nyb_format_info;
 
 NYB_API size_t nyb_format_count(void);
@@ -153,6 +157,7 @@ enum { NYB_METHOD_FAST = 0 };
 typedef struct nyb_quantize_options {
   size_t struct_size;
   nyb_method method;
+  int32_t reserved; /* 0 */
 } nyb_quantize_options;
 
 /* Fills `target` (rows layout) from `values` of the same shape; `options` may be NULL. A value that is not finite or

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <memory>
 
@@ -52,9 +53,29 @@ struct Tensor {
   nybble::Tensor tensor;
 };
 
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+
+  // Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
+  // would abort the process here. The thread waits for the end instead.
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 template <class Work>
 auto without_gil(Work work) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return work();
 }
 

@@ -76,7 +76,7 @@ void add_strings(const Writer& self, const nb::bytes& key, bool is_array, const 
 
 void bind_gguf(nb::module_& module) {
   nb::class_<GgufFile>(module, "GgufFile")
-      .def(nb::init<const std::filesystem::path&>(), nb::call_guard<nb::gil_scoped_release>())
+      .def(nb::init<const std::filesystem::path&>(), nb::call_guard<ReleasedGil>())
       .def("metadata", read_metadata)
       .def("tensors", list_tensors)
       .def("paths", list_paths)

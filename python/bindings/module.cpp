@@ -26,7 +26,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
     nb::object value = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
     // With its errno, an OSError becomes the matching subclass.
-    if (error.status() == NYB_ERROR_IO && error.system_code() != 0) value = nb::make_tuple(error.system_code(), value);
+    if (error.status() == NYB_ERROR_IO) value = nb::make_tuple(error.system_code(), value);
     PyErr_SetObject(exception_class(error.status()), value.ptr());
   }
 }

@@ -92,6 +92,8 @@ def integers(array: Array, name: str) -> NDArray[Any]:
         return result
     if result.dtype.kind not in "iu" and result.size > 0:
         raise TypeError(f"{name} has type {result.dtype}; it must hold integers")
+    if result.dtype.kind == "u" and result.size > 0 and int(result.max()) >= 2**63:
+        raise IndexError(f"{name} holds {result.max()}; the limit is 2^63 - 1")
     return result.astype(np.int64)
 
 
@@ -123,6 +125,10 @@ def output(out: Array, dtype: object) -> NDArray[Any]:
         raise TypeError(f"out has type {result.dtype}, but {dtype} was asked for")
     if not result.flags.writeable:
         raise ValueError("out is read-only; it must be writable")
+    if result is not out and is_torch(out):
+        if out.is_neg():
+            raise ValueError("out is a lazily negated view; it must be a plain tensor")
+        sys.modules["torch"].autograd.graph.increment_version(out)  # Autograd may have saved the old values.
     return result
 
 

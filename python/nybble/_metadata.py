@@ -52,7 +52,8 @@ def add_metadata(writer: _core.GgufWriter, key: str, value: object) -> None:
     else:
         numbers = _typed_numbers(key, items)
     if numbers.dtype not in _TYPE_NUMBERS or numbers.ndim > 1:
-        raise TypeError(f"metadata {key!r} is {numbers.ndim}-D {numbers.dtype}, which GGUF cannot hold")
+        rank = f"{numbers.ndim}-D " if is_array else ""
+        raise TypeError(f"metadata {key!r} is {rank}{numbers.dtype}, which GGUF cannot hold")
     writer.add_numbers(encoded_key, _TYPE_NUMBERS[numbers.dtype], is_array, numbers.size, numbers.tobytes())
 
 
@@ -69,6 +70,7 @@ def _typed_numbers(key: str, items: Sequence[Any]) -> NDArray[Any]:
         raise ValueError(f"metadata {key!r} has integers from {low} to {high}; they must fit in 64 bits")
     if all(issubclass(kind, int | float | np.integer | np.floating) for kind in kinds):
         wide = np.array(items, np.float64)
-        return wide if np.any(np.abs(wide[np.isfinite(wide)]) > np.finfo(np.float32).max) else wide.astype(np.float32)
+        sizes, f32 = np.abs(wide[np.isfinite(wide) & (wide != 0)]), np.finfo(np.float32)
+        return wide if np.any((sizes > f32.max) | (sizes < f32.smallest_subnormal)) else wide.astype(np.float32)
     found = " and ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(f"metadata {key!r} holds {found}; it must be a number, boolean or string, or a list of one of them")

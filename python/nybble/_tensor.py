@@ -54,7 +54,7 @@ class Tensor:
         return self if number == self._handle.layout else Tensor(self._handle.copy(number))
 
     def take(self, rows: Array) -> "Tensor":
-        """A lossless copy of these rows (or experts), in this order."""
+        """A lossless copy of these rows (or experts), in this order. As in NumPy, -1 is the last."""
         picks = _arrays.integers(rows, "rows")
         if len(self.shape) < 2 or picks.ndim != 1:
             raise ValueError(f"take needs a tensor of rank 2 or more and a list of rows, not {self} and {picks.shape}")

@@ -36,7 +36,7 @@ nyb_status nyb_format_from_name(const char* name, nyb_format* format) {
 nyb_status nyb_format_describe(nyb_format format, nyb_format_info* info) {
   return guarded([&] {
     const Format& found = format_of(format);
-    give({0, found.name, found.block_size, found.block_bytes, find_codec(found) != nullptr ? 1 : 0}, info, "info");
+    give({0, found.name, found.block_size, found.block_bytes, find_codec(found) != nullptr ? 1 : 0, 0}, info, "info");
   });
 }
 

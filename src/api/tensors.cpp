@@ -46,8 +46,9 @@ nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const n
 nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_quantize_options* options,
                         const nyb_threads* threads) {
   return guarded([&] {
-    const nyb_method method = options == nullptr ? NYB_METHOD_FAST : sized(options, "options").method;
-    quantize(to_array(values, "the array"), required(target, "target").tensor, method, to_threads(threads));
+    const nyb_quantize_options given = options == nullptr ? nyb_quantize_options{} : sized(options, "options");
+    if (given.reserved != 0) fail("options' reserved field is ", given.reserved, "; it must be 0");
+    quantize(to_array(values, "the array"), required(target, "target").tensor, given.method, to_threads(threads));
   });
 }
 

@@ -27,7 +27,7 @@ Array::Array(const char* name, std::byte* data, const Format& type, const Shape&
 }
 
 Array::Array(const char* name, std::span<std::byte> bytes)
-    : Array(name, bytes.data(), *find_format("i8"), Shape().with_last(std::ssize(bytes)), std::array<int64_t, 1>{1}) {}
+    : Array(name, bytes.data(), format_of(NYB_I8), Shape().with_last(std::ssize(bytes)), std::array<int64_t, 1>{1}) {}
 
 std::byte* Array::at_strided(int64_t position) const {
   int64_t offset = 0;
@@ -84,23 +84,21 @@ Array::Footprint Array::footprint(int64_t period) const {
   return result;
 }
 
-int64_t Array::largest_stride() const {
-  int64_t largest = 1;
-  for (const int64_t stride : strides_bytes_) largest = std::max(largest, std::abs(stride));
-  return largest;
-}
-
 void Array::require_apart_from(const Array& other) const {
   if (shape_.elements() == 0 || other.shape_.elements() == 0) return;
   const Footprint mine = footprint(0);
   const Footprint theirs = other.footprint(0);
   if (mine.begin + mine.bytes <= theirs.begin || theirs.begin + theirs.bytes <= mine.begin) return;
-  // Different columns of one buffer interleave without touching: they are apart modulo its row stride.
-  const int64_t period = std::max(largest_stride(), other.largest_stride());
-  const Footprint my_row = footprint(period);
-  const Footprint their_row = other.footprint(period);
-  const int64_t gap = ((their_row.begin - my_row.begin) % period + period) % period;
-  if (gap >= my_row.bytes && gap + their_row.bytes <= period) return;
+  // Different columns of one buffer interleave without touching: they are apart modulo one of its strides.
+  const auto separates = [&](int64_t stride) {
+    if (stride == 0) return false;
+    const int64_t period = std::abs(stride);
+    const Footprint my_row = footprint(period);
+    const Footprint their_row = other.footprint(period);
+    const int64_t gap = ((their_row.begin - my_row.begin) % period + period) % period;
+    return gap >= my_row.bytes && gap + their_row.bytes <= period;
+  };
+  if (std::ranges::any_of(strides_bytes_, separates) || std::ranges::any_of(other.strides_bytes_, separates)) return;
   fail(name_, " overlaps ", other.name_, "; it needs memory of its own");
 }
 

@@ -46,7 +46,6 @@ class Array {
   std::byte* at_strided(int64_t position) const;
   // The bytes that the array spans when the axes whose stride is a multiple of `period` are left out (0: none is).
   Footprint footprint(int64_t period) const;
-  int64_t largest_stride() const;
 
   const char* name_;
   std::byte* data_;

@@ -77,8 +77,10 @@ class GroupSearch {
     Fit best{};  // the flat line at 0
     const auto consider = [&](F32 gain, F32 shift) {
       const Fit fit = fit_levels(t, sum_t, t_of_zero, gain, shift);
-      best = {fit.error < best.error ? fit.slope : best.slope, fit.error < best.error ? fit.intercept : best.intercept,
-              min(fit.error, best.error)};
+      // A gain within rounding noise does not count, so that groups which many lines fit exactly agree on one.
+      const auto better = fit.error < best.error * 1.000001F;
+      best = {better ? fit.slope : best.slope, better ? fit.intercept : best.intercept,
+              better ? fit.error : best.error};
     };
     if constexpr (kOffset) {
       for (const float below : kOverhangs) {

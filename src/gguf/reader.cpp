@@ -46,7 +46,10 @@ class MappedRange final : public Storage {
  public:
   MappedRange(std::shared_ptr<const MappedFile> file, std::span<const std::byte> bytes)
       : file_(std::move(file)), bytes_(bytes) {}
-  ~MappedRange() override { file_->evict(bytes_); }
+  ~MappedRange() override {
+    constexpr size_t kWorthEvicting = 64 << 10;  // evicting also costs the neighbours their pages
+    if (bytes_.size() >= kWorthEvicting) file_->evict(bytes_);
+  }
 
   void evict(std::span<const std::byte> bytes) const override { file_->evict(bytes); }
 

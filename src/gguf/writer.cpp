@@ -61,6 +61,7 @@ void Writer::declare(std::string_view name, const TensorDesc& desc) {
   if (name.size() > kLongestName) {
     fail("tensor name ", quote(name), " has ", name.size(), " bytes; GGUF allows ", kLongestName);
   }
+  if (name.find('\0') != std::string_view::npos) fail("tensor name ", quote(name), " has a null character");
   if (declared_.size() == kMostTensors) fail("a file holds at most ", kMostTensors, " tensors");
   if (!names_.emplace(name).second) fail("tensor ", quote(name), " is given twice");
   declared_.push_back({std::string(name), describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape)});

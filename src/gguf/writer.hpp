@@ -10,7 +10,7 @@
 
 namespace nyb::gguf {
 
-// Collects the header, then streams the tensors behind it. It writes only what the reader and ggml both accept.
+// Collects the header, then streams the tensors behind it.
 class Writer {
  public:
   explicit Writer(std::string path) : file_(std::move(path)) {}

@@ -22,8 +22,8 @@ void check_gather_and_ids(const Operands& operands, int64_t planned_ids) {
   for (int64_t i = 0; i < planned_ids; ++i) {
     const int64_t id = operands.input.integer_at(i);
     if (id < 0 || id >= n) {
-      fail<NYB_ERROR_INDEX>("the id at index ", operands.input.shape().index_of(i), " is ", id, "; the weights have ",
-                            n, " rows, so it must be 0 to ", n - 1);
+      fail<NYB_ERROR_INDEX>("the id at index ", operands.input.shape().index_of(i), " is ", id,
+                            "; it must be at least 0 and below the row count, ", n);
     }
   }
 }

@@ -13,14 +13,18 @@ namespace nyb {
 
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   if (path_.empty()) fail_to_write(ENOENT);
-  std::error_code error;
-  target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path_), error);
-  if (error) fail_to_write(error.value());
+  target_ = std::filesystem::absolute(path_);
+  std::error_code unreadable;  // opening the file will say why
+  for (int links = 0; std::filesystem::is_symlink(target_, unreadable); ++links) {
+    if (links == 40) fail_to_write(ELOOP);
+    target_ = target_.parent_path() / std::filesystem::read_symlink(target_);
+  }
   struct stat old {};
   const bool exists = stat(target_.c_str(), &old) == 0;
   if (!target_.has_filename() || (exists && S_ISDIR(old.st_mode))) fail_to_write(EISDIR);
-  if (exists && !S_ISREG(old.st_mode))
-    fail<NYB_ERROR_IO>("cannot replace ", quote(path_), ": it is not a regular file");
+  if (exists && !S_ISREG(old.st_mode)) {
+    throw Error(NYB_ERROR_IO, join("cannot replace ", quote(path_), ": it is not a regular file"), EINVAL);
+  }
 
   temporary_ = target_.parent_path() / join("nybble-", getpid(), '-', std::random_device()(), ".partial");
   file_.reset(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));

@@ -17,7 +17,9 @@ MappedFile::MappedFile(const std::string& path) {
   struct stat status {};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_system(errno, "cannot open", path);
   if (S_ISDIR(status.st_mode)) fail_system(EISDIR, "cannot open", path);
-  if (!S_ISREG(status.st_mode)) fail<NYB_ERROR_IO>("cannot map ", quote(path), ": it is not a regular file");
+  if (!S_ISREG(status.st_mode)) {
+    throw Error(NYB_ERROR_IO, join("cannot map ", quote(path), ": it is not a regular file"), EINVAL);
+  }
   if (status.st_size == 0) return;
   void* mapping = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file.get(), 0);
   if (mapping == MAP_FAILED) fail_system(errno, "cannot map", path);

@@ -127,9 +127,12 @@ class Pool {
 // Never destroyed: its workers run until the process ends. The child of a fork has none of them, and may have
 // inherited a held lock, so it abandons the pool and makes another.
 std::atomic<Pool*> current_pool = nullptr;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
-
 std::atomic<int> chosen_size = 0;
+std::atomic<int> known_default = 0;  // a child looks again: workers of a server often pin themselves
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  current_pool = nullptr;
+  known_default = 0;
+});
 
 Pool& pool() {
   Pool* existing = current_pool;
@@ -152,8 +155,9 @@ int default_size() {
 }  // namespace
 
 int size() {
-  if (int unset = 0; chosen_size == 0) chosen_size.compare_exchange_strong(unset, default_size());
-  return chosen_size;
+  if (chosen_size != 0) return chosen_size;
+  if (known_default == 0) known_default = default_size();
+  return known_default;
 }
 
 void set_size(int threads) {

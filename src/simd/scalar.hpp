@@ -31,7 +31,7 @@ inline U32 truncate(F32 value) { return static_cast<U32>(static_cast<int32_t>(va
 inline U32 widen(U16 value) { return value; }
 // The value must fit.
 inline U16 narrow(U32 value) { return static_cast<U16>(value); }
-// Stores each lane's low byte. The lane must hold an int8.
+// Stores each lane's low byte. Which byte is stored for a lane that does not hold an int8 is up to the target.
 inline void store_bytes(void* to, U32 value) { *static_cast<uint8_t*>(to) = static_cast<uint8_t>(value); }
 
 inline F32 from_half(U16 half) {

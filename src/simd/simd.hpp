@@ -13,7 +13,9 @@
 #include <cstring>
 
 // A tile's sums stay in registers only if every loop over them is unrolled and every helper is inlined.
+#ifndef NYB_UNROLL  // define it as nothing for a sanitizer build, which otherwise takes many minutes to compile
 #define NYB_UNROLL _Pragma("GCC unroll 64")
+#endif
 #define NYB_INLINE [[gnu::always_inline]] inline
 #define NYB_INLINE_LAMBDA __attribute__((always_inline))
 

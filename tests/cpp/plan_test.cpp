@@ -168,6 +168,8 @@ TEST(Workspace, DoesNotGrowWithTheRows) {
   for (const int64_t rows : {int64_t{10'000}, int64_t{1} << 40}) {
     EXPECT_LT(Plan::matmul(desc, rows, NYB_ACTIVATIONS_INT16, 16).workspace_bytes(), 18U << 20);
   }
+  const nyb_tensor_desc short_rows = nybble::describe(NYB_F32, {4096, 2});
+  EXPECT_LT(Plan::matmul(short_rows, 8192, NYB_ACTIVATIONS_AUTO, 64).workspace_bytes(), 24U << 20);
 }
 
 }  // namespace

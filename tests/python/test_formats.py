@@ -45,6 +45,7 @@ def distributions():
         "tiny": plain * 1e-6,
         "large": plain * 1e4,
         "ties": rng.integers(-16, 17, shape) / 2,
+        "two levels": np.sign(plain) * rng.uniform(0.01, 0.1, (64, 1)),
         "from f16": rng.uniform(-1, 1, shape).astype(np.float16),
     }
     return {name: values.astype(np.float32) + np.float32(0) for name, values in kinds.items()}

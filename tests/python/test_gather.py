@@ -43,7 +43,7 @@ def test_ids_out_of_range_zero_or_skip_their_rows(ids, k, layout, choice):
 @pytest.mark.parametrize("bad", [-1, 19, 2**32])
 def test_by_default_a_bad_id_is_an_error_and_nothing_is_written(bad):
     out = np.full((2, 2, 32), 7, np.float32)
-    with pytest.raises(IndexError, match=rf"index \[1, 0\] is {bad}.*0 to 18"):
+    with pytest.raises(IndexError, match=rf"index \[1, 0\] is {bad}.*below the row count, 19"):
         nb.gather(random_blocks("q4_0", (19, 32)), [[0, 1], [bad, 2]], out=out)
     assert (out == 7).all()
 

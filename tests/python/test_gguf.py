@@ -86,6 +86,7 @@ def test_we_read_what_gguf_writes(path):
         (-(2**40), [T.INT64]),
         (0.5, [T.FLOAT32]),
         (1e300, [T.FLOAT64]),
+        (1e-50, [T.FLOAT64]),
         (False, [T.BOOL]),
         ("naïve", [T.STRING]),
         (["a", "b"], [T.ARRAY, T.STRING]),
@@ -211,6 +212,7 @@ def test_paths_that_are_not_files(tmp_path):
         ({"x" * 64: normal(1)}, {}, ValueError, "64 bytes; GGUF allows 63"),
         ({"t": np.zeros(2, np.uint8)}, {}, TypeError, "'t' has type uint8"),
         ({"t": normal(1, 1, 1, 1, 1)}, {}, ValueError, "'t'.*rank 5"),
+        ({"a\0b": normal(1)}, {}, ValueError, "null character"),
         ({1: normal(1)}, {}, TypeError, "name is 1"),
         ({}, {"k": None}, TypeError, "'k' holds NoneType"),
         ({}, {"k": [1, "a"]}, TypeError, "'k' holds int and str"),
@@ -240,9 +242,9 @@ def test_running_out_of_room_leaves_the_old_file_alone(path):
 
 
 def test_saving_over_a_mapped_file_keeps_its_tensors_its_links_and_its_mode(path, tmp_path):
-    nb.save(path, {"t": normal(9)})
+    (link := tmp_path / "link.gguf").symlink_to(path.name)
+    nb.save(link, {"t": normal(9)})
     path.chmod(0o600)
-    (link := tmp_path / "link.gguf").symlink_to(path)
     old = nb.load(path)["t"]
     nb.save(link, {"t": -old})
     assert_same_bits(old, normal(9))

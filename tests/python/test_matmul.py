@@ -118,6 +118,7 @@ def test_an_activation_that_is_not_finite_spoils_its_row_alone(format, activatio
     x[2, 300] = bad
     got = nb.matmul(x, q, activations=activations)
     assert not np.isfinite(got[2]).any()
+    assert activations == "float" or np.isnan(got[2]).all()  # never an infinity of the wrong sign
     assert_same_bits(np.delete(got, 2, 0), np.delete(clean, 2, 0))
 
 
@@ -164,6 +165,8 @@ def test_output_may_share_a_buffer_but_not_bytes_with_the_input():
     q, both = random_blocks("q8_0", (32, 32)), normal(4, 64)
     want = nb.matmul(both[:, :32], q)
     assert_same_bits(nb.matmul(both[:, :32], q, out=both[:, 32:]).copy(), want)
+    stacked = both.reshape(2, 2, 64)
+    assert_same_bits(nb.matmul(stacked[..., :32], q, out=stacked[..., 32:]).reshape(4, 32).copy(), want)
     before = both.copy()
     for out in [both[:, :32], both[:, 31:63], both[::-1, 1:33], both.reshape(8, 32)[:4]]:
         with pytest.raises(ValueError, match="out overlaps x"):

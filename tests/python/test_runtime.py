@@ -66,6 +66,8 @@ def test_default_thread_count():
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
     assert run_python(pin + code, NYBBLE_NUM_THREADS="") == "1"
     assert run_python(pin + code, NYBBLE_NUM_THREADS="5") == "5"
+    fork = "import os, nybble\nnybble.get_num_threads()\nif os.fork(): os._exit(os.wait()[1])\n"
+    assert run_python(fork + pin + code, NYBBLE_NUM_THREADS="") == "1"
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025, 2**40])
@@ -87,6 +89,20 @@ if os.fork() == 0:
 os.wait()
 """
     assert run_python(code) == "True 3"
+
+
+def test_a_daemon_thread_at_work_does_not_spoil_the_exit():
+    code = """
+import threading, time, nybble as nb
+from reference import *
+q, x = random_blocks("q4_0", (512, 1024)), normal(8, 1024)
+def work():
+    while True: nb.matmul(x, q)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.1)
+print("done")
+"""
+    assert run_python(code) == "done"
 
 
 @pytest.mark.parametrize("operation", ["quantize", "dequantize", "pack", "matmul", "gather"])

@@ -63,6 +63,8 @@ def test_take_copy_and_pickle_are_lossless(layout):
     assert_same_bits(decoded(q.take([19, 0, 0, 3])), decoded(q)[[19, 0, 0, 3]])
     with pytest.raises(IndexError, match="20"):
         q.take([20])
+    with pytest.raises(IndexError, match=str(2**64 - 1)):
+        q.take(np.array([2**64 - 1], np.uint64))
     for twin in [q.copy(), copy.deepcopy(q), pickle.loads(pickle.dumps(q))]:
         assert (twin.layout, twin.tobytes()) == (layout, q.tobytes())
 
@@ -160,3 +162,11 @@ def test_a_torch_input_gives_a_torch_output(torch, name):
     check(nb.dequantize(q, dtype), decoded(q))
     with pytest.raises(ValueError, match="x is on meta"):
         nb.matmul(x.to("meta"), q)
+
+
+def test_autograd_notices_a_write_to_out(torch):
+    out, factor = torch.ones(1, 5), torch.ones(1, 5, requires_grad=True)
+    loss = (factor * out).sum()
+    nb.matmul(torch.ones(1, 64), random_blocks("q4_0", (5, 64)), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,6 +1,7 @@
 """`nybble quantize`."""
 
 import math
+import signal
 import sys
 import time
 from collections import Counter
@@ -16,6 +17,9 @@ from nybble.conversion.pipeline import Conversion
 
 
 def main(model: str, out: str, type: str, method: str) -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is signal.SIG_DFL:  # Leaving by an exception removes the partial file.
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     conversion = Conversion(model, out, type, method)
     start = time.perf_counter()
     report = _run_with_progress(conversion)

@@ -79,8 +79,8 @@ class Conversion:
             for pattern, format in (overrides or {}).items()
         }
         self._out = Path(out)
-        if self._out.is_dir():
-            raise IsADirectoryError(f"the output {self._out} is a folder; expected the name of a file")
+        if self._out.is_dir() or os.fspath(out).endswith(os.sep):
+            raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
         if not self._out.parent.is_dir():
             raise FileNotFoundError(f"cannot write {self._out}: the folder {self._out.parent} does not exist")
         self._source = open_source(model)

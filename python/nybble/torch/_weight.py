@@ -36,6 +36,7 @@ class QuantizedWeight(torch.Tensor):
     ) -> "QuantizedWeight":
         shape = quantized.shape[::-1] if transposed else quantized.shape
         weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code that asks for the floats gets an error, not null.
         weight.quantized, weight.transposed, weight.activations = quantized, transposed, activations
         return weight
 
@@ -137,7 +138,18 @@ def _storage(*_: Any, **__: Any) -> NoReturn:
     _refuse("saving or exporting its values")
 
 
-_HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
+def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
+    """`weight.data = data`, as `Module.to` does it. torch itself would replace the shape and dtype alone."""
+    if not (isinstance(weight, QuantizedWeight) and isinstance(data, QuantizedWeight)):
+        _refuse("assigning .data between quantized and float tensors (replace the parameter instead)")
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.data = data
+    weight.quantized, weight.transposed, weight.activations = data.quantized, data.transposed, data.activations
+
+
+_HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {
+    vars(torch._C.TensorBase)["data"].__set__: _set_data,
+    torch.Tensor.share_memory_: lambda weight: weight,  # Nothing writes to it, so a forked child shares it already.
     functional.linear: _linear,
     functional.embedding: _embedding,
     torch.addmm: _addmm,

@@ -55,7 +55,7 @@ class GroupWriter {
 };
 
 // A second plane holds what rounding the first left over (at most half a step), in steps 254 times finer.
-// A block with a NaN or an infinity gets such a scale, so its row's outputs are not finite.
+// A block with a NaN or an infinity gets a NaN for a scale. Its codes mean nothing, and its row's outputs are all NaN.
 template <Geometry kGeometry, int kPlanes>
 void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* planes) {
   constexpr float kFiner = 254;
@@ -64,7 +64,8 @@ void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* plan
     for (int i = 0; i < kGeometry.size; i += kLanes) {
       magnitudes = larger(magnitudes, magnitude_bits(load<F32>(x + block * kGeometry.size + i)));
     }
-    const float largest = __builtin_bit_cast(float, max_of_lanes(magnitudes));
+    const uint32_t bits = max_of_lanes(magnitudes);
+    const float largest = bits < kInfinityBits ? __builtin_bit_cast(float, bits) : __builtin_nanf("");
     const float boost = largest < 0x1p-64F ? 0x1p64F : 1.0F;  // or 127 / largest could overflow
     const float gain = largest == 0 ? 0 : 127 / (largest * boost);
     planes[0].scales[block] = largest / 127;

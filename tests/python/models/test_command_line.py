@@ -212,3 +212,15 @@ def test_ctrl_c_while_writing_leaves_the_old_file(nybble, checkpoint, tmp_path, 
     assert nybble("quantize", checkpoint("llama"), out) == (128 + signal.SIGINT, "", "nybble: interrupted\n")
     assert list(tmp_path.iterdir()) == [out]
     assert out.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_being_told_to_stop_leaves_no_partial_file(checkpoint, tmp_path, stop):
+    code = f"""
+import signal, sys, nybble, nybble.cli
+signal.signal({stop}, signal.SIG_DFL)
+nybble.quantize = lambda *_, **__: signal.raise_signal({stop})
+nybble.cli.main(sys.argv[1:])
+"""
+    done = subprocess.run([sys.executable, "-c", code, "quantize", checkpoint("llama"), tmp_path / "out.gguf"])
+    assert (done.returncode, list(tmp_path.iterdir())) == (128 + stop, [])

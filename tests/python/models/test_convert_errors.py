@@ -201,7 +201,8 @@ def test_an_output_that_is_an_input(editable, tmp_path, name, link):
 
 
 def test_an_output_that_cannot_be_a_file(checkpoint, tmp_path):
-    with pytest.raises(IsADirectoryError, match="is a folder"):
-        nb.convert(checkpoint("llama"), tmp_path)
+    for folder in (tmp_path, f"{tmp_path}/new/"):
+        with pytest.raises(IsADirectoryError, match="is a folder"):
+            nb.convert(checkpoint("llama"), folder)
     with pytest.raises(FileNotFoundError, match="absent does not exist"):
         nb.convert(checkpoint("llama"), tmp_path / "absent" / "out.gguf")

@@ -108,6 +108,19 @@ def test_ordinary_handling_keeps_the_model_quantized(converted):
     np.testing.assert_array_equal(logits(model, IDS), expected)
 
 
+def test_assigning_data_takes_effect_or_is_refused(converted):
+    model = nybble_torch.from_pretrained(converted("llama", "q4_k_m")).share_memory()
+    up, gate = model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj
+    x = torch.ones(1, up.in_features)
+    with pytest.raises(TypeError, match="replace the parameter"):
+        up.weight.data = torch.zeros(up.weight.shape)
+    assert not torch.equal(up(x), gate(x))
+    up.weight.data = gate.weight.data
+    assert torch.equal(up(x), gate(x))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(up.weight)
+
+
 def test_views_and_casts_work_in_inference_mode(converted):
     model = nybble_torch.from_pretrained(converted("llama", "q8_0"))
     expected = model.lm_head.weight.dequantize()
