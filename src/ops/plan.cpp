@@ -32,7 +32,8 @@ void Plan::run(const Operands& operands, std::span<std::byte> workspace, const T
   std::byte* aligned = admit(operands, workspace);
   const int shares = std::min(threads.count(), most_shares());
   for (int64_t phase = 0; phase < phases(); ++phase) {
-    threads.run(shares, [&](int share) { schedule_->run(operands, aligned, phase, share, shares); });
+    alignas(kCacheLineBytes) std::atomic<int64_t> dealt = 0;
+    threads.run(shares, [&](int share) { schedule_->run(operands, aligned, {phase, share, shares, &dealt}); });
   }
 }
 
@@ -43,7 +44,7 @@ void Plan::run_share(const Operands& operands, std::span<std::byte> workspace, i
   std::byte* aligned = admit(operands, workspace);
   if (share >= most_shares()) return;
   const DefaultFloatMode mode;
-  schedule_->run(operands, aligned, phase, share, std::min(shares, most_shares()));
+  schedule_->run(operands, aligned, {phase, share, std::min(shares, most_shares())});
 }
 
 void Plan::run_once(const Operands& operands, const Threads& threads) const {

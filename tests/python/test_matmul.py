@@ -65,6 +65,17 @@ def test_any_shape_is_within_the_rounding_of_its_activations(format, activations
     assert (np.abs(got - product(x, w)) <= bound).all()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("m", [1, 3, 40, 300])
+def test_large_weights_whose_last_outputs_are_dealt_to_free_threads(layout, m):
+    q, x = random_blocks("q4_k", (3001, 4096)).to_layout(layout), normal(m, 4096)
+    nb.set_num_threads(1)
+    want = nb.matmul(x, q)
+    for threads in [2, 3, 5]:
+        nb.set_num_threads(threads)
+        assert_same_bits(nb.matmul(x, q, out=np.full_like(want, np.nan)), want)
+
+
 @every_format
 def test_rows_beyond_one_slab_of_the_workspace(format):
     q, x = nb.pack(random_blocks(format, (5, 8192))), np.tile(normal(3, 8192), (700, 1))

@@ -53,9 +53,9 @@ class GatherSchedule final : public Schedule {
   int64_t phases() const override { return elements_ == 0 ? 0 : 1; }
   int64_t workspace_bytes() const override { return 0; }
 
-  void run(const Operands& operands, std::byte* /*workspace*/, int64_t /*phase*/, int share,
-           int shares) const override {
-    for_each_run(Range{0, elements_}.part(share, shares, kCodecRun), [&](Range run) { gather(operands, run); });
+  void run(const Operands& operands, std::byte* /*workspace*/, const Share& share) const override {
+    for_each_run(Range{0, elements_}.part(share.index, share.count, kCodecRun),
+                 [&](Range run) { gather(operands, run); });
   }
 
  private:

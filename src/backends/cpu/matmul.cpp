@@ -19,6 +19,10 @@ constexpr int64_t kMostPrivateChunks = 64;
 constexpr int64_t kReadCostRows = 4;
 // In multiply-adds, with reading counted as above: about two microseconds, which pays for handing out a share.
 constexpr int64_t kLeastWorkPerShare = 512 << 10;
+// Threads differ in speed, by their cores, their neighbours and their pages. So where each share has at least this
+// many weights, and enough strips, the last quarter of the outputs goes to whichever threads are free first.
+constexpr int64_t kLeastWeightsToDeal = 2 << 20;
+constexpr int kDealtPiecesPerShare = 8;
 
 struct Region {
   Range rows;
@@ -72,22 +76,26 @@ class MatmulSchedule final : public Schedule {
   int64_t phases() const override { return phases_; }
   int64_t workspace_bytes() const override { return phases_ == 0 ? 0 : shared_bytes_ + shares_ * bytes_per_share_; }
 
-  void run(const Operands& operands, std::byte* workspace, int64_t phase, int share, int shares) const override {
-    std::byte* own = workspace + shared_bytes_ + share * bytes_per_share_;
-    const Range slab = Range{0, m_}.from((private_activations_ ? phase : phase / 2) * slab_rows_, slab_rows_);
+  void run(const Operands& operands, std::byte* workspace, const Share& share) const override {
+    std::byte* own = workspace + shared_bytes_ + share.index * bytes_per_share_;
+    const Range slab =
+        Range{0, m_}.from((private_activations_ ? share.phase : share.phase / 2) * slab_rows_, slab_rows_);
     const Prepared prepared{private_activations_ ? own + sums_bytes_ : workspace, slab};
-    if (!private_activations_ && phase % 2 == 0) return prepare(operands.input, slab.part(share, shares), prepared);
+    if (!private_activations_ && share.phase % 2 == 0) {
+      return prepare(operands.input, slab.part(share.index, share.count), prepared);
+    }
 
-    const Region region = region_of(slab, n_, share, shares);
+    const Range spare{n_ - spare_outputs(share), n_};
+    const Region region = region_of(slab, spare.begin, share.index, share.count);
     if (region.outputs.size() == 0) return;
-    if (private_activations_) prepare(operands.input, region.rows, prepared);
-    const int64_t passes = divide_up(region.rows.size() * planes_, kPassRows);
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      for (int64_t first = region.outputs.begin; first < region.outputs.end; first += kStripOutputs) {
-        const Region strip{region.rows.part(pass, passes), region.outputs.from(first, kStripOutputs)};
-        multiply(operands.weights, prepared, strip, reinterpret_cast<float*>(own));
-        finish(operands, strip, reinterpret_cast<float*>(own));
-      }
+    if (private_activations_) prepare(operands.input, spare.size() > 0 ? slab : region.rows, prepared);
+    auto* sums = reinterpret_cast<float*>(own);
+    compute(operands, prepared, region, sums);
+    if (spare.size() == 0) return;
+    const int64_t pieces =
+        std::min(divide_up(spare.size(), kStripOutputs), int64_t{kDealtPiecesPerShare} * share.count);
+    for (int64_t piece = (*share.dealt)++; piece < pieces; piece = (*share.dealt)++) {
+      compute(operands, prepared, {slab, spare.part(piece, pieces, kStripOutputs)}, sums);
     }
   }
 
@@ -96,6 +104,24 @@ class MatmulSchedule final : public Schedule {
     std::byte* data;
     Range rows;
   };
+
+  int64_t spare_outputs(const Share& share) const {
+    const int64_t each = n_ / share.count;
+    const bool deal =
+        share.dealt != nullptr && share.count > 1 && each >= 8 * kStripOutputs && each * k_ >= kLeastWeightsToDeal;
+    return deal ? n_ - round_up(n_ - n_ / 4, int64_t{kStripOutputs} * share.count) : 0;
+  }
+
+  void compute(const Operands& operands, const Prepared& prepared, const Region& region, float* sums) const {
+    const int64_t passes = divide_up(region.rows.size() * planes_, kPassRows);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      for (int64_t first = region.outputs.begin; first < region.outputs.end; first += kStripOutputs) {
+        const Region strip{region.rows.part(pass, passes), region.outputs.from(first, kStripOutputs)};
+        multiply(operands.weights, prepared, strip, sums);
+        finish(operands, strip, sums);
+      }
+    }
+  }
 
   int64_t chunk_offset(const Prepared& prepared, int64_t chunk, int64_t row) const {
     return (chunk * prepared.rows.size() + row - prepared.rows.begin) * planes_ * product_.chunk_bytes;
