@@ -31,7 +31,7 @@ endfunction()
 function(nybble_internal target)
   nybble_warnings(${target})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off)
+  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
 endfunction()
 
 add_library(nybble

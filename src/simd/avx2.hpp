@@ -24,6 +24,7 @@ inline F32 splat(float value) { return _mm256_set1_ps(value); }
 inline U32 splat(uint32_t value) { return lanes(_mm256_set1_epi32(static_cast<int>(value))); }
 
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+inline F32 sqrt(F32 value) { return _mm256_sqrt_ps(value); }
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 inline F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 
@@ -35,6 +36,7 @@ inline __m128i high_half(U32 value) { return _mm256_extracti128_si256(raw(value)
 
 inline U32 widen(U16 value) { return lanes(_mm256_cvtepu16_epi32(__builtin_bit_cast(__m128i, value))); }
 inline U16 narrow(U32 value) { return __builtin_bit_cast(U16, _mm_packus_epi32(low_half(value), high_half(value))); }
+inline U32 load_bytes(const void* from) { return lanes(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 inline void store_bytes(void* to, U32 value) {
   const __m128i words = _mm_packs_epi32(low_half(value), high_half(value));
   _mm_storeu_si64(to, _mm_packs_epi16(words, words));
@@ -42,6 +44,11 @@ inline void store_bytes(void* to, U32 value) {
 
 inline F32 from_half(U16 half) { return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, half)); }
 inline U16 to_half(F32 value) { return __builtin_bit_cast(U16, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline U32 lookup(const uint8_t* table, U32 indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(table));
+  return lanes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), raw(indices)));
+}
 
 template <class Combine>
 inline uint32_t reduce(U32 value, Combine combine) {
@@ -129,6 +136,17 @@ struct Dot<8, 128> {
   }
 
   static U32 finish(U32 partial) { return partial; }
+  static U32 finish(U32 partial, U32 factor) { return partial * factor; }
+};
+
+// -128 cannot change its sign, so here both sides are widened to int16: the even bytes, then the odd ones.
+template <>
+struct Dot<8, 0> : Dot<8, 128> {
+  static U32 add(U32 partial, U32 codes, U32 activations) {
+    const auto high_bytes = [](U32 value) { return lanes(_mm256_srai_epi16(raw(value), 8)); };
+    partial = dot_pairs(partial, codes & 0x00ff00ff, high_bytes(activations << 8));
+    return settled(dot_pairs(partial, codes >> 8 & 0x00ff00ff, high_bytes(activations)));
+  }
 };
 
 }  // namespace nyb::avx2

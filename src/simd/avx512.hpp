@@ -31,6 +31,7 @@ inline F32 splat(float value) { return _mm512_set1_ps(value); }
 inline U32 splat(uint32_t value) { return lanes(_mm512_set1_epi32(static_cast<int>(value))); }
 
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+inline F32 sqrt(F32 value) { return _mm512_sqrt_ps(value); }
 inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 inline F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 
@@ -39,12 +40,18 @@ inline U32 truncate(F32 value) { return lanes(_mm512_cvttps_epi32(value)); }
 
 inline U32 widen(U16 value) { return lanes(_mm512_cvtepu16_epi32(__builtin_bit_cast(__m256i, value))); }
 inline U16 narrow(U32 value) { return __builtin_bit_cast(U16, _mm512_cvtepi32_epi16(raw(value))); }
+inline __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i_u*>(from)); }
+inline U32 load_bytes(const void* from) { return lanes(_mm512_cvtepu8_epi32(load_16_bytes(from))); }
 inline void store_bytes(void* to, U32 value) {
   _mm_storeu_si128(static_cast<__m128i_u*>(to), _mm512_cvtepi32_epi8(raw(value)));
 }
 
 inline F32 from_half(U16 half) { return _mm512_cvtph_ps(__builtin_bit_cast(__m256i, half)); }
 inline U16 to_half(F32 value) { return __builtin_bit_cast(U16, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline U32 lookup(const uint8_t* table, U32 indices) {
+  return lanes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(table)), raw(indices)));
+}
 
 inline uint32_t max_of_lanes(U32 value) { return _mm512_reduce_max_epu32(raw(value)); }
 inline uint32_t sum_of_lanes(U32 value) { return _mm512_reduce_add_epi32(raw(value)); }
@@ -62,7 +69,7 @@ inline void transpose(const U32* in, U32* out) {
 }
 
 [[gnu::always_inline]] inline void load_columns(const std::byte* base, const int64_t* offsets, U32* words) {
-  const auto at = [&](int lane) { return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(base + offsets[lane])); };
+  const auto at = [&](int lane) { return load_16_bytes(base + offsets[lane]); };
   U32 rows[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {

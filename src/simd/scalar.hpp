@@ -20,6 +20,7 @@ inline F32 splat(float value) { return value; }
 inline U32 splat(uint32_t value) { return value; }
 
 inline F32 fma(F32 a, F32 b, F32 c) { return __builtin_fmaf(a, b, c); }
+inline F32 sqrt(F32 value) { return __builtin_sqrtf(value); }
 // Both give b if either is NaN or the two are equal.
 inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
 inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
@@ -31,6 +32,8 @@ inline U32 truncate(F32 value) { return static_cast<U32>(static_cast<int32_t>(va
 inline U32 widen(U16 value) { return value; }
 // The value must fit.
 inline U16 narrow(U32 value) { return static_cast<U16>(value); }
+// An unsigned byte for each lane.
+inline U32 load_bytes(const void* from) { return *static_cast<const uint8_t*>(from); }
 // Stores each lane's low byte. Which byte is stored for a lane that does not hold an int8 is up to the target.
 inline void store_bytes(void* to, U32 value) { *static_cast<uint8_t*>(to) = static_cast<uint8_t>(value); }
 
@@ -58,6 +61,13 @@ inline U16 to_half(F32 value) {
   return static_cast<U16>((bits >> 16 & 0x8000) | half);
 }
 
+// Replaces each byte, which is below 16, by that entry of the table.
+inline U32 lookup(const uint8_t* table, U32 indices) {
+  U32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8) result |= U32{table[indices >> shift & 0xf]} << shift;
+  return result;
+}
+
 inline uint32_t max_of_lanes(U32 value) { return value; }
 inline uint32_t sum_of_lanes(U32 value) { return value; }
 
@@ -81,8 +91,11 @@ inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
 }
 
 // Sums (code - kZero) * activation, four to a lane, for unsigned codes of kBits and activations within +-127.
-// A partial sum has a form of the target's choosing. It begins as start() (or 0 if kZero is 0), takes at most
-// kMostQuads calls of add(), and becomes an exact int32 through finish().
+// Dot<4, 0> and Dot<8, 0> also take the activation -128.
+//
+// A partial sum has a form of the target's choosing. It begins as start(), takes at most kMostQuads calls of add(),
+// and becomes an exact int32 through finish(). Below 8 bits with a kZero of 0, start() is 0. At 8 bits, and wherever
+// kMostQuads is 64, a partial sum is an int32, so start() may as well be added after finish().
 template <int kBits, int kZero>
 struct Dot {
   static constexpr int kMostQuads = 64;
