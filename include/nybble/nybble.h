@@ -71,15 +71,20 @@ enum {
   NYB_Q5_0 = 6,
   NYB_Q5_1 = 7,
   NYB_Q8_0 = 8,
+  NYB_Q2_K = 10,
+  NYB_Q3_K = 11,
   NYB_Q4_K = 12,
   NYB_Q5_K = 13,
   NYB_Q6_K = 14,
+  NYB_IQ4_NL = 20,
+  NYB_IQ4_XS = 23,
   NYB_I8 = 24,
   NYB_I16 = 25,
   NYB_I32 = 26,
   NYB_I64 = 27,
   NYB_F64 = 28,
-  NYB_BF16 = 30
+  NYB_BF16 = 30,
+  NYB_MXFP4 = 39
 };
 
 typedef struct nyb_format_info {

@@ -12,17 +12,33 @@
 namespace nyb::NYB_TARGET {
 
 // What a block's codes mean. With one group, a weight is
-//   scale * (code - zero) + offset
+//   scale * level + offset
 // and with several, it is
-//   (scale * group_scale) * (code - zero) - offset * group_offset.
-// A format has a zero or an offset, never both. Group scales are signed where there is a zero.
+//   (scale * group_scale) * level - offset * group_offset.
+// A level is the code, or its entry in a table, minus the zero. A format has a zero or an offset, never both. Group
+// scales are signed where there is a zero.
 struct Geometry {
   int size;  // weights in a block
   int code_bits;
   int zero = 0;
   int groups = 1;
   int group_scale_bits = 0;
+  bool exponent_scale = false;  // the scale is not an f16 but 2^(a byte - 128)
+  bool has_table = false;
+  uint8_t table[16] = {};
 
+  constexpr Geometry with_levels(const int (&levels)[16]) const {
+    Geometry result = *this;
+    result.has_table = true;
+    for (int code = 0; code < 16; ++code) result.table[code] = static_cast<uint8_t>(levels[code] + zero);
+    return result;
+  }
+
+  [[gnu::always_inline]] constexpr int level(uint32_t code) const {
+    return static_cast<int>(has_table ? table[code] : code) - zero;
+  }
+  // The width of a level plus the zero.
+  constexpr int entry_bits() const { return has_table ? 32 - __builtin_clz(2 * zero - 1) : code_bits; }
   constexpr bool has_offset() const { return zero == 0; }
   constexpr bool grouped() const { return groups > 1; }
   constexpr int group_size() const { return size / groups; }
@@ -36,9 +52,10 @@ template <Geometry kGeometry>
 struct Block {
   U32 quads[kGeometry.quads()];                 // the unsigned codes, in order
   U32 factors[larger(kGeometry.factors(), 1)];  // the group scales, then the group offsets
-  U16 halves[2];                                // the scale and the offset, as f16
+  U16 halves[2];                                // the scale and the offset, as stored
 
-  NYB_INLINE U32 quad(int index) const { return quads[index]; }
+  // For a block whose quads have been through entries_of.
+  NYB_INLINE U32 entries(int index) const { return quads[index]; }
   NYB_INLINE U32 factor(int index) const { return factors[index]; }
   NYB_INLINE U16 half(int index) const { return halves[index]; }
 
@@ -52,11 +69,41 @@ struct Block {
   }
 };
 
-// The two's complement value of a field of kBits.
-template <int kBits>
-NYB_INLINE U32 sign_extend(U32 field) {
-  constexpr uint32_t kSign = 1U << (kBits - 1);
-  return (field ^ kSign) - kSign;
+// Each code of a quad as its level plus the zero.
+template <Geometry kGeometry>
+NYB_INLINE U32 entries_of(U32 quad) {
+  if constexpr (kGeometry.has_table) return lookup(kGeometry.table, quad);
+  return quad;
+}
+
+template <Geometry kGeometry>
+NYB_INLINE F32 scale_of(U16 stored) {
+  if constexpr (!kGeometry.exponent_scale) return from_half(stored);
+  const U32 exponent = widen(stored);
+  return from_bits(exponent < 2U ? (exponent + 1U) << 21 : (exponent - 1U) << 23);  // the first two are subnormal
+}
+
+struct CodedLevel {
+  U32 code;
+  F32 level;
+};
+
+// Among the first kCount codes, whose levels rise. A tie goes to the lower one in a table, and otherwise to the even.
+template <Geometry kGeometry, int kCount = 1 << kGeometry.code_bits>
+NYB_INLINE CodedLevel nearest_level(F32 position) {
+  if constexpr (kGeometry.has_table) {
+    CodedLevel best{U32{}, splat(float{kGeometry.level(0)})};
+    NYB_UNROLL
+    for (uint32_t code = 1; code < kCount; ++code) {
+      const auto level = static_cast<float>(kGeometry.level(code));
+      const auto nearer = position > (static_cast<float>(kGeometry.level(code - 1)) + level) / 2;
+      best = {nearer ? splat(code) : best.code, nearer ? splat(level) : best.level};
+    }
+    return best;
+  } else {
+    const F32 level = nearest(clamp(position, kGeometry.level(0), kGeometry.level(kCount - 1)));
+    return {truncate(level) + uint32_t{kGeometry.zero}, level};
+  }
 }
 
 // Calls emit(index, four weights) for `count` weights from `first` on, both multiples of the group size. Products are
@@ -65,7 +112,7 @@ template <Geometry kGeometry, class Emit>
 NYB_INLINE void decode_weights(const Block<kGeometry>& block, int first, int count, Emit emit) {
   constexpr int kGroupSize = kGeometry.group_size();
   for (int group = first / kGroupSize; group < (first + count) / kGroupSize; ++group) {
-    F32 scale = from_half(block.halves[0]);
+    F32 scale = scale_of<kGeometry>(block.halves[0]);
     F32 offset{};
     if constexpr (kGeometry.grouped()) scale *= to_float(block.factors[group]);
     if constexpr (kGeometry.has_offset()) offset = from_half(block.halves[1]);
@@ -73,10 +120,11 @@ NYB_INLINE void decode_weights(const Block<kGeometry>& block, int first, int cou
       offset = -(offset * to_float(block.factors[kGeometry.groups + group]));
     }
     for (int index = group * kGroupSize; index < (group + 1) * kGroupSize; index += 4) {
+      const U32 entries = entries_of<kGeometry>(block.quads[index / 4]);
       F32 weights[4];
       NYB_UNROLL
       for (int i = 0; i < 4; ++i) {
-        weights[i] = to_float(byte_of(block.quads[index / 4], i) - uint32_t{kGeometry.zero}) * scale;
+        weights[i] = to_float(byte_of(entries, i) - uint32_t{kGeometry.zero}) * scale;
         if constexpr (kGeometry.has_offset()) weights[i] += offset;
       }
       emit(index, weights);

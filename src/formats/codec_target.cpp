@@ -25,11 +25,11 @@ bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
         largest = larger(largest, magnitude_bits(columns[i + j]));
       }
     }
-    if (max_of_lanes(largest) >= kTooLargeBits) return false;
+    if (max_of_lanes(largest) >= (kGeometry.exponent_scale ? kInfinityBits : kTooLargeBits)) return false;
 
     Block<kGeometry> block;
     Format::fit(columns, block);
-    largest = magnitude_bits(from_half(block.halves[0]));
+    largest = magnitude_bits(scale_of<kGeometry>(block.halves[0]));
     if constexpr (kGeometry.has_offset()) largest = larger(largest, magnitude_bits(from_half(block.halves[1])));
     if (max_of_lanes(largest) >= kInfinityBits) return false;
     Format::write(block, {blocks + first * Format::kBytes, LaneOffsets(Format::kBytes, left)});

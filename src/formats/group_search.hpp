@@ -4,11 +4,12 @@
 
 namespace nyb::NYB_TARGET {
 
-// The fast quantizer for blocks with integer group scales, in three steps:
+// The fast quantizer for the formats that have no reference rule, in three steps:
 // 1. Each group gets a real-valued line: of several ways to spread its range over the codes, the one whose
 //    least-squares line leaves the smallest squared error.
 // 2. The largest slope and offset fix the block's two f16 numbers.
 // 3. Each group tries the integer factors on both sides of its line, judged on the values as they will be stored.
+// A block of one group takes its line's slope as the scale.
 template <Geometry kGeometry>
 class GroupSearch {
  public:
@@ -20,19 +21,28 @@ class GroupSearch {
       slopes[group] = line.slope;
       depths[group] = line.depth;
     }
-    block.halves[0] = unit_for(signed_peak(slopes, kGroups), kOffset ? kTopFactor : kLowFactor);
-    block.halves[1] = unit_for(signed_peak(depths, kGroups), kTopFactor);
-    for (int group = 0; group < kGroups; ++group) settle(values, group, {slopes[group], depths[group]}, block);
+    if constexpr (kGeometry.grouped()) {
+      const F32 deepest = signed_peak(depths, kGroups);
+      block.halves[1] = unit_for(deepest, kTopFactor);
+      // Rounding the offset moves the lines. The scale makes up for that at their top, where the two errors would add.
+      const F32 sunk = from_half(block.halves[1]) * kTopFactor - deepest;
+      const F32 steepest = signed_peak(slopes, kGroups);
+      block.halves[0] = kOffset ? unit_for(max(steepest + sunk / kTopLevel, steepest * 0.999F), kTopFactor)
+                                : unit_for(steepest, kLowFactor);
+      for (int group = 0; group < kGroups; ++group) settle(values, group, {slopes[group], depths[group]}, block);
+    } else {
+      block.halves[0] = to_half(slopes[0] + 0.0F);  // never -0
+      choose_codes(values, 0, {from_half(block.halves[0]), F32{}}, block);
+    }
   }
 
  private:
   static constexpr bool kOffset = kGeometry.has_offset();
   static constexpr int kGroups = kGeometry.groups;
   static constexpr int kSize = kGeometry.group_size();
-  // A level is a code minus the zero.
-  static constexpr float kLowLevel = -kGeometry.zero;
-  static constexpr float kTopLevel = kLowLevel + (1 << kGeometry.code_bits) - 1;
-  static constexpr float kLowFactor = kOffset ? 0 : -(1 << (kGeometry.group_scale_bits - 1));
+  static constexpr float kLowLevel = kGeometry.level(0);
+  static constexpr float kTopLevel = kGeometry.level((1 << kGeometry.code_bits) - 1);
+  static constexpr float kLowFactor = kOffset ? 0 : -(1 << kGeometry.group_scale_bits) / 2;
   static constexpr float kTopFactor = kLowFactor + (1 << kGeometry.group_scale_bits) - 1;
 
   // How many levels the extremes are tried beyond the first and the last. Going beyond clips them for a finer step, and
@@ -40,6 +50,10 @@ class GroupSearch {
   static constexpr float kOverhangs[] = {0, 0.25F, -0.25F, 0.5F, -0.5F};
   static constexpr float kPeakOverhangs[] = {0,     -0.2F, 0.2F, -0.4F, 0.4F,  -0.6F, 0.6F,
                                              -0.8F, 0.8F,  -1,   1,     -1.3F, -1.6F};
+  // A table's two ends differ, so the peak is tried around both.
+  static constexpr float kPeakLevels[] = {kLowLevel,         kLowLevel * 1.05F, kLowLevel * 0.95F,
+                                          kLowLevel * 1.1F,  kLowLevel * 0.9F,  kTopLevel,
+                                          kTopLevel * 1.05F, kTopLevel * 0.95F, kTopLevel * 1.1F};
 
   // weight = slope * level - depth. The format has no negative depths.
   struct Line {
@@ -47,12 +61,15 @@ class GroupSearch {
     F32 depth;
   };
 
-  NYB_INLINE static F32 level_near(F32 position) { return nearest(clamp(position, kLowLevel, kTopLevel)); }
+  NYB_INLINE static F32 level_near(F32 position) { return nearest_level<kGeometry>(position).level; }
 
   // How much the squared error of a value counts, given its share of the group's peak. Formats with a zero hold the
   // output layer, where the largest weights meet the largest activations; weighing all alike there raises the
-  // divergence of GPT-2's Q4_K_M file by 30%, though the plain error falls.
-  NYB_INLINE static F32 emphasis(F32 share) { return kOffset ? splat(1.0F) : fma(share, share, splat(0.02F)); }
+  // divergence of GPT-2's Q4_K_M file by 30%, though the plain error falls. Coarser formats cannot afford to
+  // neglect their small weights as much.
+  NYB_INLINE static F32 emphasis(F32 share) {
+    return kOffset ? splat(1.0F) : fma(share, share, splat(kGeometry.code_bits >= 6 ? 0.02F : 0.12F));
+  }
 
   static Line best_line(const F32* values) {
     // The search runs on t = (value - origin) / span, within +-1, so that no sum can overflow or vanish.
@@ -86,6 +103,8 @@ class GroupSearch {
       for (const float below : kOverhangs) {
         for (const float above : kOverhangs) consider(splat(kTopLevel + below + above), splat(-below));
       }
+    } else if constexpr (kGeometry.has_table) {
+      for (const float level : kPeakLevels) consider(splat(level), splat(0.0F));
     } else {
       for (const float beyond : kPeakOverhangs) consider(splat(kLowLevel - beyond), splat(0.0F));
     }
@@ -165,10 +184,13 @@ class GroupSearch {
 
     block.factors[group] = truncate(best_scale);
     if constexpr (kOffset) block.factors[kGroups + group] = truncate(best_offset);
-    const F32 inverse = reciprocal_or_zero(scale * best_scale);
-    const F32 depth = offset * best_offset;
+    choose_codes(values, group, {scale * best_scale, offset * best_offset}, block);
+  }
+
+  NYB_INLINE static void choose_codes(const F32* values, int group, Line stored, Block<kGeometry>& block) {
+    const F32 inverse = reciprocal_or_zero(stored.slope);
     block.set_codes(group * kSize, kSize,
-                    [&](int i) { return truncate(level_near((values[i] + depth) * inverse) - kLowLevel); });
+                    [&](int i) { return nearest_level<kGeometry>((values[i] + stored.depth) * inverse).code; });
   }
 };
 

@@ -1,7 +1,10 @@
 // The formats that nybble computes on. Listing one here gives it every operation on every instruction set.
 #pragma once
 
+#include "formats/iq4.hpp"
+#include "formats/mxfp4.hpp"
 #include "formats/plain.hpp"
+#include "formats/q2_k_q3_k.hpp"
 #include "formats/q4_k_q5_k.hpp"
 #include "formats/q4_q5.hpp"
 #include "formats/q6_k.hpp"
@@ -20,6 +23,7 @@ struct FormatList {
   }
 };
 
-using AllFormats = FormatList<Float32, Float16, BFloat16, Q40, Q41, Q50, Q51, Q80, Q4K, Q5K, Q6K>;
+using AllFormats =
+    FormatList<Float32, Float16, BFloat16, Q40, Q41, Q50, Q51, Q80, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4>;
 
 }  // namespace nyb::NYB_TARGET

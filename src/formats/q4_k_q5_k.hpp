@@ -34,7 +34,7 @@ struct OffsetKFormat {
     }
     NYB_UNROLL
     for (int run = 0; run < 4; ++run) stored.template get_nibbles<8>(kNibblesAt + 32 * run, block.quads + 16 * run);
-    if constexpr (kBits == 5) stored.template get_high_bits<1>(16, block.quads);
+    if constexpr (kBits == 5) stored.template get_plane<1, 4>(16, block.quads);
   }
 
   NYB_INLINE static void write(const Block<kGeometry>& block, BlockSink<kBytes> stored) {
@@ -46,7 +46,7 @@ struct OffsetKFormat {
     }
     stored.put_words(0, 4, header);
     for (int run = 0; run < 4; ++run) stored.template put_nibbles<8>(kNibblesAt + 32 * run, block.quads + 16 * run);
-    if constexpr (kBits == 5) stored.template put_high_bits<1>(16, block.quads);
+    if constexpr (kBits == 5) stored.template put_plane<1, 4>(16, block.quads);
   }
 
   static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }

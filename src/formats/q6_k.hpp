@@ -19,7 +19,7 @@ struct Q6K {
   NYB_INLINE static void read(BlockSource<kBytes> stored, Block<kGeometry>& block) {
     for (int half = 0; half < 2; ++half) {
       stored.get_nibbles<16>(64 * half, block.quads + 32 * half);
-      stored.get_high_bits<2>(128 + 32 * half, block.quads + 32 * half);
+      stored.get_plane<2, 4>(128 + 32 * half, block.quads + 32 * half);
     }
     U32 scales[4];
     stored.get_words(192, 4, scales);
@@ -31,7 +31,7 @@ struct Q6K {
   NYB_INLINE static void write(const Block<kGeometry>& block, BlockSink<kBytes> stored) {
     for (int half = 0; half < 2; ++half) {
       stored.put_nibbles<16>(64 * half, block.quads + 32 * half);
-      stored.put_high_bits<2>(128 + 32 * half, block.quads + 32 * half);
+      stored.put_plane<2, 4>(128 + 32 * half, block.quads + 32 * half);
     }
     U32 scales[4];
     for (int i = 0; i < 4; ++i) scales[i] = join_low_bytes(block.factors + 4 * i);

@@ -64,21 +64,23 @@ struct StoredBlocks {
     put_words(at, kWords, words);
   }
 
-  // 32 bytes that give codes their kWidth bits above the nibble: byte l serves code l of each run of 32 codes, the
-  // first run in its lowest bits.
-  template <int kWidth>
-  NYB_INLINE void get_high_bits(int at, U32* quads) const {
+  // 32 bytes that give codes their kWidth bits from bit kFrom on, after those below: byte l serves code l of each run
+  // of 32 codes, the first run in its lowest bits.
+  template <int kWidth, int kFrom>
+  NYB_INLINE void get_plane(int at, U32* quads) const {
     U32 words[8];
     get_words(at, 8, words);
     NYB_UNROLL
-    for (int i = 0; i < 64 / kWidth; ++i) quads[i] |= move_bits(words[i % 8], i / 8 * kWidth, kWidth, 4);
+    for (int i = 0; i < 64 / kWidth; ++i) {
+      quads[i] = (kFrom == 0 ? U32{} : quads[i]) | move_bits(words[i % 8], i / 8 * kWidth, kWidth, kFrom);
+    }
   }
 
-  template <int kWidth>
-  NYB_INLINE void put_high_bits(int at, const U32* quads) const {
+  template <int kWidth, int kFrom>
+  NYB_INLINE void put_plane(int at, const U32* quads) const {
     U32 words[8] = {};
     NYB_UNROLL
-    for (int i = 0; i < 64 / kWidth; ++i) words[i % 8] |= move_bits(quads[i], 4, kWidth, i / 8 * kWidth);
+    for (int i = 0; i < 64 / kWidth; ++i) words[i % 8] |= move_bits(quads[i], kFrom, kWidth, i / 8 * kWidth);
     put_words(at, 8, words);
   }
 };

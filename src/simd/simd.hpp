@@ -65,6 +65,15 @@ NYB_INLINE F32 reciprocal_or_zero(F32 value) {
   return magnitude_bits(reciprocal) < kInfinityBits ? reciprocal : splat(0.0F);
 }
 
+// The two's complement value of a field of kBits.
+template <int kBits>
+NYB_INLINE U32 sign_extend(U32 field) {
+  constexpr uint32_t kSign = 1U << (kBits - 1);
+  return (field ^ kSign) - kSign;
+}
+
+NYB_INLINE void store_low_bytes(void* to, U32 value) { store_bytes(to, sign_extend<8>(value & 0xffU)); }
+
 // A quad is four bytes in one lane, the first in the low bits.
 constexpr uint32_t kEachByte = 0x01010101;
 

@@ -39,6 +39,9 @@ Element offset_k_element(const uint8_t* block, int e, bool five_bits) {
 Element element(nyb_format format, const uint8_t* block, int e) {
   const auto code = [&](int at) { return nibble(block[at + e % 16], e / 16); };
   const auto fifth = [&](int at) { return 16 * (block[at + e / 8] >> (e % 8) & 1); };
+  const auto two_bits = [&](int at) { return block[at + 32 * (e / 128) + e % 32] >> (2 * (e / 32 % 4)) & 3; };
+  constexpr int kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  constexpr int kFp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   switch (format) {
     case NYB_Q4_0: return {half_at(block), 1, code(2) - 8};
     case NYB_Q4_1: return {half_at(block), 1, code(4), half_at(block + 2), 1};
@@ -49,9 +52,23 @@ Element element(nyb_format format, const uint8_t* block, int e) {
     case NYB_Q5_K: return offset_k_element(block, e, true);
     case NYB_Q6_K: {
       const int low = nibble(block[64 * (e / 128) + e % 64], e / 64 % 2);
-      const int high = block[128 + 32 * (e / 128) + e % 32] >> (2 * (e / 32 % 4)) & 3;
-      return {half_at(block + 208), static_cast<int8_t>(block[192 + e / 16]), low + 16 * high - 32};
+      return {half_at(block + 208), static_cast<int8_t>(block[192 + e / 16]), low + 16 * two_bits(128) - 32};
     }
+    case NYB_Q2_K:
+      return {half_at(block + 80), nibble(block[e / 16], 0), two_bits(16), -half_at(block + 82),
+              nibble(block[e / 16], 1)};
+    case NYB_Q3_K: {
+      const int i = e / 16;
+      const int scale = nibble(block[96 + i % 8], i / 8) + 16 * (block[104 + i % 4] >> (2 * (i / 4)) & 3) - 32;
+      return {half_at(block + 108), scale, two_bits(32) + 4 * (block[e % 32] >> (e / 32) & 1) - 4};
+    }
+    case NYB_IQ4_NL: return {half_at(block), 1, kIq4[code(2)]};
+    case NYB_IQ4_XS: {
+      const int j = e / 32;
+      const int scale = nibble(block[4 + j / 2], j % 2) + 16 * (block[2 + j / 4] >> (2 * (j % 4)) & 3) - 32;
+      return {half_at(block), scale, kIq4[nibble(block[8 + 16 * j + e % 16], e / 16 % 2)]};
+    }
+    case NYB_MXFP4: return {std::ldexp(1.0F, block[0] - 128), 1, kFp4[code(1)]};
     default: throw std::logic_error("the reference does not know this format");
   }
 }

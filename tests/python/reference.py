@@ -11,14 +11,15 @@ import numpy as np
 import nybble as nb
 
 BLOCK_32 = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
-BLOCK_256 = ["q4_k", "q5_k", "q6_k"]
-FORMATS = BLOCK_32 + BLOCK_256
+SEARCHED = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"]
+FORMATS = BLOCK_32 + SEARCHED
 LAYOUTS = ["rows", "packed"]
 FLOAT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 ERROR_LIMITS = {"int8": 1e-4, "int16": 1e-7, "float": 1e-10}
 
 # Where a block keeps its f16 numbers.
 _HALVES_AT = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}
+_HALVES_AT |= {"q2_k": [80, 82], "q3_k": [108], "mxfp4": []}
 
 
 def gguf_type(format):
@@ -51,6 +52,8 @@ def random_blocks(format, shape, seed=0, fill=None):
         blocks[:] = fill
     for at in _HALVES_AT.get(format, [0]):
         blocks[:, at : at + 2] = (rng.standard_normal((len(blocks), 1)) / 64).astype(np.float16).view(np.uint8)
+    if format == "mxfp4":
+        blocks[:, 0] = rng.integers(116, 126, len(blocks))
     return nb.frombuffer(blocks, format, shape)
 
 

@@ -14,7 +14,7 @@ from nybble._formats import formats
 from nybble._tensor import relative_error
 from reference import (
     BLOCK_32,
-    BLOCK_256,
+    SEARCHED,
     FORMATS,
     LAYOUTS,
     assert_same_bits,
@@ -45,7 +45,8 @@ def distributions():
         "tiny": plain * 1e-6,
         "large": plain * 1e4,
         "ties": rng.integers(-16, 17, shape) / 2,
-        "two levels": np.sign(plain) * rng.uniform(0.01, 0.1, (64, 1)),
+        # Only the rounding of each block's scale errs here, so an average takes many blocks.
+        "two levels": rng.choice([-1, 1], (1024, 1024)) * np.repeat(rng.uniform(0.01, 0.1, (1024, 4)), 256, axis=1),
         "from f16": rng.uniform(-1, 1, shape).astype(np.float16),
     }
     return {name: values.astype(np.float32) + np.float32(0) for name, values in kinds.items()}
@@ -123,7 +124,7 @@ def ggml_quantize(require):
 
 
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
-@pytest.mark.parametrize("format", BLOCK_256)
+@pytest.mark.parametrize("format", SEARCHED)
 def test_k_formats_lose_at_most_a_percent_more_than_ggml(ggml_quantize, format, kind):
     w = DISTRIBUTIONS[kind]
     ours = decoded(nb.quantize(w, format)).astype(np.float64) - w

@@ -9,7 +9,7 @@ namespace nyb::NYB_TARGET {
 using cpu::kChunkDepth;
 
 template <Geometry kGeometry>
-using DotFor = Dot<kGeometry.code_bits, kGeometry.zero>;
+using DotFor = Dot<kGeometry.entry_bits(), kGeometry.zero>;
 
 template <Geometry kGeometry>
 struct ActivationChunk {

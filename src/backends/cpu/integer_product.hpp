@@ -5,6 +5,8 @@
 //   term = float(sum of products) * scale
 //   term = fma(float(sum that the offset multiplies), +-offset, term)     if the format has an offset
 //   sum  = fma(term, activation scale, sum)
+// A scale with the range of an f32 could overflow that term, so there the scales meet first:
+//   sum  = fma(float(sum of products), scale * activation scale, sum)
 // Nothing else rounds, so the tile's shape, the layout and the instruction set cannot change a bit.
 #pragma once
 
@@ -31,13 +33,15 @@ class IntegerTile {
   NYB_INLINE void add_to(const Weights* weights, TileSums<kTile>& sums) const {
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) {
-      const F32 scale = from_half(weights[v].half(0));
+      const F32 scale = scale_of<kGeometry>(weights[v].half(0));
+      const F32 early = kGeometry.exponent_scale ? splat(1.0F) : scale;
+      const F32 late = kGeometry.exponent_scale ? scale : splat(1.0F);
       F32 terms[kTile.rows];
       NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) terms[r] = to_float(totals_[r][v]) * scale;
+      for (int r = 0; r < kTile.rows; ++r) terms[r] = to_float(totals_[r][v]) * early;
       if constexpr (kGeometry.has_offset()) add_offsets(weights[v], terms);
       NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) sums.add_product(r, v, terms[r], splat(x_[r].scales[block_]));
+      for (int r = 0; r < kTile.rows; ++r) sums.add_product(r, v, terms[r], late * splat(x_[r].scales[block_]));
     }
   }
 
@@ -65,7 +69,7 @@ class IntegerTile {
     for (int quad = first; quad < first + kRunQuads; ++quad) {
       U32 codes[kTile.vectors];
       NYB_UNROLL
-      for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].quad(group * kGroupQuads + quad);
+      for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].entries(group * kGroupQuads + quad);
       NYB_UNROLL
       for (int r = 0; r < kTile.rows; ++r) {
         const U32 activations = splat(load<uint32_t>(x_[r].codes + chunk_group * kGroupSize + 4 * quad));
@@ -164,6 +168,7 @@ void multiply_integers(const Strip& strip) {
   UnpackedChunk<kGeometry> chunk;
   for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
     chunk.template fill<Format>(strip, first, lookahead);
+    if constexpr (kGeometry.has_table) chunk.look_up(strip, first);
     for_each_tile<kWide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
       multiply_wide<kGeometry, kTile>(strip, chunk, first, row, vector);
     });

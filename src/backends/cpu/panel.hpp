@@ -1,8 +1,8 @@
-// The packed layout, which depends on a format's Geometry alone and takes as many bytes as the format does.
+// The packed layout, which depends on a format's Geometry alone and keeps every field about as narrow as it is stored.
 //
 // A matrix is a run of panels of 16 rows; a last, partial panel repeats its last row. A panel is a run of blocks, and
 // a block holds each of these fields for the 16 rows side by side, so that a vector's lane is one output:
-//   f16 scale, and f16 offset if there is one
+//   the scale as stored, and the f16 offset if there is one
 //   u32 words of group factors, as bit planes
 //   u32 words of codes, as bit planes
 #pragma once
@@ -39,14 +39,17 @@ template <Geometry kGeometry>
 struct PanelLayout {
   static constexpr int kFactors = kGeometry.factors();
   static constexpr int kQuads = kGeometry.quads();
-  using Factors = BitPlanes<kGeometry.group_scale_bits, kFactors / 4>;
+  // Too few factors to fill their planes take a byte each.
+  static constexpr int kFactorBits = kFactors == 8 ? 8 : kGeometry.group_scale_bits;
+  using Factors = BitPlanes<kFactorBits, kFactors / 4>;
   using Codes = BitPlanes<kGeometry.code_bits, kQuads>;
 
   static constexpr int kHalves = kGeometry.has_offset() ? 2 : 1;
   static constexpr int kWords = Factors::kWords + Codes::kWords;
-  static constexpr int kBytes = kPanelRows * (2 * kHalves + 4 * kWords);
+  static constexpr int kHalfBytes = kGeometry.exponent_scale ? 1 : 2;
+  static constexpr int kBytes = kPanelRows * (kHalfBytes * kHalves + 4 * kWords);
 
-  static constexpr int64_t half_at(int index, int row) { return int64_t{2} * (index * kPanelRows + row); }
+  static constexpr int64_t half_at(int index, int row) { return int64_t{kHalfBytes} * (index * kPanelRows + row); }
   static constexpr int64_t word_at(int index, int row) {
     return half_at(kHalves, 0) + int64_t{4} * (index * kPanelRows + row);
   }
@@ -58,6 +61,8 @@ struct AcrossRows {
   NYB_INLINE static Vector get(const std::byte* field) {
     return load<Vector>(field);
   }
+
+  NYB_INLINE static U16 get_byte(const std::byte* field) { return narrow(load_bytes(field)); }
 };
 
 // Lanes along one row: successive blocks.
@@ -73,6 +78,8 @@ struct AlongRow {
     }
     return load<Vector>(fields);
   }
+
+  NYB_INLINE U16 get_byte(const std::byte* field) const { return narrow(get<U32>(field) & 0xffU); }
 };
 
 // Reads like a Block, unpacking each field as it is asked for.
@@ -86,13 +93,18 @@ struct PackedBlock {
 
   NYB_INLINE U32 quad(int index) const { return assemble<typename Layout::Codes>(Layout::Factors::kWords, index); }
 
+  NYB_INLINE U32 entries(int index) const { return entries_of<kGeometry>(quad(index)); }
+
   NYB_INLINE U32 factor(int index) const {
     const U32 field = byte_of(assemble<typename Layout::Factors>(0, index / 4), index % 4);
     if constexpr (kGeometry.has_offset()) return field;
-    return sign_extend<larger(kGeometry.group_scale_bits, 1)>(field);
+    return sign_extend<larger(Layout::kFactorBits, 1)>(field);
   }
 
-  NYB_INLINE U16 half(int index) const { return lanes.template get<U16>(block + Layout::half_at(index, row)); }
+  NYB_INLINE U16 half(int index) const {
+    if constexpr (kGeometry.exponent_scale) return lanes.get_byte(block + Layout::half_at(index, row));
+    return lanes.template get<U16>(block + Layout::half_at(index, row));
+  }
 
   NYB_INLINE void unpack(Block<kGeometry>& out) const {
     for (int i = 0; i < Layout::kHalves; ++i) out.halves[i] = half(i);
@@ -129,7 +141,11 @@ NYB_INLINE void pack_block(const Block<kGeometry>& block, int row, std::byte* pa
   for (int i = 0; i < Layout::kQuads; ++i) {
     Layout::Codes::for_each_piece(i, adding(Layout::Factors::kWords, block.quads[i]));
   }
-  for (int i = 0; i < Layout::kHalves; ++i) store(packed + Layout::half_at(i, row), block.halves[i]);
+  if constexpr (kGeometry.exponent_scale) {
+    store_low_bytes(packed + Layout::half_at(0, row), widen(block.halves[0]));
+  } else {
+    for (int i = 0; i < Layout::kHalves; ++i) store(packed + Layout::half_at(i, row), block.halves[i]);
+  }
   NYB_UNROLL
   for (int i = 0; i < Layout::kWords; ++i) store(packed + Layout::word_at(i, row), words[i]);
 }

@@ -131,6 +131,16 @@ struct UnpackedChunk {
       }
     }
   }
+
+  // Replaces the codes by their entries in the format's table.
+  void look_up(const Strip& strip, int64_t first) {
+    for (int i = 0; i < chunk_depth(strip, first) / kGeometry.size; ++i) {
+      for (int vector = 0; vector < vectors_of(strip); ++vector) {
+        NYB_UNROLL
+        for (U32& quad : blocks[i][vector].quads) quad = entries_of<kGeometry>(quad);
+      }
+    }
+  }
 };
 
 }  // namespace nyb::NYB_TARGET
