@@ -35,28 +35,41 @@ function(nybble_internal target)
 endfunction()
 
 add_library(nybble
+  src/api/affine.cpp
   src/api/boundary.cpp
   src/api/gguf.cpp
   src/api/library.cpp
   src/api/operations.cpp
   src/api/tensors.cpp
-  src/backends/cpu/conversions.cpp
+  src/backends/cpu/affine_exchange.cpp
+  src/backends/cpu/affine_matrix.cpp
+  src/backends/cpu/copy.cpp
+  src/backends/cpu/dequantize.cpp
   src/backends/cpu/layouts.cpp
   src/backends/cpu/matmul.cpp
+  src/backends/cpu/multiplier.cpp
+  src/backends/cpu/quantize.cpp
+  src/backends/cpu/routing.cpp
+  src/backends/cpu/unary.cpp
   src/core/array.cpp
   src/core/error.cpp
   src/core/format.cpp
   src/core/shape.cpp
+  src/core/tensor_desc.cpp
   src/formats/array_io.cpp
   src/formats/registry.cpp
   src/gguf/container.cpp
   src/gguf/reader.cpp
   src/gguf/shard.cpp
   src/gguf/writer.cpp
+  src/ops/affine.cpp
+  src/ops/describe.cpp
   src/ops/gather.cpp
   src/ops/matmul.cpp
   src/ops/plan.cpp
+  src/ops/quantize.cpp
   src/ops/tensors.cpp
+  src/ops/unary.cpp
   src/runtime/atomic_file.cpp
   src/runtime/cpu_limits.cpp
   src/runtime/isa.cpp

@@ -60,8 +60,8 @@ typedef struct nyb_threads {
 
 /* ---- Formats ---- */
 
-/* Element types and block formats, numbered as in GGUF. GGUF's other numbers are valid too: such tensors can be
- * listed, wrapped and copied, but not computed on. */
+/* Element types and formats. Below 256 they are numbered as in GGUF, whose other numbers are valid too: such tensors
+ * can be listed, wrapped and copied, but not computed on. */
 typedef int32_t nyb_format;
 enum {
   NYB_F32 = 0,
@@ -84,16 +84,34 @@ enum {
   NYB_I64 = 27,
   NYB_F64 = 28,
   NYB_BF16 = 30,
-  NYB_MXFP4 = 39
+  NYB_MXFP4 = 39,
+  NYB_BOOL = 256, /* one byte; true unless 0 */
+  NYB_INT4 = 257,
+  NYB_INT8 = 258,
+  NYB_QUINT8 = 259,
+  NYB_QINT8 = 260,
+  NYB_QUINT4 = 261,
+  NYB_QINT4 = 262,
+  NYB_QINT32 = 263
+};
+
+typedef int32_t nyb_family;
+enum {
+  NYB_FAMILY_PLAIN = 0,     /* numbers */
+  NYB_FAMILY_BLOCKS = 1,    /* GGUF's quantized formats */
+  NYB_FAMILY_GROUPS = 2,    /* code * scale + offset, with an f32 scale and offset for each group along K */
+  NYB_FAMILY_PER_TENSOR = 3 /* (code - zero_point) * scale */
 };
 
 typedef struct nyb_format_info {
   size_t struct_size;
   const char* name;
-  int32_t block_size; /* elements; K must be a multiple */
-  int32_t block_bytes;
-  int32_t computable; /* whether it can be quantized, dequantized, gathered and multiplied */
-  int32_t reserved;
+  int32_t block_size;  /* elements; K must be a multiple */
+  int32_t block_bytes; /* 0 for groups and per-tensor types: ask nyb_tensor_bytes */
+  int32_t computable;  /* whether it can be quantized, dequantized, gathered and multiplied */
+  nyb_family family;
+  int32_t in_gguf;
+  uint32_t layouts; /* bit i is set if it has nyb_layout i */
 } nyb_format_info;
 
 NYB_API size_t nyb_format_count(void);
@@ -109,7 +127,7 @@ enum { NYB_MAX_ARRAY_RANK = 8, NYB_MAX_TENSOR_RANK = 4 };
 typedef struct nyb_array {
   size_t struct_size;
   void* data;      /* the element at index 0, at any alignment; written only where the array is an output */
-  nyb_format type; /* NYB_F32, NYB_F16 or NYB_BF16; NYB_I32 or NYB_I64 for ids */
+  nyb_format type; /* NYB_F32, NYB_F16 or NYB_BF16 unless the call says otherwise; NYB_I32 or NYB_I64 for ids */
   int32_t rank;
   int64_t shape[NYB_MAX_ARRAY_RANK];
   int64_t strides_bytes[NYB_MAX_ARRAY_RANK]; /* may be negative, or zero in an input */
@@ -123,16 +141,24 @@ NYB_API nyb_status nyb_array_dense(const void* data, nyb_format type, int32_t ra
 
 typedef int32_t nyb_layout;
 enum {
-  NYB_LAYOUT_ROWS = 0,  /* as in a GGUF file */
-  NYB_LAYOUT_PACKED = 1 /* the fastest for matmul; private to one build of the library, so never to be stored */
+  NYB_LAYOUT_ROWS = 0,   /* row after row; for a GGUF type, as in the file */
+  NYB_LAYOUT_PACKED = 1, /* the fastest for matmul; private to one build of the library, so never to be stored */
+  NYB_LAYOUT_PLANAR = 2, /* Q4_0 as Ascend kernels keep it: all the codes, then all the scales */
+  NYB_LAYOUT_X8 = 3,     /* Q4_Kx8; N must be a multiple of 8 */
+  NYB_LAYOUT_TILES = 4   /* int4 and int8 in MNN's tiles, each matrix followed by its table in f32 */
 };
 
+/* A field that the format has no use for must be 0. */
 typedef struct nyb_tensor_desc {
   size_t struct_size;
   nyb_format format;
   nyb_layout layout;
   int32_t rank;
+  int32_t asymmetric; /* groups: 1 if each has an offset */
   int64_t shape[NYB_MAX_TENSOR_RANK];
+  int64_t group_size; /* groups: any length, which need not divide K; 0 stands for 128 */
+  float scale;        /* per-tensor types: positive and finite */
+  int32_t zero_point; /* quint8 and quint4: a code. Asymmetric int4 may have -8, for offsets that go with codes + 8. */
 } nyb_tensor_desc;
 
 typedef struct nyb_tensor nyb_tensor;
@@ -141,6 +167,8 @@ typedef struct nyb_tensor nyb_tensor;
 NYB_API nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes);
 /* A tensor in memory of its own, to be filled by nyb_quantize or nyb_tensor_copy. */
 NYB_API nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor);
+/* A tensor that decodes to zeros. From 2 MiB up, memory is taken only as it is first written. */
+NYB_API nyb_status nyb_tensor_zeros(const nyb_tensor_desc* desc, const nyb_threads* threads, nyb_tensor** tensor);
 /* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. Any alignment works;
  * 64 bytes is the fastest. The const form gives a read-only tensor. */
 NYB_API nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor);
@@ -150,8 +178,35 @@ NYB_API nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void
 NYB_API void nyb_tensor_destroy(nyb_tensor* tensor);
 NYB_API nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc);
 NYB_API nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, size_t* bytes);
-/* A lossless copy between tensors of one format and shape. With different layouts, this packs or unpacks. */
+
+/* Views along the first axis, which share the tensor's memory and keep it alive unless it is the caller's. The second
+ * drops that axis. A view that would cut through what the layout interleaves is refused. */
+NYB_API nyb_status nyb_tensor_slice(const nyb_tensor* tensor, int64_t first, int64_t count, nyb_tensor** view);
+NYB_API nyb_status nyb_tensor_index(const nyb_tensor* tensor, int64_t index, nyb_tensor** view);
+
+/* Lossless copies. Sources and target may differ in layout, and must agree in format, groups, scale and zero point. */
 NYB_API nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const nyb_threads* threads);
+/* target[i] = source[indices[i]], where -1 is the last. */
+NYB_API nyb_status nyb_tensor_take(const nyb_tensor* source, const nyb_array* indices, nyb_tensor* target,
+                                   const nyb_threads* threads);
+/* Joins along the first axis, or stacks if the target has one axis more. */
+NYB_API nyb_status nyb_tensor_join(const nyb_tensor* const* sources, size_t count, nyb_tensor* target,
+                                   const nyb_threads* threads);
+
+/* int4 and int8 as arrays: a weight is codes * scale + offset. `codes` is NYB_I8 of the tensor's shape, and the others
+ * are [..., N, groups]. `offset` is NULL for a symmetric tensor, and only then. */
+NYB_API nyb_status nyb_from_affine(const nyb_array* codes, const nyb_array* scale, const nyb_array* offset,
+                                   nyb_tensor* target, const nyb_threads* threads);
+NYB_API nyb_status nyb_to_affine(const nyb_tensor* tensor, const nyb_array* codes, const nyb_array* scale,
+                                 const nyb_array* offset, const nyb_threads* threads);
+
+/* A matrix of int4 or int8 as MNN keeps it: `tiles` is contiguous NYB_I8, and `table` is NYB_F32 or NYB_F16, multiplied
+ * by `coef`. Both have one axis. The target of asymmetric int4 has the zero point -8, so that nothing is rounded. */
+NYB_API nyb_status nyb_mnn_sizes(const nyb_tensor_desc* desc, int64_t* tile_bytes, int64_t* table_entries);
+NYB_API nyb_status nyb_from_mnn(const nyb_array* tiles, const nyb_array* table, float coef, nyb_tensor* target,
+                                const nyb_threads* threads);
+NYB_API nyb_status nyb_to_mnn(const nyb_tensor* tensor, const nyb_array* tiles, const nyb_array* table,
+                              const nyb_threads* threads, float* coef);
 
 /* ---- Operations in one call ----
  * An output has exactly the result's shape and overlaps no input. A refused call writes nothing. */
@@ -165,8 +220,15 @@ typedef struct nyb_quantize_options {
   int32_t reserved; /* 0 */
 } nyb_quantize_options;
 
-/* Fills `target` (rows layout) from `values` of the same shape; `options` may be NULL. A value that is not finite or
- * is too large for the format is an error that names its index, and leaves `target` partly written. */
+enum { NYB_CHOOSE_SCALE = 1, NYB_CHOOSE_ZERO_POINT = 2 };
+
+/* For a per-tensor type: sets those of desc's fields that `which` names, so that the codes span `values` and zero. */
+NYB_API nyb_status nyb_choose_scale(const nyb_array* values, int32_t which, const nyb_threads* threads,
+                                    nyb_tensor_desc* desc);
+
+/* Fills `target`, in any layout, from `values` of the same shape; `options` may be NULL. A value that is not finite or
+ * is too large for the format is an error that names its index, and leaves `target` partly written. The per-tensor
+ * types saturate instead, and give NaN the lowest code. */
 NYB_API nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_quantize_options* options,
                                 const nyb_threads* threads);
 NYB_API nyb_status nyb_dequantize(const nyb_tensor* tensor, const nyb_array* out, const nyb_threads* threads);
@@ -179,7 +241,8 @@ enum {
   NYB_ACTIVATIONS_AUTO = 0,  /* int8 for quantized weights, otherwise float */
   NYB_ACTIVATIONS_INT8 = 1,  /* the fastest */
   NYB_ACTIVATIONS_INT16 = 2, /* for models with outlier channels */
-  NYB_ACTIVATIONS_FLOAT = 3  /* x as given */
+  NYB_ACTIVATIONS_FLOAT = 3, /* x as given */
+  NYB_ACTIVATIONS_EXACT = 4  /* x is a per-tensor tensor, as in nyb_exact_matmul */
 };
 
 /* out[..., N] = x[..., K] times the transposed weights[N, K], plus bias[N] unless it is NULL. A row of the output has
@@ -187,7 +250,25 @@ enum {
 NYB_API nyb_status nyb_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* bias,
                               nyb_activations activations, const nyb_array* out, const nyb_threads* threads);
 
-/* What an id below 0 or from N up does. */
+/* The same for two tensors of 4 or 8-bit per-tensor types, in integers. `bias` is NYB_I32. An NYB_I32 output holds
+ * qint32 codes, whose scale is the f32 product of the two scales; a float output holds their values. A sum that an
+ * NYB_I32 output cannot hold is an error, which leaves it partly written. */
+NYB_API nyb_status nyb_exact_matmul(const nyb_tensor* x, const nyb_tensor* weights, const nyb_array* bias,
+                                    const nyb_array* out, const nyb_threads* threads);
+
+typedef int32_t nyb_grouping;
+enum {
+  NYB_GROUP_SIZES = 0, /* each group's row count */
+  NYB_GROUP_ENDS = 1   /* their running sums */
+};
+
+/* x[M, K] has its rows sorted by group, and those of group g meet weights[g] of [G, N, K] and bias[g] of [G, N].
+ * groups[G] covers all M rows; a group may be empty. Each row of out[M, N] has the bits that nyb_matmul gives it. */
+NYB_API nyb_status nyb_grouped_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* groups,
+                                      nyb_grouping grouping, const nyb_array* bias, nyb_activations activations,
+                                      const nyb_array* out, const nyb_threads* threads);
+
+/* What an id below 0, or past the last row or expert, does. */
 typedef int32_t nyb_out_of_range;
 enum {
   NYB_OUT_OF_RANGE_ERROR = 0,
@@ -198,6 +279,25 @@ enum {
 /* out[..., K] = the dequantized rows ids[...] of weights[N, K]. */
 NYB_API nyb_status nyb_gather(const nyb_tensor* weights, const nyb_array* ids, nyb_out_of_range out_of_range,
                               const nyb_array* out, const nyb_threads* threads);
+
+/* out[M, A, N], where out[m, a] is x[m] of [M, K], or x[m, a] of [M, A, K], through expert ids[m, a] of
+ * weights[G, N, K] and bias[G, N]. M may be several axes. */
+NYB_API nyb_status nyb_expert_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* ids,
+                                     nyb_out_of_range out_of_range, const nyb_array* bias, nyb_activations activations,
+                                     const nyb_array* out, const nyb_threads* threads);
+
+typedef int32_t nyb_unary_op;
+enum {
+  NYB_SQRT = 0,
+  NYB_RSQRT = 1,
+  NYB_LOG = 2,
+  NYB_RECIPROCAL = 3,
+  NYB_RELU = 4,       /* also on NYB_I32 */
+  NYB_LOGICAL_NOT = 5 /* on NYB_BOOL alone */
+};
+
+/* Floats are computed in f32 and rounded once to out's type. `out` may be x itself. */
+NYB_API nyb_status nyb_unary(nyb_unary_op op, const nyb_array* x, const nyb_array* out, const nyb_threads* threads);
 
 /* ---- Plan, workspace, run: the same operations, with no allocation in a run ----
  * A plan serves any weights of one description and any input of one row count. `max_threads` sizes its workspace;
@@ -213,13 +313,27 @@ typedef struct nyb_operands {
   const nyb_array* out;
   void* workspace; /* any alignment and contents; concurrent runs need one each */
   size_t workspace_bytes;
-  void* stream; /* a device's stream; NULL on the CPU */
+  void* stream;                  /* a device's stream; NULL on the CPU */
+  const nyb_tensor* exact_input; /* x in place of `input`, for NYB_ACTIVATIONS_EXACT */
+  const nyb_array* groups;       /* sizes, ends or expert ids, which may change from run to run */
+  /* For a list, each product's weights, input, bias and out, in place of those above. */
+  const struct nyb_operands* const* list;
+  size_t list_size;
 } nyb_operands;
 
 NYB_API nyb_status nyb_plan_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_activations activations,
                                    int32_t max_threads, nyb_plan** plan);
 NYB_API nyb_status nyb_plan_gather(const nyb_tensor_desc* weights, int64_t ids, nyb_out_of_range out_of_range,
                                    int32_t max_threads, nyb_plan** plan);
+NYB_API nyb_status nyb_plan_grouped_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_grouping grouping,
+                                           nyb_activations activations, int32_t max_threads, nyb_plan** plan);
+/* `ids` is M * A. */
+NYB_API nyb_status nyb_plan_expert_matmul(const nyb_tensor_desc* weights, int64_t ids, nyb_out_of_range out_of_range,
+                                          nyb_activations activations, int32_t max_threads, nyb_plan** plan);
+enum { NYB_MAX_LIST = 1024 };
+/* Independent products of any shapes and formats, balanced together. `rows` is the sum over their inputs. */
+NYB_API nyb_status nyb_plan_matmul_list(const nyb_tensor_desc* const* weights, size_t count, int64_t rows,
+                                        nyb_activations activations, int32_t max_threads, nyb_plan** plan);
 NYB_API void nyb_plan_destroy(nyb_plan* plan);
 NYB_API size_t nyb_plan_workspace_bytes(const nyb_plan* plan);
 NYB_API nyb_status nyb_run(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads);

@@ -90,10 +90,12 @@ inline nyb_array array(const void* data, nyb_format type, Extents shape) {
   return detail::result_of<nyb_array>(nyb_array_dense, data, type, static_cast<int32_t>(shape.size()), shape.data());
 }
 inline nyb_array array(const float* data, Extents shape) { return array(data, NYB_F32, shape); }
+inline nyb_array array(const int8_t* data, Extents shape) { return array(data, NYB_I8, shape); }
+inline nyb_array array(const bool* data, Extents shape) { return array(data, NYB_BOOL, shape); }
 inline nyb_array array(const int32_t* data, Extents shape) { return array(data, NYB_I32, shape); }
 inline nyb_array array(const int64_t* data, Extents shape) { return array(data, NYB_I64, shape); }
 
-// A rank that is too high is refused where the description is used.
+// A rank that is too high is refused where the description is used. Set any group size or scale in the result.
 inline nyb_tensor_desc describe(nyb_format format, Extents shape, nyb_layout layout = NYB_LAYOUT_ROWS) {
   nyb_tensor_desc desc{};
   desc.struct_size = sizeof(desc);
@@ -113,6 +115,10 @@ class Tensor {
   // In memory of its own.
   explicit Tensor(const nyb_tensor_desc& desc) : Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_create, &desc)) {}
 
+  static Tensor zeros(const nyb_tensor_desc& desc, const nyb_threads* threads = nullptr) {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_zeros, &desc, threads));
+  }
+
   // Over the caller's memory, which must outlive the tensor.
   static Tensor wrap(const nyb_tensor_desc& desc, std::span<std::byte> memory) {
     return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_wrap, &desc, memory.data(), memory.size()));
@@ -129,6 +135,14 @@ class Tensor {
     const void* data = nullptr;
     const auto size = detail::result_of<size_t>(nyb_tensor_data, get(), &data);
     return {static_cast<const std::byte*>(data), size};
+  }
+
+  // Views along the first axis, which share this tensor's memory.
+  Tensor slice(int64_t first, int64_t count) const {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_slice, get(), first, count));
+  }
+  Tensor operator[](int64_t index) const {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_index, get(), index));
   }
 
   void copy_from(const Tensor& source, const nyb_threads* threads = nullptr) {
@@ -152,14 +166,103 @@ inline Tensor pack(const Tensor& tensor, const nyb_threads* threads = nullptr) {
   return tensor.to_layout(NYB_LAYOUT_PACKED, threads);
 }
 
+namespace detail {
+
+// Room for `count` entries along the first axis: in the same layout, unless that is x8 and cannot hold so many rows.
+inline Tensor resized(nyb_tensor_desc desc, int64_t count) {
+  desc.shape[0] = count;
+  if (desc.layout == NYB_LAYOUT_X8 && desc.rank == 2 && count % 8 != 0) desc.layout = NYB_LAYOUT_ROWS;
+  return Tensor(desc);
+}
+
+inline Tensor join(std::span<const Tensor* const> tensors, bool stacking, const nyb_threads* threads) {
+  if (tensors.empty()) throw Error(NYB_ERROR_VALUE, 0, "there are no tensors to join; it takes at least one");
+  std::vector<const nyb_tensor*> handles;
+  int64_t count = 0;
+  for (const Tensor* tensor : tensors) {
+    handles.push_back(tensor->get());
+    count = std::min(count + (stacking ? 1 : tensor->desc().shape[0]), INT64_MAX / 2);
+  }
+  nyb_tensor_desc desc = tensors[0]->desc();
+  if (stacking) std::shift_right(desc.shape, desc.shape + NYB_MAX_TENSOR_RANK, 1);
+  desc.rank += stacking ? 1 : 0;
+  Tensor result = resized(desc, count);
+  check(nyb_tensor_join(handles.data(), handles.size(), result.get(), threads));
+  return result;
+}
+
+}  // namespace detail
+
+// These three keep the first tensor's layout where they can.
+inline Tensor take(const Tensor& tensor, const nyb_array& indices, const nyb_threads* threads = nullptr) {
+  const nyb_tensor_desc desc = tensor.desc();
+  Tensor result = detail::resized(desc, desc.rank > 1 && indices.rank == 1 ? indices.shape[0] : 0);
+  check(nyb_tensor_take(tensor.get(), &indices, result.get(), threads));
+  return result;
+}
+
+inline Tensor concatenate(const std::vector<const Tensor*>& tensors, const nyb_threads* threads = nullptr) {
+  return detail::join(tensors, false, threads);
+}
+
+inline Tensor stack(const std::vector<const Tensor*>& tensors, const nyb_threads* threads = nullptr) {
+  return detail::join(tensors, true, threads);
+}
+
+struct AffineArrays {
+  const nyb_array& codes;
+  const nyb_array& scale;
+  const nyb_array* offset = nullptr;
+};
+
+inline void from_affine(const AffineArrays& arrays, Tensor& target, const nyb_threads* threads = nullptr) {
+  check(nyb_from_affine(&arrays.codes, &arrays.scale, arrays.offset, target.get(), threads));
+}
+
+inline void to_affine(const Tensor& tensor, const AffineArrays& arrays, const nyb_threads* threads = nullptr) {
+  check(nyb_to_affine(tensor.get(), &arrays.codes, &arrays.scale, arrays.offset, threads));
+}
+
+struct MnnSizes {
+  int64_t tile_bytes;
+  int64_t table_entries;
+};
+
+inline MnnSizes mnn_sizes(const nyb_tensor_desc& desc) {
+  MnnSizes sizes{};
+  check(nyb_mnn_sizes(&desc, &sizes.tile_bytes, &sizes.table_entries));
+  return sizes;
+}
+
+inline void from_mnn(const nyb_array& tiles, const nyb_array& table, float coef, Tensor& target,
+                     const nyb_threads* threads = nullptr) {
+  check(nyb_from_mnn(&tiles, &table, coef, target.get(), threads));
+}
+
+// Gives the coef.
+inline float to_mnn(const Tensor& tensor, const nyb_array& tiles, const nyb_array& table,
+                    const nyb_threads* threads = nullptr) {
+  return detail::result_of<float>(nyb_to_mnn, tensor.get(), &tiles, &table, threads);
+}
+
+inline void choose_scale(const nyb_array& values, nyb_tensor_desc& desc,
+                         int32_t which = NYB_CHOOSE_SCALE | NYB_CHOOSE_ZERO_POINT,
+                         const nyb_threads* threads = nullptr) {
+  check(nyb_choose_scale(&values, which, threads, &desc));
+}
+
 inline void quantize(const nyb_array& values, Tensor& target, const nyb_quantize_options* options = nullptr,
                      const nyb_threads* threads = nullptr) {
   check(nyb_quantize(&values, target.get(), options, threads));
 }
 
+// In the rows layout, with symmetric groups of 128, or a scale and zero point that span the values.
 inline Tensor quantize(const nyb_array& values, nyb_format format, const nyb_quantize_options* options = nullptr,
                        const nyb_threads* threads = nullptr) {
-  Tensor result(describe(format, {values.shape, static_cast<size_t>(values.rank)}));
+  nyb_tensor_desc desc = describe(format, {values.shape, static_cast<size_t>(values.rank)});
+  if (format_info(format).family == NYB_FAMILY_PER_TENSOR)
+    choose_scale(values, desc, NYB_CHOOSE_SCALE | NYB_CHOOSE_ZERO_POINT, threads);
+  Tensor result(desc);
   quantize(values, result, options, threads);
   return result;
 }
@@ -182,12 +285,34 @@ inline void matmul(const nyb_array& x, const Tensor& weights, const nyb_array& o
   check(nyb_matmul(&x, weights.get(), options.bias, options.activations, &out, options.threads));
 }
 
+// Exact, for two per-tensor tensors.
+inline void matmul(const Tensor& x, const Tensor& weights, const nyb_array& out, const nyb_array* bias = nullptr,
+                   const nyb_threads* threads = nullptr) {
+  check(nyb_exact_matmul(x.get(), weights.get(), bias, &out, threads));
+}
+
+inline void grouped_matmul(const nyb_array& x, const Tensor& weights, const nyb_array& groups, nyb_grouping grouping,
+                           const nyb_array& out, const MatmulOptions& options = {}) {
+  check(nyb_grouped_matmul(&x, weights.get(), &groups, grouping, options.bias, options.activations, &out,
+                           options.threads));
+}
+
+inline void expert_matmul(const nyb_array& x, const Tensor& weights, const nyb_array& ids, const nyb_array& out,
+                          const MatmulOptions& options = {}, nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR) {
+  check(nyb_expert_matmul(&x, weights.get(), &ids, out_of_range, options.bias, options.activations, &out,
+                          options.threads));
+}
+
+inline void unary(nyb_unary_op op, const nyb_array& x, const nyb_array& out, const nyb_threads* threads = nullptr) {
+  check(nyb_unary(op, &x, &out, threads));
+}
+
 inline void gather(const Tensor& weights, const nyb_array& ids, const nyb_array& out,
                    nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR, const nyb_threads* threads = nullptr) {
   check(nyb_gather(weights.get(), &ids, out_of_range, &out, threads));
 }
 
-// The result points to its arguments.
+// The result points to its arguments. Set its groups, exact_input or list where the plan takes them.
 inline nyb_operands operands(const Tensor& weights, const nyb_array* input, const nyb_array* out,
                              std::span<std::byte> workspace, const nyb_array* bias = nullptr) {
   nyb_operands result{};
@@ -206,6 +331,27 @@ class Plan {
   static Plan matmul(const nyb_tensor_desc& weights, int64_t rows, nyb_activations activations = NYB_ACTIVATIONS_AUTO,
                      int32_t max_threads = 0) {
     return Plan(detail::result_of<nyb_plan*>(nyb_plan_matmul, &weights, rows, activations, max_threads));
+  }
+
+  static Plan grouped_matmul(const nyb_tensor_desc& weights, int64_t rows, nyb_grouping grouping,
+                             nyb_activations activations = NYB_ACTIVATIONS_AUTO, int32_t max_threads = 0) {
+    return Plan(
+        detail::result_of<nyb_plan*>(nyb_plan_grouped_matmul, &weights, rows, grouping, activations, max_threads));
+  }
+
+  static Plan expert_matmul(const nyb_tensor_desc& weights, int64_t ids,
+                            nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR,
+                            nyb_activations activations = NYB_ACTIVATIONS_AUTO, int32_t max_threads = 0) {
+    return Plan(
+        detail::result_of<nyb_plan*>(nyb_plan_expert_matmul, &weights, ids, out_of_range, activations, max_threads));
+  }
+
+  static Plan matmul_list(const std::vector<nyb_tensor_desc>& weights, int64_t rows,
+                          nyb_activations activations = NYB_ACTIVATIONS_AUTO, int32_t max_threads = 0) {
+    std::vector<const nyb_tensor_desc*> each(weights.size());
+    for (size_t i = 0; i < each.size(); ++i) each[i] = &weights[i];
+    return Plan(
+        detail::result_of<nyb_plan*>(nyb_plan_matmul_list, each.data(), each.size(), rows, activations, max_threads));
   }
 
   static Plan gather(const nyb_tensor_desc& weights, int64_t ids,

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp gguf.cpp module.cpp tensors.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp gguf.cpp module.cpp operations.cpp tensors.cpp)
 nybble_warnings(_core)
 target_link_libraries(_core PRIVATE nybble)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

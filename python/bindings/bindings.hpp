@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <memory>
+#include <optional>
 
 #include "nybble/nybble.hpp"
 
@@ -23,9 +24,6 @@ class Buffer {
   ~Buffer() { PyBuffer_Release(&view_); }
 
   const Py_buffer& view() const { return view_; }
-  std::span<const std::byte> bytes() const {
-    return {static_cast<const std::byte*>(view_.buf), static_cast<size_t>(view_.len)};
-  }
 
  private:
   Py_buffer view_{};
@@ -45,12 +43,26 @@ class Array {
   nyb_array array_{};
 };
 
-struct Tensor {
-  explicit Tensor(nybble::Tensor wrapped, std::unique_ptr<Buffer> borrowed = nullptr)
-      : memory(std::move(borrowed)), tensor(std::move(wrapped)) {}
+// An Array, or None.
+class OptionalArray {
+ public:
+  explicit OptionalArray(nb::handle array, int flags = 0) {
+    if (!array.is_none()) array_.emplace(array, flags);
+  }
 
-  std::unique_ptr<Buffer> memory;  // null unless Python owns it
+  const nyb_array* get() const { return array_ ? &array_->get() : nullptr; }
+
+ private:
+  std::optional<Array> array_;
+};
+
+struct Tensor {
+  Tensor(nybble::Tensor wrapped, bool is_writable, std::shared_ptr<Buffer> borrowed = nullptr)
+      : memory(std::move(borrowed)), tensor(std::move(wrapped)), writable(is_writable) {}
+
+  std::shared_ptr<Buffer> memory;  // null unless Python owns it
   nybble::Tensor tensor;
+  bool writable;
 };
 
 class ReleasedGil {
@@ -83,6 +95,7 @@ nb::tuple shape_of(const nyb_tensor_desc& desc);
 
 void bind_arrays(nb::module_& module);
 void bind_tensors(nb::module_& module);
+void bind_operations(nb::module_& module);
 void bind_gguf(nb::module_& module);
 
 }  // namespace bindings

@@ -80,7 +80,7 @@ void bind_gguf(nb::module_& module) {
       .def("metadata", read_metadata)
       .def("tensors", list_tensors)
       .def("paths", list_paths)
-      .def("tensor", [](const GgufFile& file, size_t index) { return Tensor(file.tensor(index)); });
+      .def("tensor", [](const GgufFile& file, size_t index) { return Tensor(file.tensor(index), false); });
 
   nb::class_<Writer>(module, "GgufWriter")
       .def(nb::init<const std::filesystem::path&>())

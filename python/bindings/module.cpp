@@ -35,7 +35,8 @@ nb::list list_formats() {
   nb::list formats;
   for (const nyb_format format : nybble::formats()) {
     const nyb_format_info info = nybble::format_info(format);
-    formats.append(nb::make_tuple(info.name, format, info.block_size, info.block_bytes, info.computable != 0));
+    formats.append(nb::make_tuple(info.name, format, info.block_size, info.block_bytes, info.computable != 0,
+                                  info.family, info.in_gguf != 0, info.layouts));
   }
   return formats;
 }
@@ -55,5 +56,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("format_from_name", nybble::format_from_name);
   bind_arrays(module);
   bind_tensors(module);
+  bind_operations(module);
   bind_gguf(module);
 }

@@ -1,90 +1,97 @@
-// Tensors and the operations on them.
+// Making tensors, and converting them.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
-
-#include <atomic>
-#include <optional>
 
 #include "bindings.hpp"
 
 namespace bindings {
 namespace {
 
-// The threads of an OpenMP runtime that the process has already loaded, reached through its GOMP_parallel.
-class OpenMpThreads {
- public:
-  explicit OpenMpThreads(uintptr_t gomp_parallel)
-      : parallel_(reinterpret_cast<Parallel>(gomp_parallel)) {}  // NOLINT(performance-no-int-to-ptr)
+using Desc = nyb_tensor_desc;
 
-  nyb_threads team(int32_t count) { return {sizeof(nyb_threads), count, parallel_for, this}; }
-
- private:
-  using Parallel = void (*)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
-
-  struct Job {
-    nyb_task task;
-    void* context;
-    int32_t tasks;
-    std::atomic<int32_t> next;
-  };
-
-  // Asks for the runtime's usual team, since it ends and restarts threads whenever the size changes.
-  static void parallel_for(void* self, int32_t tasks, nyb_task task, void* context) {
-    Job shared{task, context, tasks, 0};
-    const auto work = [](void* given) {
-      Job& job = *static_cast<Job*>(given);
-      for (int32_t index = job.next++; index < job.tasks; index = job.next++) job.task(job.context, index);
-    };
-    static_cast<OpenMpThreads*>(self)->parallel_(work, &shared, 0, 0);
-  }
-
-  Parallel parallel_;
-};
-
-// Calls work(threads) without the GIL: `count` of the OpenMP runtime's, or the built-in pool if there is none.
-template <class Work>
-void run_on(OpenMpThreads* openmp, int32_t count, Work work) {
-  const nyb_threads team = openmp == nullptr ? nyb_threads{} : openmp->team(count);
-  without_gil([&] { work(openmp == nullptr ? nullptr : &team); });
+void construct(Desc* desc, nyb_format format, const std::vector<int64_t>& shape, nyb_layout layout, int64_t group_size,
+               bool asymmetric, double scale, int32_t zero_point) {
+  *desc = nybble::describe(format, shape, layout);
+  desc->group_size = group_size;
+  desc->asymmetric = asymmetric ? 1 : 0;
+  desc->scale = static_cast<float>(scale);
+  desc->zero_point = zero_point;
 }
 
-Tensor wrap(nb::handle data, nyb_format format, const std::vector<int64_t>& shape) {
-  auto buffer = std::make_unique<Buffer>(data, PyBUF_STRIDES);
-  if (PyBuffer_IsContiguous(&buffer->view(), 'C') == 0) throw nb::value_error("the buffer is not contiguous; copy it");
-  nybble::Tensor tensor = nybble::Tensor::wrap_const(nybble::describe(format, shape), buffer->bytes());
-  if (tensor.bytes().size() != buffer->bytes().size()) {
-    const std::string message = "the buffer has " + std::to_string(buffer->bytes().size()) +
+Tensor wrap(nb::handle data, const Desc& desc) {
+  auto buffer = std::make_shared<Buffer>(data, PyBUF_STRIDES);
+  const Py_buffer& view = buffer->view();
+  if (PyBuffer_IsContiguous(&view, 'C') == 0) throw nb::value_error("the buffer is not contiguous; copy it");
+  const std::span bytes(static_cast<std::byte*>(view.buf), view.len);
+  const bool writable = view.readonly == 0;
+  nybble::Tensor tensor = writable ? nybble::Tensor::wrap(desc, bytes) : nybble::Tensor::wrap_const(desc, bytes);
+  if (tensor.bytes().size() != bytes.size()) {
+    const std::string message = "the buffer has " + std::to_string(bytes.size()) +
                                 " bytes; this format and shape take " + std::to_string(tensor.bytes().size());
     throw nb::value_error(message.c_str());
   }
-  return Tensor(std::move(tensor), std::move(buffer));
+  return Tensor(std::move(tensor), writable, std::move(buffer));
 }
 
-auto memory_of(const Tensor& self) {
+template <class Byte>
+nb::object memory_as(const Tensor& self) {
   const auto bytes = self.tensor.bytes();
-  return nb::ndarray<nb::numpy, const uint8_t>(reinterpret_cast<const uint8_t*>(bytes.data()), {bytes.size()},
-                                               nb::find(self));
+  auto* first = reinterpret_cast<uint8_t*>(const_cast<std::byte*>(bytes.data()));
+  return nb::cast(nb::ndarray<nb::numpy, Byte>(first, {bytes.size()}, nb::find(self)));
 }
 
-void matmul(nb::handle x, const Tensor& weights, nb::handle bias, nyb_activations activations, nb::handle out,
-            OpenMpThreads* openmp, int32_t count) {
-  const Array input(x);
-  const Array output(out, Array::kOutput);
-  std::optional<Array> addend;
-  if (!bias.is_none()) addend.emplace(bias);
-  run_on(openmp, count, [&](const nyb_threads* threads) {
-    nybble::matmul(input.get(), weights.tensor, output.get(),
-                   {addend ? &addend->get() : nullptr, activations, threads});
+// The tensor that make() gives, which has memory of its own.
+template <class Make>
+Tensor made(Make make) {
+  return Tensor(without_gil(make), true);
+}
+
+template <class Fill>
+Tensor filled(const Desc& desc, Fill fill) {
+  return made([&] {
+    nybble::Tensor tensor(desc);
+    fill(tensor);
+    return tensor;
   });
 }
 
-void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, OpenMpThreads* openmp,
-            int32_t count) {
-  const Array input(ids);
-  const Array output(out, Array::kOutput);
-  run_on(openmp, count, [&](const nyb_threads* threads) {
-    nybble::gather(weights.tensor, input.get(), output.get(), out_of_range, threads);
+Tensor join(const std::vector<const Tensor*>& sources, bool stacking) {
+  std::vector<const nybble::Tensor*> tensors(sources.size());
+  std::ranges::transform(sources, tensors.begin(), [](const Tensor* source) { return &source->tensor; });
+  return made([&] { return stacking ? nybble::stack(tensors) : nybble::concatenate(tensors); });
+}
+
+Tensor quantize(nb::handle values, Desc desc, int32_t choices) {
+  const Array input(values);
+  if (choices != 0) without_gil([&] { nybble::choose_scale(input.get(), desc, choices); });
+  return filled(desc, [&](nybble::Tensor& target) { nybble::quantize(input.get(), target); });
+}
+
+Tensor from_affine(nb::handle codes, nb::handle scale, nb::handle offset, const Desc& desc) {
+  const Array arrays[] = {Array(codes), Array(scale)};
+  const OptionalArray offsets(offset);
+  return filled(desc, [&](nybble::Tensor& target) {
+    nybble::from_affine({arrays[0].get(), arrays[1].get(), offsets.get()}, target);
   });
+}
+
+void to_affine(const Tensor& self, nb::handle codes, nb::handle scale, nb::handle offset) {
+  const Array arrays[] = {Array(codes, Array::kOutput), Array(scale, Array::kOutput)};
+  const OptionalArray offsets(offset, Array::kOutput);
+  without_gil([&] { nybble::to_affine(self.tensor, {arrays[0].get(), arrays[1].get(), offsets.get()}); });
+}
+
+Tensor from_mnn(nb::handle tiles, nb::handle table, double coef, const Desc& desc) {
+  const Array arrays[] = {Array(tiles), Array(table)};
+  return filled(desc, [&](nybble::Tensor& target) {
+    nybble::from_mnn(arrays[0].get(), arrays[1].get(), static_cast<float>(coef), target);
+  });
+}
+
+float to_mnn(const Tensor& self, nb::handle tiles, nb::handle table) {
+  const Array arrays[] = {Array(tiles, Array::kOutput), Array(table, Array::kOutput)};
+  return without_gil([&] { return nybble::to_mnn(self.tensor, arrays[0].get(), arrays[1].get()); });
 }
 
 }  // namespace
@@ -95,26 +102,47 @@ nb::tuple shape_of(const nyb_tensor_desc& desc) {
 
 void bind_tensors(nb::module_& module) {
   using nb::arg;
-  nb::class_<OpenMpThreads>(module, "OpenMpThreads").def(nb::init<uintptr_t>());
-
-  nb::class_<Tensor>(module, "Tensor")
-      .def_prop_ro("format", [](const Tensor& self) { return nybble::format_info(self.tensor.desc().format).name; })
-      .def_prop_ro("layout", [](const Tensor& self) { return self.tensor.desc().layout; })
-      .def_prop_ro("shape", [](const Tensor& self) { return shape_of(self.tensor.desc()); })
-      .def_prop_ro("nbytes", [](const Tensor& self) { return self.tensor.bytes().size(); })
-      .def("memory", memory_of)
-      .def("copy", [](const Tensor& self, nyb_layout layout) {
-        return Tensor(without_gil([&] { return self.tensor.to_layout(layout); }));
+  nb::class_<Desc>(module, "Desc")
+      .def("__init__", construct)
+      .def_prop_ro("format", [](const Desc& self) { return nybble::format_info(self.format).name; })
+      .def_prop_ro("shape", shape_of)
+      .def_prop_ro("nbytes", nybble::tensor_bytes)
+      .def_ro("layout", &Desc::layout)
+      .def_ro("group_size", &Desc::group_size)
+      .def_ro("asymmetric", &Desc::asymmetric)
+      .def_ro("scale", &Desc::scale)
+      .def_ro("zero_point", &Desc::zero_point)
+      .def("mnn_sizes", [](const Desc& self) {
+        const nybble::MnnSizes sizes = nybble::mnn_sizes(self);
+        return std::pair(sizes.tile_bytes, sizes.table_entries);
       });
 
-  module.def("tensor_bytes", [](nyb_format format, const std::vector<int64_t>& shape) {
-    return nybble::tensor_bytes(nybble::describe(format, shape));
-  });
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("desc", [](const Tensor& self) { return self.tensor.desc(); })
+      .def("memory",
+           [](const Tensor& self) { return self.writable ? memory_as<uint8_t>(self) : memory_as<const uint8_t>(self); })
+      .def("copy",
+           [](const Tensor& self, nyb_layout layout) { return made([&] { return self.tensor.to_layout(layout); }); })
+      .def("copy_from",
+           [](Tensor& self, const Tensor& source) { without_gil([&] { self.tensor.copy_from(source.tensor); }); })
+      .def("slice", [](const Tensor& self, int64_t first,
+                       int64_t count) { return Tensor(self.tensor.slice(first, count), self.writable, self.memory); })
+      .def("index",
+           [](const Tensor& self, int64_t index) { return Tensor(self.tensor[index], self.writable, self.memory); })
+      .def("take",
+           [](const Tensor& self, nb::handle indices) {
+             const Array picks(indices);
+             return made([&] { return nybble::take(self.tensor, picks.get()); });
+           })
+      .def("to_affine", to_affine, arg(), arg(), arg().none())
+      .def("to_mnn", to_mnn);
+
   module.def("wrap", wrap);
-  module.def("quantize", [](nb::handle values, nyb_format format) {
-    const Array input(values);
-    return Tensor(without_gil([&] { return nybble::quantize(input.get(), format); }));
-  });
+  module.def("zeros", [](const Desc& desc) { return made([&] { return nybble::Tensor::zeros(desc); }); });
+  module.def("join", join);
+  module.def("quantize", quantize);
+  module.def("from_affine", from_affine, arg(), arg(), arg().none(), arg());
+  module.def("from_mnn", from_mnn);
   module.def("dequantize", [](const Tensor& tensor, nb::handle out) {
     const Array output(out, Array::kOutput);
     without_gil([&] { nybble::dequantize(tensor.tensor, output.get()); });
@@ -123,8 +151,6 @@ void bind_tensors(nb::module_& module) {
     const Array input(values);
     return without_gil([&] { return nybble::relative_error(tensor.tensor, input.get()); });
   });
-  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), arg("openmp") = nb::none(), arg("count") = 0);
-  module.def("gather", gather, arg(), arg(), arg(), arg(), arg("openmp") = nb::none(), arg("count") = 0);
 }
 
 }  // namespace bindings

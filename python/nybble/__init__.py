@@ -3,10 +3,13 @@
 from typing import TYPE_CHECKING
 
 from nybble import _core
+from nybble._affine import from_affine, from_mnn
 from nybble._gguf import GgufFile, load, save
+from nybble._grouped import expert_matmul, grouped_matmul
 from nybble._ops import gather, matmul
 from nybble._runtime import devices, get_num_threads, instruction_set, set_num_threads
-from nybble._tensor import Tensor, dequantize, frombuffer, pack, quantize
+from nybble._tensor import Tensor, concatenate, dequantize, frombuffer, pack, quantize, stack, zeros
+from nybble._unary import log, logical_not, reciprocal, relu, rsqrt, sqrt
 
 if TYPE_CHECKING:
     from nybble.conversion import convert
@@ -26,17 +29,30 @@ __version__: str = _core.version()
 __all__ = [
     "GgufFile",
     "Tensor",
+    "concatenate",
     "convert",
     "dequantize",
     "devices",
+    "expert_matmul",
+    "from_affine",
+    "from_mnn",
     "frombuffer",
     "gather",
     "get_num_threads",
+    "grouped_matmul",
     "instruction_set",
     "load",
+    "log",
+    "logical_not",
     "matmul",
     "pack",
     "quantize",
+    "reciprocal",
+    "relu",
+    "rsqrt",
     "save",
     "set_num_threads",
+    "sqrt",
+    "stack",
+    "zeros",
 ]

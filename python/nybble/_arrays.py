@@ -97,6 +97,27 @@ def integers(array: Array, name: str) -> NDArray[Any]:
     return result.astype(np.int64)
 
 
+def narrowed(array: Array, name: str, dtype: type[np.signedinteger[Any]]) -> NDArray[Any]:
+    """Integers as `dtype`, which must hold them all."""
+    result = view(array, name)
+    if result.dtype == dtype:
+        return result
+    wide, limits = integers(result, name), np.iinfo(dtype)
+    for extreme in (int(wide.min(initial=0)), int(wide.max(initial=0))):
+        if not limits.min <= extreme <= limits.max:
+            raise ValueError(f"{name} holds {extreme}, which is not an {limits.dtype}")
+    return wide.astype(dtype)
+
+
+def integer(value: Any, name: str, bits: int = 64) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    result = operator.index(value)
+    if abs(result) >= 2 ** (bits - 1):
+        raise ValueError(f"{name} is {result}, which is far out of range")
+    return result
+
+
 def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
     result = tuple(map(operator.index, [shape] if isinstance(shape, int | np.integer) else shape))
     if any(abs(extent) >= 2**63 for extent in result):
@@ -104,23 +125,30 @@ def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
     return result
 
 
-def float_dtype(dtype: object, name: str) -> np.dtype[Any]:
+def dtype_named(dtype: object) -> np.dtype[Any]:
+    """From NumPy's, torch's or a name."""
     spelled: Any = str(dtype).removeprefix("torch.") if is_torch(dtype) else dtype
     formats = (f for f in FLOAT_FORMATS if isinstance(spelled, str) and spelled in (f, PLAIN_FORMATS[f]))
     format = next(formats, None)
     result: np.dtype[Any] = np.dtype(spelled) if format is None else dtype_of(format)
+    return result
+
+
+def float_dtype(dtype: object, name: str) -> np.dtype[Any]:
+    result = dtype_named(dtype)
     if format_of(result) not in FLOAT_FORMATS:
         raise TypeError(f"{name} is {result}; it must be float32, float16 or bfloat16")
     return result
 
 
-def output(out: Array, dtype: object) -> NDArray[Any]:
-    """The caller's `out`, which must agree with `dtype` unless that is None."""
+def output(out: Array, dtype: object, other: type | None = None) -> NDArray[Any]:
+    """The caller's `out`, of a float type or `other`, which must agree with `dtype` unless that is None."""
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"out has type {type(out).__name__}; it must be an array")
     result = out if type(out) is np.ndarray else view(out, "out")
-    if format_of(result.dtype) not in FLOAT_FORMATS:
-        raise TypeError(f"out has type {result.dtype}; it must be float32, float16 or bfloat16")
+    if format_of(result.dtype) not in FLOAT_FORMATS and (other is None or result.dtype != other):
+        accepted = "float32, float16 or bfloat16" if other is None else f"{np.dtype(other)} here"
+        raise TypeError(f"out has type {result.dtype}; it must be {accepted}")
     if dtype is not None and float_dtype(dtype, "the output type") != result.dtype:
         raise TypeError(f"out has type {result.dtype}, but {dtype} was asked for")
     if not result.flags.writeable:
@@ -130,6 +158,17 @@ def output(out: Array, dtype: object) -> NDArray[Any]:
             raise ValueError("out is a lazily negated view; it must be a plain tensor")
         sys.modules["torch"].autograd.graph.increment_version(out)  # Autograd may have saved the old values.
     return result
+
+
+def destination(
+    out: Array | None, out_dtype: object, shape: tuple[int, ...], default: Any, zeroed: bool = False
+) -> NDArray[Any]:
+    """Where an operation on floats writes: `out`, or a new array."""
+    if out is not None:
+        return output(out, out_dtype)
+    return (np.zeros if zeroed else np.empty)(
+        shape, default if out_dtype is None else float_dtype(out_dtype, "out_dtype")
+    )
 
 
 def like(model: object, result: NDArray[Any]) -> Array:

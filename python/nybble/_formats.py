@@ -13,12 +13,18 @@ class FormatInfo:
     block_size: int
     block_bytes: int
     computable: bool
+    family: str
+    in_gguf: bool
+    layouts: tuple[str, ...]
 
 
 @cache
 def formats() -> tuple[FormatInfo, ...]:
-    """Every GGUF type, whether or not nybble computes on it."""
-    return tuple(FormatInfo(*fields) for fields in _core.formats())
+    """Every type that nybble knows, whether or not it computes on it."""
+    return tuple(
+        FormatInfo(name, id, size, nbytes, computable, _FAMILIES[family], in_gguf, LAYOUTS.in_mask(layouts))
+        for name, id, size, nbytes, computable, family, in_gguf, layouts in _core.formats()
+    )
 
 
 def format_id(name: str) -> int:
@@ -27,9 +33,13 @@ def format_id(name: str) -> int:
     return _core.format_from_name(name.encode("unicode_escape").decode())
 
 
+@cache
+def _by_id() -> dict[int, FormatInfo]:
+    return {info.id: info for info in formats()}
+
+
 def format_info(name: str) -> FormatInfo:
-    wanted = format_id(name)
-    return next(info for info in formats() if info.id == wanted)
+    return _by_id()[format_id(name)]
 
 
 class Choice:
@@ -46,8 +56,12 @@ class Choice:
             accepted = ", ".join(map(repr, self.names))
             raise ValueError(f"{self.argument} is {name!r}; it must be one of {accepted}") from None
 
+    def in_mask(self, mask: int) -> tuple[str, ...]:
+        return tuple(name for number, name in enumerate(self.names) if mask >> number & 1)
 
-LAYOUTS = Choice("layout", "rows", "packed")
+
+_FAMILIES = ("plain", "blocks", "groups", "per-tensor")
+LAYOUTS = Choice("layout", "rows", "packed", "planar", "x8", "tiles")
 METHODS = Choice("method", "fast")
 ACTIVATIONS = Choice("activations", "auto", "int8", "int16", "float")
 OUT_OF_RANGE = Choice("out_of_range", "error", "zero", "skip")

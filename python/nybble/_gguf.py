@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from nybble import _arrays, _core
 from nybble._arrays import Array
-from nybble._formats import format_id
+from nybble._describe import describe
+from nybble._formats import format_id, format_info
 from nybble._metadata import add_metadata, decode_text, encode_text, read_metadata
 from nybble._tensor import Tensor, plain_tensor
 
@@ -35,7 +36,11 @@ class TensorInfo:
     def of(name: str, format: str, shape: Sequence[int]) -> "TensorInfo":
         extents = _arrays.extents(shape)
         try:
-            return TensorInfo(name, format.lower(), extents, _core.tensor_bytes(format_id(format), extents))
+            if not format_info(format).in_gguf:
+                raise ValueError(
+                    f"GGUF cannot hold {format}; it holds the block formats, such as q4_0, and plain numbers"
+                )
+            return TensorInfo(name, format.lower(), extents, describe(format, extents).nbytes)
         except ValueError as error:
             raise ValueError(f"tensor {name!r}: {error}") from None
 
@@ -55,10 +60,10 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
         self._indices = {name: index for index, name in enumerate(self.infos)}
 
     def __getitem__(self, name: str) -> Tensor | NDArray[Any]:
-        handle = self._file.tensor(self._indices[name])
-        if handle.format not in _arrays.PLAIN_FORMATS:
-            return Tensor(handle)
-        return handle.memory().view(_arrays.dtype_of(handle.format)).reshape(handle.shape)
+        tensor = Tensor(self._file.tensor(self._indices[name]))
+        if tensor.format not in _arrays.PLAIN_FORMATS:
+            return tensor
+        return tensor._handle.memory().view(_arrays.dtype_of(tensor.format)).reshape(tensor.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._indices

@@ -1,21 +1,18 @@
-"""Operations on tensors."""
+"""The dense product, and gather."""
 
 import numpy as np
 
 from nybble import _arrays, _core
 from nybble._arrays import Array
 from nybble._formats import ACTIVATIONS, OUT_OF_RANGE
-from nybble._tensor import Tensor, plain_tensor
-
-
-def _weights(w: Tensor | Array) -> Tensor:
-    return w if isinstance(w, Tensor) else plain_tensor(_arrays.floats(w, "w"))
+from nybble._product import Product, weights_of
+from nybble._tensor import Tensor
 
 
 def matmul(
-    x: Array,
+    x: Tensor | Array,
     w: Tensor | Array,
-    bias: Array | None = None,
+    bias: Tensor | Array | None = None,
     activations: str = "auto",
     *,
     out: Array | None = None,
@@ -27,15 +24,18 @@ def matmul(
     channels), or as "float". "auto" is "int8" for quantized weights, and otherwise "float".
 
     A row of the result has the same bits at any batch size, thread count, layout and instruction set.
+
+    If x and w are both tensors of per-tensor types, the product is exact, and a qint32 tensor unless floats are asked
+    for. The bias is then int32 codes at the result's scale.
     """
+    if isinstance(x, Tensor):
+        product = Product(x, w, bias, activations, x.shape[:-1], out, out_dtype)
+        _core.exact_matmul(product.operands)
+        return product.result()
     inputs = _arrays.floats(x, "x")
-    weights = _weights(w)
+    weights = weights_of(w)
     addend = None if bias is None else _arrays.floats(bias, "bias")
-    if out is None:
-        dtype = inputs.dtype if out_dtype is None else _arrays.float_dtype(out_dtype, "out_dtype")
-        result = np.empty(inputs.shape[:-1] + weights._shape[:1], dtype)
-    else:
-        result = _arrays.output(out, out_dtype)
+    result = _arrays.destination(out, out_dtype, inputs.shape[:-1] + weights._shape[-2:-1], inputs.dtype)
     _core.matmul(inputs, weights._handle, addend, ACTIVATIONS.number(activations), result)
     return _arrays.like(x, result) if out is None else out
 
@@ -53,11 +53,7 @@ def gather(
     An id below 0 or from N up is an "error", gives a row of "zero"s, or makes gather "skip" that row of `out`.
     """
     picks = _arrays.integers(ids, "ids")
-    weights = _weights(w)
-    if out is None:
-        dtype = np.dtype(np.float32) if out_dtype is None else _arrays.float_dtype(out_dtype, "out_dtype")
-        result = (np.zeros if out_of_range == "skip" else np.empty)(picks.shape + weights._shape[-1:], dtype)
-    else:
-        result = _arrays.output(out, out_dtype)
+    weights = weights_of(w)
+    result = _arrays.destination(out, out_dtype, picks.shape + weights._shape[-1:], np.float32, out_of_range == "skip")
     _core.gather(weights._handle, picks, OUT_OF_RANGE.number(out_of_range), result)
     return _arrays.like(w if _arrays.is_torch(w) else ids, result) if out is None else out

@@ -1,23 +1,26 @@
 """The quantized tensor, and converting to and from it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble import _arrays, _core
 from nybble._arrays import Array
-from nybble._formats import LAYOUTS, METHODS, format_id, format_info
+from nybble._describe import describe
+from nybble._formats import LAYOUTS, METHODS, format_info
 
 
 class Tensor:
-    """Weights in a format and a layout. Made by `quantize`, `frombuffer`, `pack` and `load`."""
+    """Weights in a format and a layout. Made by `quantize`, `zeros`, `frombuffer`, `from_affine`, `from_mnn` and `load`."""
 
-    __slots__ = ("__weakref__", "_handle", "_shape")
+    __slots__ = ("__weakref__", "_desc", "_handle", "_shape")
 
     def __init__(self, handle: _core.Tensor) -> None:
         self._handle = handle
-        self._shape = handle.shape
+        self._desc = handle.desc
+        self._shape = self._desc.shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,11 +28,11 @@ class Tensor:
 
     @property
     def format(self) -> str:
-        return self._handle.format
+        return self._desc.format
 
     @property
     def layout(self) -> str:
-        return LAYOUTS.names[self._handle.layout]
+        return LAYOUTS.names[self._desc.layout]
 
     @property
     def device(self) -> str:
@@ -37,83 +40,217 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """The memory it takes. The packed layout rounds the rows up to a multiple of 16."""
-        return self._handle.nbytes
+        """The memory it takes, with any padding."""
+        return self._desc.nbytes
+
+    @property
+    def group_size(self) -> int | None:
+        """Of int4 and int8."""
+        return self._desc.group_size or None
+
+    @property
+    def symmetric(self) -> bool | None:
+        """Of int4 and int8."""
+        return None if self.group_size is None else not self._desc.asymmetric
+
+    @property
+    def scale(self) -> float | None:
+        """Of a per-tensor type."""
+        return self._desc.scale or None
+
+    @property
+    def zero_point(self) -> int | None:
+        """Of a per-tensor type. Asymmetric int4 from MNN has -8, since its offsets go with codes + 8."""
+        return self._desc.zero_point or (None if self.scale is None else 0)
+
+    def _options(self) -> dict[str, Any]:
+        """What `frombuffer` needs beside the format, shape and layout."""
+        options = {name: getattr(self, name) for name in ("group_size", "symmetric", "scale", "zero_point")}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _stored_layout(self) -> str:
+        return "rows" if self.layout == "packed" else self.layout
 
     def tobytes(self) -> bytes:
-        """The bytes that a GGUF file would hold."""
-        return self.to_layout("rows")._handle.memory().tobytes()
+        """The bytes of its layout. The packed layout is private, and gives those of rows."""
+        return self.to_layout(self._stored_layout())._handle.memory().tobytes()
 
     def copy(self) -> "Tensor":
-        """The same tensor in memory of its own."""
-        return Tensor(self._handle.copy(self._handle.layout))
+        """The same tensor in writable memory of its own."""
+        return Tensor(self._handle.copy(self._desc.layout))
+
+    def copy_from(self, other: "Tensor | object") -> None:
+        """Overwrites this tensor with one that differs at most in layout, or with bytes such as `tobytes` gives."""
+        if not isinstance(other, Tensor):
+            other = frombuffer(other, self.format, self.shape, self._stored_layout(), **self._options())
+        self._handle.copy_from(other._handle)
 
     def to_layout(self, layout: str) -> "Tensor":
         """A lossless copy in another layout, or this tensor if it has that layout already."""
         number = LAYOUTS.number(layout)
-        return self if number == self._handle.layout else Tensor(self._handle.copy(number))
+        return self if number == self._desc.layout else Tensor(self._handle.copy(number))
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, key: int | slice) -> "Tensor":
+        """A view of some rows or experts, or of one. It shares this tensor's memory."""
+        if isinstance(key, slice):
+            picked = range(len(self))[key]
+            if picked.step != 1 and len(picked) > 1:
+                raise ValueError(f"a slice with a step of {picked.step} cannot share memory; take copies any rows")
+            return Tensor(self._handle.slice(max(picked.start, 0), len(picked)))
+        if isinstance(key, bool) or not isinstance(key, int | np.integer):
+            raise TypeError(
+                f"the index is a {type(key).__name__}; it must be one integer or slice, and take copies any rows"
+            )
+        return Tensor(self._handle.index(_arrays.integer(key, "the index")))
 
     def take(self, rows: Array) -> "Tensor":
         """A lossless copy of these rows (or experts), in this order. As in NumPy, -1 is the last."""
-        picks = _arrays.integers(rows, "rows")
-        if len(self.shape) < 2 or picks.ndim != 1:
-            raise ValueError(f"take needs a tensor of rank 2 or more and a list of rows, not {self} and {picks.shape}")
-        row_bytes = _core.tensor_bytes(format_id(self.format), self.shape[1:])
-        table = self.to_layout("rows")._handle.memory().reshape(self.shape[0], row_bytes)
-        return frombuffer(table[picks], self.format, (len(picks), *self.shape[1:])).to_layout(self.layout)
+        return Tensor(self._handle.take(_arrays.integers(rows, "rows")))
+
+    def to_affine(self) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32] | None]:
+        """int4 or int8 as the `codes, scale, offset` that `from_affine` takes. The offset is None if symmetric."""
+        groups = -(-self.shape[-1] // self.group_size) if self.group_size else 0
+        codes, scale = np.empty(self.shape, np.int8), np.empty((*self.shape[:-1], groups), np.float32)
+        offset = np.empty_like(scale) if self._desc.asymmetric else None
+        self._handle.to_affine(codes, scale, offset)
+        return codes, scale, offset
+
+    def to_mnn(self, dtype: object = np.float32) -> tuple[NDArray[np.uint8], NDArray[Any], float]:
+        """A matrix of int4 or int8 as MNN's `tiles, table, coef`. The table is float32, with a coef of 1, or float16."""
+        tile_bytes, entries = self._desc.mnn_sizes()
+        tiles, table = np.empty(tile_bytes, np.uint8), np.empty(entries, _arrays.float_dtype(dtype, "dtype"))
+        return tiles, table, self._handle.to_mnn(tiles.view(np.int8), table)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"an array is needed here, not {self}; nybble.dequantize gives its values, and nybble.stack joins tensors"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.tobytes(), self.format, self.shape, self.layout)
+        return _restore, (self.tobytes(), self.format, self.shape, self._stored_layout(), self._options(), self.layout)
 
     def __repr__(self) -> str:
-        return f"nybble.Tensor(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
+        fields = {"shape": self.shape, "format": self.format, "layout": self.layout, **self._options()}
+        return f"nybble.Tensor({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
-def _restore(data: bytes, format: str, shape: tuple[int, ...], layout: str) -> Tensor:
+def _restore(
+    data: bytes, format: str, shape: tuple[int, ...], stored: str, options: dict[str, Any], layout: str
+) -> Tensor:
     """Pickles name this function, so it keeps its name and arguments."""
-    return frombuffer(data, format, shape).to_layout(layout)
+    return Tensor(frombuffer(data, format, shape, stored, **options)._handle.copy(LAYOUTS.number(layout)))
 
 
-def _require_tensor(q: object) -> None:
+def _handle_of(q: object) -> _core.Tensor:
     if not isinstance(q, Tensor):
         raise TypeError(f"expected a nybble.Tensor, not {type(q).__name__}; nybble.quantize makes one")
+    return q._handle
 
 
-def quantize(w: Array, format: str, method: str = "fast", importance: Array | None = None) -> Tensor:
-    """Quantizes `w`, of rank 1 to 4, in blocks along its last axis."""
+def quantize(
+    w: Array,
+    format: str,
+    method: str = "fast",
+    importance: Array | None = None,
+    *,
+    layout: str = "rows",
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    scale: float | None = None,
+    zero_point: int | None = None,
+) -> Tensor:
+    """Quantizes `w`, of rank 1 to 4, along its last axis and straight into `layout`.
+
+    int4 and int8 take `group_size` (128) and `symmetric` (True). The per-tensor types take `scale` and `zero_point`,
+    which otherwise span the range of `w` and zero.
+    """
     METHODS.number(method)
     if importance is not None:
         raise ValueError("this version cannot weight the error by importance; leave it as None")
-    return Tensor(_core.quantize(_arrays.floats(w, "w"), format_id(format)))
+    values = _arrays.floats(w, "w")
+    desc = describe(
+        format, values.shape, layout, group_size=group_size, symmetric=symmetric, scale=scale, zero_point=zero_point
+    )
+    choices = (scale is None) + 2 * (zero_point is None) if format_info(format).family == "per-tensor" else 0
+    return Tensor(_core.quantize(values, desc, choices))
 
 
 def dequantize(q: Tensor, dtype: object = np.float32) -> Array:
     """The values that `q` stands for. A torch dtype gives a torch tensor."""
-    _require_tensor(q)
+    handle = _handle_of(q)
     result = np.empty(q.shape, _arrays.float_dtype(dtype, "dtype"))
-    _core.dequantize(q._handle, result)
+    _core.dequantize(handle, result)
     return _arrays.like(dtype, result)
 
 
-def frombuffer(data: object, format: str, shape: int | Sequence[int], layout: str = "rows") -> Tensor:
-    """A tensor over the bytes of `data`, which it keeps alive and does not copy."""
-    if LAYOUTS.number(layout) != LAYOUTS.number("rows"):
-        raise ValueError(f"the {layout} layout is never stored; read the 'rows' bytes, then call nybble.pack")
+def zeros(
+    shape: int | Sequence[int],
+    format: str,
+    layout: str = "rows",
+    *,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    scale: float | None = None,
+    zero_point: int | None = None,
+) -> Tensor:
+    """A writable tensor that decodes to zeros. A large one takes memory only as it is written. `scale` defaults to 1."""
+    if scale is None and format_info(format).family == "per-tensor":
+        scale = 1
+    desc = describe(
+        format, shape, layout, group_size=group_size, symmetric=symmetric, scale=scale, zero_point=zero_point
+    )
+    return Tensor(_core.zeros(desc))
+
+
+def frombuffer(
+    data: object,
+    format: str,
+    shape: int | Sequence[int],
+    layout: str = "rows",
+    *,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    scale: float | None = None,
+    zero_point: int | None = None,
+) -> Tensor:
+    """A tensor over the bytes of `data`, which it keeps alive and does not copy. It is writable if they are."""
+    if layout == "packed":
+        raise ValueError("the packed layout is never stored; read the 'rows' bytes, then call nybble.pack")
+    if scale is None and format_info(format).family == "per-tensor":
+        raise ValueError(
+            f"the bytes of {format} hold codes alone; give their scale, and their zero_point unless it is 0"
+        )
     if hasattr(data, "__dlpack__"):
         data = _arrays.view(data, "data")
-    return Tensor(_core.wrap(data, format_id(format), _arrays.extents(shape)))
+    desc = describe(
+        format, shape, layout, group_size=group_size, symmetric=symmetric, scale=scale, zero_point=zero_point
+    )
+    return Tensor(_core.wrap(data, desc))
 
 
 def pack(q: Tensor) -> Tensor:
     """`q` in this machine's fastest layout for matmul."""
-    _require_tensor(q)
-    return q.to_layout("packed") if format_info(q.format).block_size > 1 else q
+    _handle_of(q)
+    info = format_info(q.format)
+    return q if info.computable and "packed" not in info.layouts else q.to_layout("packed")
+
+
+def concatenate(qs: Iterable[Tensor]) -> Tensor:
+    """Joins tensors along their first axis without loss, in the first one's layout."""
+    return Tensor(_core.join([_handle_of(q) for q in qs], False))
+
+
+def stack(qs: Iterable[Tensor]) -> Tensor:
+    """Joins tensors of one shape along a new first axis without loss, in the first one's layout."""
+    return Tensor(_core.join([_handle_of(q) for q in qs], True))
 
 
 def relative_error(q: Tensor, w: Array) -> float:
     """The root mean square of `dequantize(q) - w` over that of `w`."""
-    _require_tensor(q)
-    return _core.relative_error(q._handle, _arrays.floats(w, "w"))
+    return _core.relative_error(_handle_of(q), _arrays.floats(w, "w"))
 
 
 def plain_tensor(array: np.ndarray[Any, Any]) -> Tensor:

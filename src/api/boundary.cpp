@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <new>
 
-#include "ops/tensors.hpp"
+#include "ops/describe.hpp"
 
 namespace nyb::api {
 namespace {
@@ -46,14 +46,24 @@ Array to_array(const nyb_array* array, const char* name) {
           to_shape(given.rank, given.shape, NYB_MAX_ARRAY_RANK, name), given.strides_bytes};
 }
 
+std::optional<Array> to_optional_array(const nyb_array* array, const char* name) {
+  return array == nullptr ? std::nullopt : std::optional(to_array(array, name));
+}
+
+Scaling to_scaling(const nyb_tensor_desc& desc) {
+  return {desc.group_size, desc.asymmetric != 0, desc.scale, desc.zero_point};
+}
+
 TensorDesc to_desc(const nyb_tensor_desc* desc) {
   const nyb_tensor_desc& given = sized(desc, "the description");
   return describe_tensor(format_of(given.format), given.layout,
-                         to_shape(given.rank, given.shape, NYB_MAX_TENSOR_RANK, "the tensor"));
+                         to_shape(given.rank, given.shape, NYB_MAX_TENSOR_RANK, "the tensor"), to_scaling(given));
 }
 
 void give_desc(const TensorDesc& desc, nyb_tensor_desc* out) {
-  nyb_tensor_desc value{0, desc.format->id, desc.layout, desc.shape.rank(), {}};
+  const auto [group_size, asymmetric, scale, zero_point] = desc.scaling;
+  nyb_tensor_desc value{0,  desc.format->id, desc.layout, desc.shape.rank(), int32_t{asymmetric},
+                        {}, group_size,      scale,       zero_point};
   std::ranges::copy(desc.shape.extents(), value.shape);
   give(value, out, "the description");
 }

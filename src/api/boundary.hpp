@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 #include <type_traits>
 
 #include "core/array.hpp"
@@ -74,6 +75,8 @@ nyb_status create(Handle** handle, Make make) noexcept {
 
 Shape to_shape(int32_t rank, const int64_t* extents, int32_t highest_rank, const char* name);
 Array to_array(const nyb_array* array, const char* name);
+std::optional<Array> to_optional_array(const nyb_array* array, const char* name);
+Scaling to_scaling(const nyb_tensor_desc& desc);
 TensorDesc to_desc(const nyb_tensor_desc* desc);
 void give_desc(const TensorDesc& desc, nyb_tensor_desc* out);
 Threads to_threads(const nyb_threads* threads);

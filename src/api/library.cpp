@@ -1,6 +1,7 @@
 // The C entry points for settings, formats and arrays.
 #include "api/boundary.hpp"
 #include "formats/registry.hpp"
+#include "ops/describe.hpp"
 #include "runtime/isa.hpp"
 
 using namespace nyb;
@@ -36,7 +37,9 @@ nyb_status nyb_format_from_name(const char* name, nyb_format* format) {
 nyb_status nyb_format_describe(nyb_format format, nyb_format_info* info) {
   return guarded([&] {
     const Format& found = format_of(format);
-    give({0, found.name, found.block_size, found.block_bytes, find_codec(found) != nullptr ? 1 : 0, 0}, info, "info");
+    give({0, found.name, found.block_size, found.block_bytes, int32_t{is_computable(found)}, found.family,
+          int32_t{found.in_gguf()}, layouts_of(found)},
+         info, "info");
   });
 }
 

@@ -1,8 +1,9 @@
-// The C entry points for matmul and gather, planned or in one call.
-#include <optional>
+// The C entry points for the products and gather, planned or in one call, and for the unary operations.
+#include <vector>
 
 #include "api/boundary.hpp"
 #include "ops/plan.hpp"
+#include "ops/unary.hpp"
 
 using namespace nyb;
 using namespace nyb::api;
@@ -13,31 +14,60 @@ struct nyb_plan {  // NOLINT(readability-identifier-naming)
 
 namespace {
 
-// Owns the views that Operands refers to.
-class CheckedOperands {
+Operands to_operands(const nyb_operands& given, const char* input_name) {
+  if (given.exact_input != nullptr && given.input != nullptr)
+    fail("both input and exact_input are given; one must be NULL");
+  const Tensor* exact = given.exact_input != nullptr ? &given.exact_input->tensor : nullptr;
+  return {required(given.weights, "weights").tensor,
+          exact != nullptr ? exact->memory(input_name) : to_array(given.input, input_name),
+          exact,
+          to_optional_array(given.bias, "bias"),
+          to_optional_array(given.groups, "the list of groups or experts"),
+          to_array(given.out, "out")};
+}
+
+class GivenOperands final : public OperandList {
  public:
-  CheckedOperands(const nyb_tensor* weights, const nyb_array* input, const char* input_name, const nyb_array* bias,
-                  const nyb_array* out)
-      : weights_(required(weights, "weights").tensor), input_(to_array(input, input_name)), out_(to_array(out, "out")) {
-    if (bias != nullptr) bias_ = to_array(bias, "bias");
-  }
-
-  explicit CheckedOperands(const nyb_operands& given)
-      : CheckedOperands(given.weights, given.input, "the input", given.bias, given.out) {
+  GivenOperands(const nyb_operands& given, const char* input_name, bool listed)
+      : given_(given), input_name_(input_name) {
     if (given.stream != nullptr) fail("the weights are on the CPU, so stream must be NULL");
+    if (!listed && given.list_size > 0) fail("a list of operands needs a plan for a list");
+    if (!listed) single_.emplace(to_operands(given, input_name));
+    if (given.list_size > 0) required(given.list, "the list");
   }
+  GivenOperands(const nyb_operands* given, const Plan& plan)
+      : GivenOperands(sized(given, "operands"), plan.input_name(), plan.takes_list()) {}
 
-  Operands get() const { return {weights_, input_, bias_ ? &*bias_ : nullptr, out_}; }
+  int64_t size() const override { return single_ ? 1 : static_cast<int64_t>(given_.list_size); }
+  Operands at(int64_t index) const override {
+    return single_ ? *single_ : to_operands(sized(given_.list[index], "its operands"), input_name_);
+  }
+  std::span<std::byte> workspace() const { return {static_cast<std::byte*>(given_.workspace), given_.workspace_bytes}; }
 
  private:
-  const Tensor& weights_;
-  Array input_;
-  Array out_;
-  std::optional<Array> bias_;
+  const nyb_operands& given_;
+  const char* input_name_;
+  std::optional<Operands> single_;
 };
 
-std::span<std::byte> workspace_of(const nyb_operands& given) {
-  return {static_cast<std::byte*>(given.workspace), given.workspace_bytes};
+nyb_operands operands_of(const nyb_tensor* weights, const nyb_array* input, const nyb_array* bias, const nyb_array* out,
+                         const nyb_array* groups = nullptr) {
+  return {sizeof(nyb_operands), weights, input, bias, out, nullptr, 0, nullptr, nullptr, groups, nullptr, 0};
+}
+
+Grouping to_grouping(nyb_grouping grouping) {
+  if (grouping != NYB_GROUP_SIZES && grouping != NYB_GROUP_ENDS)
+    fail("unknown grouping ", grouping, "; it is sizes (0) or ends (1)");
+  return grouping == NYB_GROUP_SIZES ? Grouping::kSizes : Grouping::kEnds;
+}
+
+void multiply_once(const nyb_operands& given, Grouping grouping, nyb_activations activations,
+                   nyb_out_of_range out_of_range, const nyb_threads* threads) {
+  const GivenOperands list(given, "x", false);
+  const Operands operands = list.at(0);
+  const Threads team = to_threads(threads);
+  const MatmulSpec spec{{&operands.weights.desc(), 1}, operands.out.shape().rows(), grouping, activations};
+  Plan::matmul(spec, out_of_range, team.count()).run_once(list, team);
 }
 
 // make(threads) gives the plan.
@@ -51,40 +81,99 @@ nyb_status create_plan(nyb_plan** handle, int32_t max_threads, Make make) {
   });
 }
 
+Plan plan_product(const nyb_tensor_desc* weights, int64_t rows, Grouping grouping, nyb_activations activations,
+                  int threads, nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR) {
+  const TensorDesc desc = to_desc(weights);
+  return Plan::matmul({{&desc, 1}, rows, grouping, activations}, out_of_range, threads);
+}
+
 }  // namespace
 
 nyb_status nyb_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* bias, nyb_activations activations,
                       const nyb_array* out, const nyb_threads* threads) {
   return guarded([&] {
-    const CheckedOperands checked(weights, x, "x", bias, out);
-    const Operands operands = checked.get();
-    const Threads team = to_threads(threads);
-    Plan::matmul(operands.weights.desc(), operands.input.shape().rows(), activations, team.count())
-        .run_once(operands, team);
+    multiply_once(operands_of(weights, x, bias, out), Grouping::kDense, activations, NYB_OUT_OF_RANGE_ERROR, threads);
+  });
+}
+
+nyb_status nyb_exact_matmul(const nyb_tensor* x, const nyb_tensor* weights, const nyb_array* bias, const nyb_array* out,
+                            const nyb_threads* threads) {
+  return guarded([&] {
+    nyb_operands given = operands_of(weights, nullptr, bias, out);
+    given.exact_input = x;
+    multiply_once(given, Grouping::kDense, NYB_ACTIVATIONS_EXACT, NYB_OUT_OF_RANGE_ERROR, threads);
+  });
+}
+
+nyb_status nyb_grouped_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* groups,
+                              nyb_grouping grouping, const nyb_array* bias, nyb_activations activations,
+                              const nyb_array* out, const nyb_threads* threads) {
+  return guarded([&] {
+    multiply_once(operands_of(weights, x, bias, out, groups), to_grouping(grouping), activations,
+                  NYB_OUT_OF_RANGE_ERROR, threads);
+  });
+}
+
+nyb_status nyb_expert_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* ids,
+                             nyb_out_of_range out_of_range, const nyb_array* bias, nyb_activations activations,
+                             const nyb_array* out, const nyb_threads* threads) {
+  return guarded([&] {
+    multiply_once(operands_of(weights, x, bias, out, ids), Grouping::kExperts, activations, out_of_range, threads);
   });
 }
 
 nyb_status nyb_gather(const nyb_tensor* weights, const nyb_array* ids, nyb_out_of_range out_of_range,
                       const nyb_array* out, const nyb_threads* threads) {
   return guarded([&] {
-    const CheckedOperands checked(weights, ids, "ids", nullptr, out);
-    const Operands operands = checked.get();
+    const nyb_operands given = operands_of(weights, ids, nullptr, out);
+    const GivenOperands list(given, "ids", false);
+    const Operands operands = list.at(0);
     const Threads team = to_threads(threads);
     Plan::gather(operands.weights.desc(), operands.input.shape().elements(), out_of_range, team.count())
-        .run_once(operands, team);
+        .run_once(list, team);
   });
+}
+
+nyb_status nyb_unary(nyb_unary_op op, const nyb_array* x, const nyb_array* out, const nyb_threads* threads) {
+  return guarded([&] { unary(op, to_array(x, "x"), to_array(out, "out"), to_threads(threads)); });
 }
 
 nyb_status nyb_plan_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_activations activations,
                            int32_t max_threads, nyb_plan** plan) {
   return create_plan(plan, max_threads,
-                     [&](int threads) { return Plan::matmul(to_desc(weights), rows, activations, threads); });
+                     [&](int threads) { return plan_product(weights, rows, Grouping::kDense, activations, threads); });
 }
 
 nyb_status nyb_plan_gather(const nyb_tensor_desc* weights, int64_t ids, nyb_out_of_range out_of_range,
                            int32_t max_threads, nyb_plan** plan) {
   return create_plan(plan, max_threads,
                      [&](int threads) { return Plan::gather(to_desc(weights), ids, out_of_range, threads); });
+}
+
+nyb_status nyb_plan_grouped_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_grouping grouping,
+                                   nyb_activations activations, int32_t max_threads, nyb_plan** plan) {
+  return create_plan(plan, max_threads, [&](int threads) {
+    return plan_product(weights, rows, to_grouping(grouping), activations, threads);
+  });
+}
+
+nyb_status nyb_plan_expert_matmul(const nyb_tensor_desc* weights, int64_t ids, nyb_out_of_range out_of_range,
+                                  nyb_activations activations, int32_t max_threads, nyb_plan** plan) {
+  return create_plan(plan, max_threads, [&](int threads) {
+    return plan_product(weights, ids, Grouping::kExperts, activations, threads, out_of_range);
+  });
+}
+
+nyb_status nyb_plan_matmul_list(const nyb_tensor_desc* const* weights, size_t count, int64_t rows,
+                                nyb_activations activations, int32_t max_threads, nyb_plan** plan) {
+  return create_plan(plan, max_threads, [&](int threads) {
+    if (count > NYB_MAX_LIST)
+      fail("the list has ", count, " products; the limit is ", int{NYB_MAX_LIST}, ", and a stack has none");
+    if (count > 0) required(weights, "weights");
+    std::vector<TensorDesc> descs;
+    for (const nyb_tensor_desc* desc : std::span(weights, count)) descs.push_back(to_desc(desc));
+    return Plan::matmul({descs, rows, Grouping::kList, activations}, NYB_OUT_OF_RANGE_ERROR, threads);
+  });
 }
 
 void nyb_plan_destroy(nyb_plan* plan) { delete plan; }
@@ -95,15 +184,15 @@ int64_t nyb_plan_phases(const nyb_plan* plan) { return plan == nullptr ? 0 : pla
 
 nyb_status nyb_run(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads) {
   return guarded([&] {
-    const nyb_operands& given = sized(operands, "operands");
-    required(plan, "plan").plan.run(CheckedOperands(given).get(), workspace_of(given), to_threads(threads));
+    const GivenOperands list(operands, required(plan, "plan").plan);
+    plan->plan.run(list, list.workspace(), to_threads(threads));
   });
 }
 
 nyb_status nyb_run_share(const nyb_plan* plan, const nyb_operands* operands, int64_t phase, int32_t share,
                          int32_t shares) {
   return guarded([&] {
-    const nyb_operands& given = sized(operands, "operands");
-    required(plan, "plan").plan.run_share(CheckedOperands(given).get(), workspace_of(given), phase, share, shares);
+    const GivenOperands list(operands, required(plan, "plan").plan);
+    plan->plan.run_share(list, list.workspace(), phase, share, shares);
   });
 }

@@ -1,7 +1,10 @@
 // The C entry points that make and convert tensors.
 #include "ops/tensors.hpp"
 
+#include <vector>
+
 #include "api/boundary.hpp"
+#include "ops/quantize.hpp"
 
 using namespace nyb;
 using namespace nyb::api;
@@ -12,6 +15,10 @@ nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes) {
 
 nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor) {
   return create(tensor, [&] { return allocate_tensor(to_desc(desc)); });
+}
+
+nyb_status nyb_tensor_zeros(const nyb_tensor_desc* desc, const nyb_threads* threads, nyb_tensor** tensor) {
+  return create(tensor, [&] { return zero_tensor(to_desc(desc), to_threads(threads)); });
 }
 
 nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor) {
@@ -38,9 +45,45 @@ nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, size_t* 
   });
 }
 
+nyb_status nyb_tensor_slice(const nyb_tensor* tensor, int64_t first, int64_t count, nyb_tensor** view) {
+  return create(view, [&] { return slice_tensor(required(tensor, "tensor").tensor, first, count); });
+}
+
+nyb_status nyb_tensor_index(const nyb_tensor* tensor, int64_t index, nyb_tensor** view) {
+  return create(view, [&] { return index_tensor(required(tensor, "tensor").tensor, index); });
+}
+
 nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const nyb_threads* threads) {
   return guarded(
       [&] { copy_tensor(required(source, "source").tensor, required(target, "target").tensor, to_threads(threads)); });
+}
+
+nyb_status nyb_tensor_take(const nyb_tensor* source, const nyb_array* indices, nyb_tensor* target,
+                           const nyb_threads* threads) {
+  return guarded([&] {
+    take_rows(required(source, "source").tensor, to_array(indices, "the list of rows"),
+              required(target, "target").tensor, to_threads(threads));
+  });
+}
+
+nyb_status nyb_tensor_join(const nyb_tensor* const* sources, size_t count, nyb_tensor* target,
+                           const nyb_threads* threads) {
+  return guarded([&] {
+    if (count > 0) required(sources, "sources");
+    std::vector<const Tensor*> tensors;
+    for (const nyb_tensor* source : std::span(sources, count)) tensors.push_back(&required(source, "a source").tensor);
+    join_tensors(tensors, required(target, "target").tensor, to_threads(threads));
+  });
+}
+
+nyb_status nyb_choose_scale(const nyb_array* values, int32_t which, const nyb_threads* threads, nyb_tensor_desc* desc) {
+  return guarded([&] {
+    nyb_tensor_desc& given = sized(desc, "the description");
+    const Scaling chosen = choose_scaling(to_array(values, "the array"), format_of(given.format), to_scaling(given),
+                                          which, to_threads(threads));
+    given.scale = chosen.scale;
+    given.zero_point = chosen.zero_point;
+  });
 }
 
 nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_quantize_options* options,

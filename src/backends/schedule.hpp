@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 
 #include "core/array.hpp"
 #include "core/tensor.hpp"
@@ -12,9 +14,47 @@ namespace nyb {
 
 struct Operands {
   const Tensor& weights;
-  const Array& input;  // x, or ids
-  const Array* bias;
-  const Array& out;
+  Array input;                // x, or gather's ids, or the memory of `exact_input`
+  const Tensor* exact_input;  // x as a per-tensor tensor
+  std::optional<Array> bias;
+  std::optional<Array> groups;  // sizes, ends or expert ids
+  Array out;
+
+  const Shape& input_shape() const { return exact_input != nullptr ? exact_input->desc().shape : input.shape(); }
+};
+
+// The operands of one operation, or of each product in a list. They are made on demand, so that a run needs no memory
+// for them; once they have been checked, that cannot fail.
+class OperandList {
+ public:
+  virtual int64_t size() const = 0;
+  virtual Operands at(int64_t index) const = 0;
+
+ protected:
+  ~OperandList() = default;
+};
+
+// Which weights each row of a product meets.
+enum class Grouping { kDense, kSizes, kEnds, kExperts, kList };
+
+struct MatmulSpec {
+  std::span<const TensorDesc> weights;  // one, unless a list
+  int64_t rows;                         // of the output, or of a list's outputs together
+  Grouping grouping;
+  nyb_activations activations;
+  bool zero_missing = false;  // whether an expert id out of range gives zeros, or leaves its row alone
+
+  nyb_activations activations_for(const Format& format) const {
+    if (activations != NYB_ACTIVATIONS_AUTO) return activations;
+    return format.is_quantized() && format.code_bits <= 8 ? NYB_ACTIVATIONS_INT8 : NYB_ACTIVATIONS_FLOAT;
+  }
+};
+
+// A sum of an exact product that an int32 cannot hold.
+struct Overflow {
+  int64_t row;
+  int64_t output;
+  int64_t sum;
 };
 
 struct Share {
@@ -40,8 +80,8 @@ class Schedule {
   virtual int64_t phases() const = 0;
   virtual int64_t workspace_bytes() const = 0;
 
-  // The operands are valid, and the workspace starts at a cache line. Allocates nothing and cannot fail.
-  virtual void run(const Operands& operands, std::byte* workspace, const Share& share) const = 0;
+  // The operands are valid, and the workspace starts at a cache line. Allocates nothing and throws nothing.
+  virtual std::optional<Overflow> run(const OperandList& operands, std::byte* workspace, const Share& share) const = 0;
 };
 
 }  // namespace nyb

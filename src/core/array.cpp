@@ -2,15 +2,16 @@
 
 #include <cstdlib>
 #include <cstring>
-
-#include "core/sizes.hpp"
+#include <numeric>
+#include <tuple>
 
 namespace nyb {
 
 Array::Array(const char* name, std::byte* data, const Format& type, const Shape& shape,
              std::span<const int64_t> strides_bytes)
     : name_(name), data_(data), type_(&type), shape_(shape), column_stride_bytes_(type.block_bytes) {
-  if (type.is_quantized()) fail<NYB_ERROR_TYPE>(name, " has the block format ", type.name, "; it must hold numbers");
+  if (type.is_quantized())
+    fail<NYB_ERROR_TYPE>(name, " has the quantized format ", type.name, "; it must hold numbers");
   if (shape.elements() == 0) return;
   if (data == nullptr) fail(name, " has shape ", shape, " but its data is NULL");
   int64_t dense_stride = type.block_bytes;
@@ -46,10 +47,53 @@ int64_t Array::integer_at(int64_t position) const {
   return type_->id == NYB_I32 ? read(int32_t{}) : read(int64_t{});
 }
 
-void Array::require_floats() const {
-  if (type_->id != NYB_F32 && type_->id != NYB_F16 && type_->id != NYB_BF16) {
-    fail<NYB_ERROR_TYPE>(name_, " has type ", type_->name, "; it must be f32, f16 or bf16");
+Range Array::span() const {
+  if (shape_.elements() == 0) return {};
+  const Footprint all = footprint(0);
+  return {all.begin, all.begin + all.bytes};
+}
+
+bool Array::coincides_with(const Array& other) const {
+  return data_ == other.data_ && type_->block_bytes == other.type_->block_bytes && shape_ == other.shape_ &&
+         strides_bytes_ == other.strides_bytes_;
+}
+
+Array Array::ordered_as(const Array& model) const {
+  if (model.dense_) return *this;
+  std::array<int, NYB_MAX_ARRAY_RANK> order{};
+  std::iota(order.begin(), order.end(), 0);
+  // Axes that are never stepped along go first, and those past the rank stay last.
+  std::ranges::sort(order, {}, [&](int axis) {
+    const int64_t stride = std::abs(model.strides_bytes_[axis]);
+    return std::tuple(axis >= shape_.rank(), stride != 0, -stride, axis);
+  });
+  std::array<int64_t, NYB_MAX_ARRAY_RANK> extents{};
+  std::array<int64_t, NYB_MAX_ARRAY_RANK> strides{};
+  for (int axis = 0; axis < shape_.rank(); ++axis) {
+    extents[axis] = shape_[order[axis]];
+    strides[axis] = strides_bytes_[order[axis]];
   }
+  return {name_, data_, *type_, Shape(std::span(extents).first(shape_.rank())), strides};
+}
+
+void Array::require_floats() const {
+  if (!type_->is_float()) fail<NYB_ERROR_TYPE>(name_, " has type ", type_->name, "; it must be f32, f16 or bf16");
+}
+
+void Array::require_integers() const {
+  if (type_->id != NYB_I32 && type_->id != NYB_I64) {
+    fail<NYB_ERROR_TYPE>(name_, " has type ", type_->name, "; it must be i32 or i64");
+  }
+}
+
+void Array::require_type(nyb_format type) const {
+  if (type_->id != type) fail<NYB_ERROR_TYPE>(name_, " has type ", type_->name, "; it must be ", format_of(type).name);
+}
+
+void Array::require_output(const Shape& expected, const Array& input) const {
+  require_shape(expected);
+  require_distinct_elements();
+  require_apart_from(input);
 }
 
 void Array::require_shape(const Shape& expected) const {
@@ -85,10 +129,7 @@ Array::Footprint Array::footprint(int64_t period) const {
 }
 
 void Array::require_apart_from(const Array& other) const {
-  if (shape_.elements() == 0 || other.shape_.elements() == 0) return;
-  const Footprint mine = footprint(0);
-  const Footprint theirs = other.footprint(0);
-  if (mine.begin + mine.bytes <= theirs.begin || theirs.begin + theirs.bytes <= mine.begin) return;
+  if (span().overlap(other.span()).size() == 0) return;
   // Different columns of one buffer interleave without touching: they are apart modulo one of its strides.
   const auto separates = [&](int64_t stride) {
     if (stride == 0) return false;

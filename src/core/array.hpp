@@ -6,6 +6,7 @@
 
 #include "core/format.hpp"
 #include "core/shape.hpp"
+#include "core/sizes.hpp"
 
 namespace nyb {
 
@@ -31,11 +32,22 @@ class Array {
   // For i32 and i64.
   int64_t integer_at(int64_t position) const;
 
+  // The bytes from its first to its last, as addresses.
+  Range span() const;
+  // Whether each index leads both to the same bytes.
+  bool coincides_with(const Array& other) const;
+  // The same elements with the axes in the order in which `model`, of the same shape, lies in memory.
+  Array ordered_as(const Array& model) const;
+
   void require_floats() const;
+  void require_integers() const;
+  void require_type(nyb_format type) const;
   void require_shape(const Shape& expected) const;
   // Refuses an output whose elements share bytes with one another.
   void require_distinct_elements() const;
   void require_apart_from(const Array& other) const;
+  // All that an output must be, beside an input.
+  void require_output(const Shape& expected, const Array& input) const;
 
  private:
   struct Footprint {

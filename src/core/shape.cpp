@@ -22,6 +22,12 @@ Shape Shape::with_last(int64_t extent) const {
   return Shape(std::span(longer).first(rank_ + 1));
 }
 
+Shape Shape::with_first(int64_t extent) const {
+  std::array<int64_t, NYB_MAX_ARRAY_RANK + 1> longer{extent};
+  std::ranges::copy(extents(), longer.begin() + 1);
+  return Shape(std::span(longer).first(rank_ + 1));
+}
+
 Shape Shape::index_of(int64_t position) const {
   auto index = extents_;
   for (int axis = rank_ - 1; axis >= 0; --axis) {

@@ -25,7 +25,9 @@ class Shape {
   int64_t elements() const { return rows_ * columns(); }
 
   Shape without_last() const { return Shape(extents().first(rank_ - 1)); }
+  Shape without_first() const { return Shape(extents().subspan(1)); }
   Shape with_last(int64_t extent) const;
+  Shape with_first(int64_t extent) const;
   // The index of the element at `position` in row-major order.
   Shape index_of(int64_t position) const;
 

@@ -44,6 +44,19 @@ struct Range {
 
   // The at most `length` elements from `first` on.
   constexpr Range from(int64_t first, int64_t length) const { return {first, std::min(end, first + length)}; }
+  // Empty, with no negative size, where they do not meet.
+  constexpr Range overlap(Range other) const {
+    const int64_t first = std::max(begin, other.begin);
+    return {first, std::max(first, std::min(end, other.end))};
+  }
+  constexpr bool contains(int64_t value) const { return value >= begin && value < end; }
+  constexpr Range operator+(int64_t shift) const { return {begin + shift, end + shift}; }
+
+  // Calls visit(piece) for successive pieces of at most `length`.
+  template <class Visit>
+  void for_each_piece(int64_t length, Visit visit) const {
+    for (int64_t first = begin; first < end; first += length) visit(from(first, length));
+  }
 };
 
 }  // namespace nyb

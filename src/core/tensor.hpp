@@ -7,29 +7,10 @@
 
 #include "core/array.hpp"
 #include "core/error.hpp"
-#include "core/format.hpp"
-#include "core/shape.hpp"
+#include "core/matrix.hpp"
+#include "core/tensor_desc.hpp"
 
 namespace nyb {
-
-// What a tensor is, before it has memory: one or more matrices [n, k] of whole blocks. Made by ops/tensors.hpp.
-struct TensorDesc {
-  const Format* format;
-  nyb_layout layout;
-  Shape shape;
-  int64_t bytes;
-
-  int64_t k() const { return shape.columns(); }
-  int64_t n() const { return shape.rank() < 2 ? 1 : shape[shape.rank() - 2]; }
-  // One row in the rows layout.
-  int64_t row_bytes() const { return format->bytes(k()); }
-
-  bool operator==(const TensorDesc&) const = default;
-};
-
-inline std::ostream& operator<<(std::ostream& out, const TensorDesc& desc) {
-  return out << (desc.layout == NYB_LAYOUT_PACKED ? "packed " : "") << desc.format->name << ' ' << desc.shape;
-}
 
 // Keeps a tensor's memory alive.
 class Storage {
@@ -54,9 +35,16 @@ class Tensor {
 
   const TensorDesc& desc() const { return desc_; }
   const std::byte* data() const { return data_; }
-  std::byte* writable_data() const {
-    if (access_ == Access::kReadOnly) fail("the target (", desc_, ") is read-only");
-    return data_;
+  // For a target, before anything is written.
+  void require_writable() const {
+    if (access_ == Access::kReadOnly) fail("the target (", desc_, ") is read-only; its copy is not");
+  }
+  std::byte* writable_data() const { return data_; }
+
+  // Of those that the leading axes count.
+  Matrix matrix(int64_t index) const { return desc_.matrix(data_, index); }
+  Tensor view(const TensorDesc& desc, int64_t first_byte) const {
+    return {desc, data_ + first_byte, access_, storage_};
   }
   Array memory(const char* name) const { return {name, {data_, static_cast<size_t>(desc_.bytes)}}; }
 

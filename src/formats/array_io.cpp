@@ -19,7 +19,11 @@ bool is_contiguous(const Array& array) { return array.column_stride_bytes() == a
 
 void copy_elements(int element_bytes, int64_t count, const std::byte* from, int64_t from_stride, std::byte* to,
                    int64_t to_stride) {
-  if (element_bytes == 2) {
+  if (from_stride == element_bytes && to_stride == element_bytes) {
+    std::memcpy(to, from, count * element_bytes);
+  } else if (element_bytes == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+  } else if (element_bytes == 2) {
     for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, 2);
   } else {
     for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, 4);
@@ -39,11 +43,35 @@ void for_each_piece(const Array& array, Range run, Visit visit) {
 
 }  // namespace
 
+std::byte* elements_in_place(const Array& array, Range run) {
+  return is_contiguous(array) && evenly_spaced(array, run.begin) >= run.size() ? array.at(run.begin) : nullptr;
+}
+
+const std::byte* read_elements(const Array& array, Range run, void* buffer) {
+  if (const std::byte* in_place = elements_in_place(array, run)) return in_place;
+  const int bytes = array.type().block_bytes;
+  auto* elements = static_cast<std::byte*>(buffer);
+  for_each_piece(array, run, [&](const std::byte* piece, int64_t done, int64_t count) {
+    copy_elements(bytes, count, piece, array.column_stride_bytes(), elements + done * bytes, bytes);
+  });
+  return elements;
+}
+
+void write_elements(const Array& array, Range run, const void* elements) {
+  const int bytes = array.type().block_bytes;
+  for_each_piece(array, run, [&](std::byte* piece, int64_t done, int64_t count) {
+    const std::byte* from = static_cast<const std::byte*>(elements) + done * bytes;
+    copy_elements(bytes, count, from, bytes, piece, array.column_stride_bytes());
+  });
+}
+
+void write_zeros(const Array& array, Range run) {
+  static constexpr std::array<int32_t, 1024> kZeros{};
+  run.for_each_piece(kZeros.size(), [&](Range piece) { write_elements(array, piece, kZeros.data()); });
+}
+
 float* floats_in_place(const Array& array, Range run) {
-  if (array.type().id != NYB_F32 || !is_contiguous(array) || evenly_spaced(array, run.begin) < run.size()) {
-    return nullptr;
-  }
-  std::byte* first = array.at(run.begin);
+  std::byte* first = array.type().id == NYB_F32 ? elements_in_place(array, run) : nullptr;
   return reinterpret_cast<uintptr_t>(first) % alignof(float) == 0 ? reinterpret_cast<float*>(first) : nullptr;
 }
 

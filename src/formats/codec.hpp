@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,7 +15,14 @@ struct Codec {
   void (*decode)(const std::byte* blocks, int64_t count, float* values);
 };
 
+// For one instruction set.
+struct Codecs {
+  const Codec* (*find)(nyb_format id);
+};
+
 // Codecs work on one block per lane, so runs of this many elements keep every lane of every format busy.
 constexpr int64_t kCodecRun = 4096;
+using RunOfFloats = std::array<float, kCodecRun>;
+using RunOfBlocks = std::array<std::byte, kCodecRun * sizeof(float)>;
 
 }  // namespace nyb

@@ -1,6 +1,7 @@
 // Every format's codec, compiled once per instruction set.
 #include "formats/codec.hpp"
 #include "formats/list.hpp"
+#include "runtime/dispatch.hpp"
 
 namespace nyb::NYB_TARGET {
 namespace {
@@ -64,6 +65,10 @@ struct CodecOf<Format> {
 
 }  // namespace
 
-const Codec* find_codec(nyb_format id) { return AllFormats::find<Codec, CodecOf>(id); }
+template <>
+const Codecs& exported() {
+  static constexpr Codecs kCodecs{AllFormats::find<Codec, CodecOf>};
+  return kCodecs;
+}
 
 }  // namespace nyb::NYB_TARGET

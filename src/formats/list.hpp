@@ -1,14 +1,17 @@
-// The formats that nybble computes on. Listing one here gives it every operation on every instruction set.
+// The float and block formats that nybble computes on, and the blocks' other stored layouts. Listing one here gives it
+// every operation on every instruction set.
 #pragma once
 
 #include "formats/iq4.hpp"
 #include "formats/mxfp4.hpp"
 #include "formats/plain.hpp"
+#include "formats/planar.hpp"
 #include "formats/q2_k_q3_k.hpp"
 #include "formats/q4_k_q5_k.hpp"
 #include "formats/q4_q5.hpp"
 #include "formats/q6_k.hpp"
 #include "formats/q8_0.hpp"
+#include "formats/x8.hpp"
 
 namespace nyb::NYB_TARGET {
 
@@ -25,5 +28,19 @@ struct FormatList {
 
 using AllFormats =
     FormatList<Float32, Float16, BFloat16, Q40, Q41, Q50, Q51, Q80, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4>;
+
+template <class... Layouts>
+struct LayoutList {
+  // Calls visit<Layout>() for those that hold the format.
+  template <class Format, class Visit>
+  NYB_INLINE static constexpr void for_each_of(Visit visit) {
+    const auto offer = [&]<class Layout>() NYB_INLINE_LAMBDA {
+      if constexpr (Layout::Format::kId == Format::kId) visit.template operator()<Layout>();
+    };
+    (offer.template operator()<Layouts>(), ...);
+  }
+};
+
+using OtherLayouts = LayoutList<Planar, X8>;
 
 }  // namespace nyb::NYB_TARGET

@@ -45,35 +45,22 @@ constexpr int64_t kElementBytes = sizeof(typename Format::Stored) / kLanes;
 
 template <PlainFormat Format>
 void decode_plain(const std::byte* from, int64_t count, float* values) {
-  using Stored = typename Format::Stored;
-  const int64_t whole = count / kLanes * kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) {
-    store(values + i, Format::decode(load<Stored>(from + i * kElementBytes<Format>)));
-  }
-  if (whole == count) return;
-  Stored tail{};
-  std::memcpy(&tail, from + whole * kElementBytes<Format>, (count - whole) * kElementBytes<Format>);
-  const F32 decoded = Format::decode(tail);
-  std::memcpy(values + whole, &decoded, (count - whole) * sizeof(float));
+  constexpr int64_t kBytes = kElementBytes<Format>;
+  for_each_step(count, kLanes, [&](int64_t i, int64_t lanes) NYB_INLINE_LAMBDA {
+    const auto stored = load_some<typename Format::Stored>(from + i * kBytes, lanes * kBytes);
+    store_some(values + i, lanes * 4, Format::decode(stored));
+  });
 }
 
 // Writes every value, and tells whether all are finite as stored.
 template <PlainFormat Format>
 bool encode_plain(const float* values, int64_t count, std::byte* to) {
   U32 largest{};
-  const auto encode = [&](F32 value) {
-    const auto stored = Format::encode(value);
+  for_each_step(count, kLanes, [&](int64_t i, int64_t lanes) NYB_INLINE_LAMBDA {
+    const auto stored = Format::encode(load_some<F32>(values + i, lanes * 4));
     largest = larger(largest, magnitude_bits(Format::decode(stored)));
-    return stored;
-  };
-  const int64_t whole = count / kLanes * kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) store(to + i * kElementBytes<Format>, encode(load<F32>(values + i)));
-  if (whole < count) {
-    F32 tail{};
-    std::memcpy(&tail, values + whole, (count - whole) * sizeof(float));
-    const auto stored = encode(tail);
-    std::memcpy(to + whole * kElementBytes<Format>, &stored, (count - whole) * kElementBytes<Format>);
-  }
+    store_some(to + i * kElementBytes<Format>, lanes * kElementBytes<Format>, stored);
+  });
   return max_of_lanes(largest) < kInfinityBits;
 }
 

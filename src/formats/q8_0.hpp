@@ -34,12 +34,7 @@ struct Q80 {
     const F32 scale = abs(signed_peak(values, 32)) / 127.0F;
     block.halves[0] = to_half(scale);
     const F32 inverse = reciprocal_or_zero(scale);
-    block.set_codes(0, 32, [&](int i) {
-      // Adding 0.5 itself would round 0.49999997 up.
-      constexpr uint32_t kJustUnderHalf = __builtin_bit_cast(uint32_t, 0.5F) - 1;
-      const F32 code = values[i] * inverse;
-      return truncate(code + from_bits((to_bits(code) & 0x80000000U) | kJustUnderHalf)) + 128U;
-    });
+    block.set_codes(0, 32, [&](int i) { return round_away(values[i] * inverse) + 128U; });
   }
 };
 

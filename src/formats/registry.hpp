@@ -9,15 +9,16 @@
 
 namespace nyb {
 
-// For the active instruction set; null for a format that can only be listed and copied.
-const Codec* find_codec(const Format& format);
-// The same, refusing such a format by name.
+// False for a format that can only be listed and copied.
+bool is_computable(const Format& format);
+void require_computable(const Format& format);
+// For the active instruction set. Refuses such a format by name. The affine formats have formats/affine.hpp instead.
 const Codec& codec_of(const Format& format);
 [[noreturn]] void refuse_format(const Format& format);
 
 const Format& format_named(std::string_view name);
 
-// The computable quantized formats whose blocks divide a row of `k`, as "q4_0, q8_0"; empty if there are none.
+// The computable formats whose blocks divide a row of `k`, as "q4_0, q8_0".
 std::string formats_that_fit(int64_t k);
 
 }  // namespace nyb

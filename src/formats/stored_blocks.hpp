@@ -35,11 +35,7 @@ struct StoredBlocks {
   // A U16 or a U32.
   template <class Vector>
   NYB_INLINE void put(int at, Vector field) const {
-    constexpr size_t kFieldBytes = sizeof(Vector) / kLanes;
-    const auto* bytes = reinterpret_cast<const std::byte*>(&field);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      std::memcpy(base + lanes.bytes[lane] + at, bytes + lane * kFieldBytes, kFieldBytes);
-    }
+    store_lanes(base + at, lanes, field);
   }
 
   // kWords words whose low nibbles make quads[0..kWords) and whose high nibbles make the next kWords.

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/sizes.hpp"
-#include "ops/tensors.hpp"
+#include "ops/describe.hpp"
 
 namespace nyb::gguf {
 namespace {
@@ -91,6 +91,7 @@ TensorRecord read_record(Cursor& cursor, std::string_view name) {
   std::array<int64_t, NYB_MAX_TENSOR_RANK> extents{1};  // GGUF's rank 0 is one element
   for (uint32_t axis = rank; axis > 0; --axis) extents[axis - 1] = cursor.number<int64_t>();
   const Format& format = format_of(cursor.number<nyb_format>());
+  if (!format.in_gguf()) fail("type number ", format.id, " is not one of GGUF's");
   const Shape shape({extents.data(), std::max(rank, 1U)});
   return {name, describe_tensor(format, NYB_LAYOUT_ROWS, shape), cursor.number<uint64_t>()};
 }

@@ -1,8 +1,8 @@
 #include "gguf/writer.hpp"
 
-#include "backends/cpu/layouts.hpp"
+#include "backends/cpu/copy.hpp"
 #include "core/sizes.hpp"
-#include "ops/tensors.hpp"
+#include "ops/describe.hpp"
 
 namespace nyb::gguf {
 namespace {
@@ -62,6 +62,10 @@ void Writer::declare(std::string_view name, const TensorDesc& desc) {
     fail("tensor name ", quote(name), " has ", name.size(), " bytes; GGUF allows ", kLongestName);
   }
   if (name.find('\0') != std::string_view::npos) fail("tensor name ", quote(name), " has a null character");
+  if (!desc.format->in_gguf()) {
+    fail("tensor ", quote(name), " is ", desc.format->name,
+         ", which GGUF cannot hold; it holds the block formats, such as q4_0, and plain numbers");
+  }
   if (declared_.size() == kMostTensors) fail("a file holds at most ", kMostTensors, " tensors");
   if (!names_.emplace(name).second) fail("tensor ", quote(name), " is given twice");
   declared_.push_back({std::string(name), describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape)});
@@ -124,7 +128,7 @@ void Writer::write_data(const Tensor& tensor) {
       tensor.evict(first * format.block_bytes, bytes);
     } else {
       unpacked.resize(bytes);
-      cpu::copy_blocks(tensor, part, unpacked.data());
+      cpu::get_blocks(tensor, part, unpacked.data());
       file_.write(unpacked);
     }
   }

@@ -1,4 +1,7 @@
+// What dense, grouped, expert and listed products require of their operands.
 #include "backends/cpu/matmul.hpp"
+
+#include <cmath>
 
 #include "formats/registry.hpp"
 #include "ops/plan.hpp"
@@ -6,42 +9,115 @@
 namespace nyb {
 namespace {
 
-nyb_activations resolve(nyb_activations activations, const Format& format) {
-  if (activations == NYB_ACTIVATIONS_AUTO) return format.is_quantized() ? NYB_ACTIVATIONS_INT8 : NYB_ACTIVATIONS_FLOAT;
-  if (activations == NYB_ACTIVATIONS_FLOAT) return activations;
-  if (activations != NYB_ACTIVATIONS_INT8 && activations != NYB_ACTIVATIONS_INT16) {
-    fail("unknown activations ", activations, "; they are auto (0), int8 (1), int16 (2) or float (3)");
+bool is_stacked(Grouping grouping) { return grouping != Grouping::kDense && grouping != Grouping::kList; }
+
+void require_exact(const TensorDesc& desc, const char* name) {
+  if (desc.format->family != NYB_FAMILY_PER_TENSOR || desc.format->code_bits > 8) {
+    fail(name, " is ", desc,
+         "; an exact product takes quint8, qint8, quint4 or qint4 on both sides, and any other product takes x as "
+         "floats");
   }
-  if (!format.is_quantized()) {
-    fail("integer activations need quantized weights, and these are ", format.name, "; use float or auto");
-  }
-  return activations;
 }
 
-void check_matmul(const Operands& operands, int64_t planned_rows) {
+void check_weights(const TensorDesc& weights, const MatmulSpec& spec) {
+  const Format& format = *weights.format;
+  require_computable(format);
+  if (is_stacked(spec.grouping) && weights.shape.rank() != 3) {
+    fail("the weights have shape ", weights.shape, "; groups and experts take a stack [G, N, K]");
+  }
+  if (!is_stacked(spec.grouping) && weights.shape.rank() != 2) {
+    fail("the weights have shape ", weights.shape,
+         "; matmul takes a matrix [N, K], and its grouped and expert forms take a stack");
+  }
+  checked_product(spec.rows, std::max<int64_t>({weights.n(), weights.k(), 1}));
+  if (spec.activations == NYB_ACTIVATIONS_EXACT) return require_exact(weights, "w");
+  const bool integers = spec.activations == NYB_ACTIVATIONS_INT8 || spec.activations == NYB_ACTIVATIONS_INT16;
+  if (integers && (!format.is_quantized() || format.code_bits > 8)) {
+    fail("integer activations need quantized weights of at most 8 bits, and these are ", format.name,
+         "; use float or auto");
+  }
+}
+
+void check_types(const Operands& operands, bool exact) {
+  if (exact != (operands.exact_input != nullptr)) fail("exact_input goes with exact activations, and only with them");
+  if (!exact) {
+    operands.input.require_floats();
+    operands.out.require_floats();
+    if (operands.bias) operands.bias->require_floats();
+    return;
+  }
+  const TensorDesc& x = operands.exact_input->desc();
+  require_exact(x, "x");
+  if (!operands.out.type().is_float()) operands.out.require_type(NYB_I32);
+  if (operands.bias) operands.bias->require_type(NYB_I32);
+  const DefaultFloatMode mode;
+  if (const float scale = x.scaling.scale * operands.weights.desc().scaling.scale; scale == 0 || std::isinf(scale)) {
+    fail("the scales ", x.scaling.scale, " and ", operands.weights.desc().scaling.scale, " have no product within f32");
+  }
+}
+
+void check_groups(const Array& groups, Grouping grouping, const Shape& x, int64_t count) {
+  if (x.rank() != 2) fail("x has shape ", x, "; a grouped product takes [M, K]");
+  if (groups.shape() != Shape().with_last(count)) {
+    fail(groups.name(), " has shape ", groups.shape(), "; it must have one entry for each of the ", count, " weights");
+  }
+  int64_t end = 0;
+  for (int64_t group = 0; group < count; ++group) {
+    const int64_t value = groups.integer_at(group);
+    if (grouping == Grouping::kSizes && value < 0)
+      fail("group ", group, " has the size ", value, "; it must not be negative");
+    if (grouping == Grouping::kEnds && value < end)
+      fail("group ", group, " ends at ", value, ", before it starts at ", end, "; ends must not decrease");
+    if (value > x[0] - (grouping == Grouping::kSizes ? end : 0))
+      fail("group ", group, " reaches past the ", x[0], " rows of x; the groups must add up to them");
+    end = grouping == Grouping::kSizes ? end + value : value;
+  }
+  if (end != x[0]) fail("the groups add up to ", end, " rows, but x has ", x[0], "; they must cover it");
+}
+
+void check_matmul(const Operands& operands, Grouping grouping, nyb_activations activations,
+                  nyb_out_of_range out_of_range) {
   const TensorDesc& weights = operands.weights.desc();
-  const Shape& x = operands.input.shape();
-  operands.input.require_floats();
+  const Shape& x = operands.input_shape();
+  check_types(operands, activations == NYB_ACTIVATIONS_EXACT);
   if (x.rank() == 0 || x.columns() != weights.k()) {
     fail("x has shape ", x, "; for weights ", weights.shape, " its last axis must be ", weights.k());
   }
-  if (x.rows() != planned_rows) fail("x has ", x.rows(), " rows; this plan is for ", planned_rows);
-  operands.out.require_shape(x.without_last().with_last(weights.n()));
-  if (operands.bias != nullptr) {
-    operands.bias->require_floats();
-    operands.bias->require_shape(weights.shape.without_last());
+  if (operands.bias) operands.bias->require_shape(weights.shape.without_last());
+  if (is_stacked(grouping) != operands.groups.has_value())
+    fail("groups go with a grouped or expert plan, and only with one");
+  if (operands.groups) operands.groups->require_integers();
+  if (grouping != Grouping::kExperts) {
+    if (operands.groups) check_groups(*operands.groups, grouping, x, weights.shape[0]);
+    return operands.out.require_shape(x.without_last().with_last(weights.n()));
   }
+  const Shape& ids = operands.groups->shape();
+  if (ids.rank() == 0 || (x.without_last() != ids && x.without_last() != ids.without_last())) {
+    fail("x has shape ", x, " and the expert ids ", ids, "; with ids [M, A], x must be [M, K] or [M, A, K]");
+  }
+  operands.out.require_shape(ids.with_last(weights.n()));
+  if (out_of_range == NYB_OUT_OF_RANGE_ERROR) require_ids_below(*operands.groups, weights.shape[0], "expert");
 }
 
 }  // namespace
 
-Plan Plan::matmul(const TensorDesc& weights, int64_t rows, nyb_activations activations, int threads) {
-  if (find_codec(*weights.format) == nullptr) refuse_format(*weights.format);
-  if (weights.shape.rank() != 2) fail("the weights have shape ", weights.shape, "; matmul takes a matrix [N, K]");
-  if (rows < 0) fail("the row count is ", rows, "; it must not be negative");
-  checked_product(rows, std::max<int64_t>({weights.n(), weights.k(), 1}));
-  return {weights, rows, check_matmul,
-          cpu::schedule_matmul(weights, rows, resolve(activations, *weights.format), threads)};
+Plan Plan::matmul(MatmulSpec spec, nyb_out_of_range out_of_range, int threads) {
+  if (spec.activations < NYB_ACTIVATIONS_AUTO || spec.activations > NYB_ACTIVATIONS_EXACT) {
+    fail("unknown activations ", spec.activations, "; they are auto (0), int8 (1), int16 (2), float (3) or exact (4)");
+  }
+  require_out_of_range(out_of_range);
+  if (spec.rows < 0) fail("the row count is ", spec.rows, "; it must not be negative");
+  const bool listed = spec.grouping == Grouping::kList;
+  for (size_t i = 0; i < spec.weights.size(); ++i) {
+    const auto check = [&] { check_weights(spec.weights[i], spec); };
+    listed ? within([&] { return join("product ", i); }, check) : check();
+  }
+  spec.zero_missing = out_of_range == NYB_OUT_OF_RANGE_ZERO;
+  const auto check = [grouping = spec.grouping, activations = spec.activations, out_of_range](
+                         const Operands& operands) { check_matmul(operands, grouping, activations, out_of_range); };
+  Plan plan(spec.weights, spec.rows, "x", check, cpu::schedule_matmul(spec, threads));
+  plan.takes_list_ = listed;
+  return plan;
 }
 
 }  // namespace nyb

@@ -1,56 +1,127 @@
 #include "ops/plan.hpp"
 
+#include <mutex>
+
 namespace nyb {
+namespace {
+
+// Calls visit(array) for all that an operation reads.
+template <class Visit>
+void for_each_input(const Operands& operands, Visit visit) {
+  visit(operands.input);
+  visit(operands.weights.memory("the weights"));
+  if (operands.bias) visit(*operands.bias);
+  if (operands.groups) visit(*operands.groups);
+}
+
+// No product of a list may write what another one reads or writes.
+void require_independent(const OperandList& list) {
+  std::array<Range, NYB_MAX_LIST> written;
+  for (int64_t i = 0; i < list.size(); ++i) written[i] = list.at(i).out.span();
+  for (int64_t reader = 0; reader < list.size(); ++reader) {
+    const auto require_unwritten = [&](const Array& array) {
+      const Range span = array.span();
+      for (int64_t writer = 0; writer < list.size(); ++writer) {
+        if (writer == reader || written[writer].overlap(span).size() == 0) continue;
+        within([&] { return join("products ", writer, " and ", reader); },
+               [&] { list.at(writer).out.require_apart_from(array); });
+      }
+    };
+    const Operands operands = list.at(reader);
+    for_each_input(operands, require_unwritten);
+    require_unwritten(operands.out);
+  }
+}
+
+void refuse_any(const std::optional<Overflow>& overflow) {
+  if (!overflow) return;
+  fail("the sum for row ", overflow->row, ", output ", overflow->output, " is ", overflow->sum,
+       ", which overflows int32; a float output holds it");
+}
+
+}  // namespace
 
 int64_t Plan::workspace_bytes() const {
   const int64_t bytes = schedule_->workspace_bytes();
   return bytes == 0 ? 0 : bytes + kCacheLineBytes;
 }
 
-std::byte* Plan::admit(const Operands& operands, std::span<std::byte> workspace) const {
-  if (operands.weights.desc() != weights_) {
-    fail("the weights are ", operands.weights.desc(), "; this plan is for ", weights_);
-  }
-  check_(operands, rows_);
-  operands.out.require_floats();
-  operands.out.require_distinct_elements();
+std::byte* Plan::admit(const OperandList& list, std::span<std::byte> workspace) const {
+  if (list.size() != std::ssize(weights_))
+    fail("the list has ", list.size(), " products; this plan is for ", weights_.size());
   const auto needed = static_cast<size_t>(workspace_bytes());
   if (workspace.size() < needed) fail("the workspace has ", workspace.size(), " bytes; this plan needs ", needed);
-
   const Array scratch("the workspace", workspace.first(needed));
-  const Array weights = operands.weights.memory("the weights");
-  operands.out.require_apart_from(scratch);
-  for (const Array* input : {&operands.input, &weights, operands.bias}) {
-    if (input == nullptr) continue;
-    operands.out.require_apart_from(*input);
-    scratch.require_apart_from(*input);
+  int64_t rows = 0;
+  const auto admit_one = [&](int64_t index) {
+    const Operands operands = list.at(index);
+    if (operands.weights.desc() != weights_[index]) {
+      fail("the weights are ", operands.weights.desc(), "; this plan is for ", weights_[index]);
+    }
+    check_(operands);
+    rows = std::min(rows + operands.out.shape().rows(), kLargestSize + 1);
+    operands.out.require_distinct_elements();
+    operands.out.require_apart_from(scratch);
+    for_each_input(operands, [&](const Array& input) {
+      operands.out.require_apart_from(input);
+      scratch.require_apart_from(input);
+    });
+  };
+  if (takes_list_) {
+    for (int64_t i = 0; i < list.size(); ++i) within([&] { return join("product ", i); }, [&] { admit_one(i); });
+    require_independent(list);
+  } else {
+    admit_one(0);
   }
+  if (rows != rows_) fail("the operands make ", rows, " rows; this plan is for ", rows_);
   return needed == 0 ? nullptr : workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % kCacheLineBytes);
 }
 
-void Plan::run(const Operands& operands, std::span<std::byte> workspace, const Threads& threads) const {
-  std::byte* aligned = admit(operands, workspace);
+void Plan::run(const OperandList& list, std::span<std::byte> workspace, const Threads& threads) const {
+  std::byte* aligned = admit(list, workspace);
   const int shares = std::min(threads.count(), most_shares());
+  std::once_flag reported;
+  std::optional<Overflow> overflow;
   for (int64_t phase = 0; phase < phases(); ++phase) {
     alignas(kCacheLineBytes) std::atomic<int64_t> dealt = 0;
-    threads.run(shares, [&](int share) { schedule_->run(operands, aligned, {phase, share, shares, &dealt}); });
+    threads.run(shares, [&](int share) {
+      const auto found = schedule_->run(list, aligned, {phase, share, shares, &dealt});
+      if (found) std::call_once(reported, [&] { overflow = found; });
+    });
+    refuse_any(overflow);
   }
 }
 
-void Plan::run_share(const Operands& operands, std::span<std::byte> workspace, int64_t phase, int share,
+void Plan::run_share(const OperandList& list, std::span<std::byte> workspace, int64_t phase, int share,
                      int shares) const {
   if (phase < 0 || phase >= phases()) fail<NYB_ERROR_INDEX>("there is no phase ", phase, " among ", phases());
   if (share < 0 || share >= shares) fail<NYB_ERROR_INDEX>("there is no share ", share, " among ", shares);
-  std::byte* aligned = admit(operands, workspace);
+  std::byte* aligned = admit(list, workspace);
   if (share >= most_shares()) return;
   const DefaultFloatMode mode;
-  schedule_->run(operands, aligned, {phase, share, std::min(shares, most_shares())});
+  refuse_any(schedule_->run(list, aligned, {phase, share, std::min(shares, most_shares())}));
 }
 
-void Plan::run_once(const Operands& operands, const Threads& threads) const {
+void Plan::run_once(const OperandList& list, const Threads& threads) const {
   const auto bytes = static_cast<size_t>(workspace_bytes());
   const auto workspace = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  run(operands, {workspace.get(), bytes}, threads);
+  run(list, {workspace.get(), bytes}, threads);
+}
+
+void require_out_of_range(nyb_out_of_range out_of_range) {
+  if (out_of_range < NYB_OUT_OF_RANGE_ERROR || out_of_range > NYB_OUT_OF_RANGE_SKIP) {
+    fail("unknown out_of_range ", out_of_range, "; it is error (0), zero (1) or skip (2)");
+  }
+}
+
+void require_ids_below(const Array& ids, int64_t count, const char* things) {
+  for (int64_t i = 0; i < ids.shape().elements(); ++i) {
+    const int64_t id = ids.integer_at(i);
+    if (id < 0 || id >= count) {
+      fail<NYB_ERROR_INDEX>("the id at index ", ids.shape().index_of(i), " is ", id,
+                            "; it must be at least 0 and below the ", things, " count, ", count);
+    }
+  }
 }
 
 }  // namespace nyb

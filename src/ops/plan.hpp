@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "backends/schedule.hpp"
 #include "runtime/threads.hpp"
@@ -11,33 +13,47 @@ namespace nyb {
 // An operation with known sizes: its checks, and a back end's schedule. Running it allocates nothing.
 class Plan {
  public:
-  static Plan matmul(const TensorDesc& weights, int64_t rows, nyb_activations activations, int threads);
+  // `out_of_range` is for experts.
+  static Plan matmul(MatmulSpec spec, nyb_out_of_range out_of_range, int threads);
   static Plan gather(const TensorDesc& weights, int64_t ids, nyb_out_of_range out_of_range, int threads);
 
+  const char* input_name() const { return input_name_; }
+  bool takes_list() const { return takes_list_; }
   int most_shares() const { return schedule_->most_shares(); }
   int64_t phases() const { return schedule_->phases(); }
   // Includes room to align a workspace that starts anywhere.
   int64_t workspace_bytes() const;
 
-  void run(const Operands& operands, std::span<std::byte> workspace, const Threads& threads) const;
-  void run_share(const Operands& operands, std::span<std::byte> workspace, int64_t phase, int share, int shares) const;
+  void run(const OperandList& list, std::span<std::byte> workspace, const Threads& threads) const;
+  void run_share(const OperandList& list, std::span<std::byte> workspace, int64_t phase, int share, int shares) const;
   // With a workspace of its own.
-  void run_once(const Operands& operands, const Threads& threads) const;
+  void run_once(const OperandList& list, const Threads& threads) const;
 
  private:
   // Checks what is particular to the operation.
-  using Check = void (*)(const Operands& operands, int64_t planned_rows);
+  using Check = std::function<void(const Operands&)>;
 
-  Plan(const TensorDesc& weights, int64_t rows, Check check, std::unique_ptr<Schedule> schedule)
-      : weights_(weights), rows_(rows), check_(check), schedule_(std::move(schedule)) {}
+  Plan(std::span<const TensorDesc> weights, int64_t rows, const char* input_name, Check check,
+       std::unique_ptr<Schedule> schedule)
+      : weights_(weights.begin(), weights.end()),
+        rows_(rows),
+        input_name_(input_name),
+        check_(std::move(check)),
+        schedule_(std::move(schedule)) {}
 
   // Checks everything, and gives the workspace's first cache line.
-  std::byte* admit(const Operands& operands, std::span<std::byte> workspace) const;
+  std::byte* admit(const OperandList& list, std::span<std::byte> workspace) const;
 
-  TensorDesc weights_;
-  int64_t rows_;
+  std::vector<TensorDesc> weights_;
+  int64_t rows_;  // of the outputs together
+  const char* input_name_;
+  bool takes_list_ = false;
   Check check_;
   std::unique_ptr<Schedule> schedule_;
 };
+
+// For ids that pick one of `count` things.
+void require_out_of_range(nyb_out_of_range out_of_range);
+void require_ids_below(const Array& ids, int64_t count, const char* things);
 
 }  // namespace nyb

@@ -1,53 +1,66 @@
 #include "ops/tensors.hpp"
 
-#include <cmath>
 #include <vector>
 
-#include "backends/cpu/conversions.hpp"
-#include "backends/cpu/layouts.hpp"
-#include "formats/array_io.hpp"
+#include "backends/cpu/copy.hpp"
 #include "formats/registry.hpp"
 #include "runtime/memory.hpp"
 
 namespace nyb {
 namespace {
 
-// Names the value to blame in a block that could not be encoded: the first that is not finite, or else the largest.
-[[noreturn]] void refuse_block(const Array& values, const Format& format, int64_t first) {
-  std::vector<float> buffer(format.block_size);
-  const std::span block(read_floats(values, {first, first + format.block_size}, buffer.data()), buffer.size());
-  const auto worst = std::ranges::max_element(
-      block, {}, [](float value) { return std::isfinite(value) ? std::abs(value) : INFINITY; });
-  const std::string blame =
-      join("the value at index ", values.shape().index_of(first + (worst - block.begin())), " is ", *worst);
-  if (!std::isfinite(*worst)) fail(blame, "; weights must be finite");
-  fail(blame, ", too large for ", format.name,
-       format.is_quantized() ? ": its block's scale would pass 65504, the largest f16" : "");
+Tensor allocate(const TensorDesc& desc, WeightBuffer::Contents contents) {
+  auto buffer = std::make_shared<WeightBuffer>(desc.bytes, contents);
+  return {desc, buffer->data(), Access::kWritable, buffer};
+}
+
+// The length of the first axis, which must not be the one that blocks and groups run along.
+int64_t length_of(const TensorDesc& desc) {
+  if (desc.shape.rank() < 2) fail(desc, " is a single row, and only whole rows can be picked or joined");
+  return desc.shape[0];
+}
+
+Tensor view_of(const Tensor& tensor, Range picked, const Shape& shape) {
+  const TensorDesc& desc = tensor.desc();
+  const bool by_rows = desc.shape.rank() == 2;
+  const auto refuse = [&](const auto&... reason) {
+    fail("[", picked.begin, ":", picked.end, "] of ", desc, " cannot share its memory: ", reason...,
+         "; take copies any rows, and the rows layout has every view");
+  };
+  if (picked.size() > 0 && picked.size() < desc.shape[0]) {
+    if (desc.layout == NYB_LAYOUT_PLANAR) refuse("its scales follow all of its codes");
+    if (desc.layout == NYB_LAYOUT_TILES && by_rows) refuse("its table runs across all of its rows");
+    const int unit = by_rows ? desc.band_rows() : 1;
+    if (picked.begin % unit != 0 || (picked.end % unit != 0 && picked.end != desc.n()))
+      refuse("it interleaves ", unit, " rows at a time");
+  }
+  const int64_t first_byte = picked.size() == 0 ? 0
+                             : by_rows          ? picked.begin / desc.band_rows() * desc.placement.band
+                                                : picked.begin * (desc.bytes / desc.shape[0]);
+  return tensor.view(describe_tensor(*desc.format, desc.layout, shape, desc.scaling), first_byte);
+}
+
+// `shape` is what the target must have if the source's rows go into it.
+void require_fit(const Tensor& source, const Tensor& target, const Shape& shape) {
+  const TensorDesc& from = source.desc();
+  const TensorDesc& to = target.desc();
+  if (from.format != to.format || from.scaling != to.scaling) {
+    fail("cannot copy ", from, " into ", to,
+         " without loss; all but the layout must be the same, or dequantize and quantize again");
+  }
+  if (to.shape != shape) fail("cannot copy ", from, " into ", to, "; the target's shape must be ", shape);
+  require_target(target, source.memory("the source"));
 }
 
 }  // namespace
 
-TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape) {
-  if (shape.rank() < 1 || shape.rank() > NYB_MAX_TENSOR_RANK) {
-    fail("shape ", shape, " has rank ", shape.rank(), "; a tensor's must be 1 to ", NYB_MAX_TENSOR_RANK);
-  }
-  const int64_t k = shape.columns();
-  if (k % format.block_size != 0) {
-    const std::string others = formats_that_fit(k);
-    fail(format.name, " needs rows that are a multiple of ", format.block_size, " long, but shape ", shape,
-         " has K = ", k, "; formats that fit: ", others, others.empty() ? "" : ", ", "f32, f16, bf16");
-  }
-  if (layout == NYB_LAYOUT_ROWS) {
-    return {&format, layout, shape, checked_product(shape.elements() / format.block_size, format.block_bytes)};
-  }
-  if (layout != NYB_LAYOUT_PACKED) fail("unknown layout ", layout, "; the layouts are rows (0) and packed (1)");
-  if (!format.is_quantized()) fail(format.name, " has no packed layout; it has rows");
-  return {&format, layout, shape, cpu::packed_bytes(format, shape)};
-}
+Tensor allocate_tensor(const TensorDesc& desc) { return allocate(desc, WeightBuffer::Contents::kAny); }
 
-Tensor allocate_tensor(const TensorDesc& desc) {
-  auto buffer = std::make_shared<WeightBuffer>(desc.bytes);
-  return {desc, buffer->data(), Access::kWritable, buffer};
+Tensor zero_tensor(const TensorDesc& desc, const Threads& threads) {
+  require_computable(*desc.format);
+  Tensor tensor = allocate(desc, WeightBuffer::Contents::kZeros);
+  cpu::finish_zeros(tensor, threads);
+  return tensor;
 }
 
 Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access access) {
@@ -58,36 +71,70 @@ Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access a
   return {desc, memory.data(), access};
 }
 
-void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads) {
-  if (source.desc().format != target.desc().format || source.desc().shape != target.desc().shape) {
-    fail("cannot copy ", source.desc(), " into ", target.desc(), "; the format and the shape must be the same");
+Tensor slice_tensor(const Tensor& tensor, int64_t first, int64_t count) {
+  const int64_t length = length_of(tensor.desc());
+  if (first < 0 || count < 0 || first > length || count > length - first) {
+    fail<NYB_ERROR_INDEX>("a slice of ", count, " from ", first, " on does not lie within ", tensor.desc());
   }
+  return view_of(tensor, {first, first + count}, tensor.desc().shape.without_first().with_first(count));
+}
+
+Tensor index_tensor(const Tensor& tensor, int64_t index) {
+  const int64_t length = length_of(tensor.desc());
+  if (index < -length || index >= length) fail<NYB_ERROR_INDEX>("there is no index ", index, " in ", tensor.desc());
+  return view_of(tensor, Range{0, 1} + (index < 0 ? index + length : index), tensor.desc().shape.without_first());
+}
+
+void require_target(const Tensor& target, const Array& input) {
+  target.require_writable();
+  target.memory("the target").require_apart_from(input);
+}
+
+void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads) {
   if (source.data() == target.data() && source.desc() == target.desc()) return;
-  target.memory("the target").require_apart_from(source.memory("the source"));
+  require_fit(source, target, source.desc().shape);
   cpu::copy(source, target, threads);
 }
 
-void quantize(const Array& values, const Tensor& target, nyb_method method, const Threads& threads) {
-  if (method != NYB_METHOD_FAST) fail("unknown method ", method, "; the method is fast (0)");
-  if (target.desc().layout != NYB_LAYOUT_ROWS) fail("cannot quantize into ", target.desc(), "; use rows, then pack");
-  values.require_floats();
-  values.require_shape(target.desc().shape);
-  target.memory("the target").require_apart_from(values);
-  if (const auto bad = cpu::quantize(values, target, threads)) refuse_block(values, *target.desc().format, *bad);
+void take_rows(const Tensor& source, const Array& indices, const Tensor& target, const Threads& threads) {
+  const int64_t length = length_of(source.desc());
+  indices.require_integers();
+  if (indices.shape().rank() != 1) fail(indices.name(), " has shape ", indices.shape(), "; it must have one axis");
+  const Shape each = source.desc().shape.without_first();
+  require_fit(source, target, each.with_first(indices.shape()[0]));
+  require_target(target, indices);
+  for (int64_t i = 0; i < indices.shape()[0]; ++i) {
+    const int64_t index = indices.integer_at(i);
+    if (index < -length || index >= length) fail<NYB_ERROR_INDEX>("there is no index ", index, " in ", source.desc());
+  }
+  const auto source_of = [&](int64_t row) {
+    const int64_t index = indices.integer_at(row / each.rows());
+    return cpu::SourceRow{&source, (index < 0 ? index + length : index) * each.rows() + row % each.rows()};
+  };
+  cpu::copy_rows(target, source_of, threads);
 }
 
-void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) {
-  out.require_floats();
-  out.require_shape(tensor.desc().shape);
-  out.require_distinct_elements();
-  out.require_apart_from(tensor.memory("the tensor"));
-  cpu::dequantize(tensor, out, threads);
-}
-
-double relative_error(const Tensor& tensor, const Array& values, const Threads& threads) {
-  values.require_floats();
-  values.require_shape(tensor.desc().shape);
-  return cpu::relative_error(tensor, values, threads);
+void join_tensors(std::span<const Tensor* const> sources, const Tensor& target, const Threads& threads) {
+  if (sources.empty()) fail("there are no tensors to join; it takes at least one");
+  const bool stacking = target.desc().shape.rank() > sources[0]->desc().shape.rank();
+  const auto entry_of = [&](const TensorDesc& desc) { return stacking ? desc.shape : desc.shape.without_first(); };
+  const Shape entry = entry_of(sources[0]->desc());
+  std::vector<int64_t> first_rows;
+  int64_t length = 0;
+  for (const Tensor* source : sources) {
+    first_rows.push_back(checked_product(length, entry.rows()));
+    length += stacking ? 1 : length_of(source->desc());
+    if (entry_of(source->desc()) != entry) {
+      fail("cannot join ", sources[0]->desc(), " and ", source->desc(), "; their shapes must be the same",
+           stacking ? "" : " after the first axis");
+    }
+  }
+  for (const Tensor* source : sources) require_fit(*source, target, entry.with_first(length));
+  const auto source_of = [&](int64_t row) {
+    const auto index = std::ranges::upper_bound(first_rows, row) - first_rows.begin() - 1;
+    return cpu::SourceRow{sources[index], row - first_rows[index]};
+  };
+  cpu::copy_rows(target, source_of, threads);
 }
 
 }  // namespace nyb

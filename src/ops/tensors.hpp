@@ -1,22 +1,26 @@
-// Making tensors, and converting them between layouts and to and from floats.
+// Making tensors, viewing them, and moving their rows.
 #pragma once
 
 #include <span>
 
 #include "core/tensor.hpp"
+#include "ops/describe.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb {
 
-// Refuses a shape or layout that the format cannot have.
-TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape);
-
 Tensor allocate_tensor(const TensorDesc& desc);
+Tensor zero_tensor(const TensorDesc& desc, const Threads& threads);
 Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access access);
-void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads);
 
-void quantize(const Array& values, const Tensor& target, nyb_method method, const Threads& threads);
-void dequantize(const Tensor& tensor, const Array& out, const Threads& threads);
-double relative_error(const Tensor& tensor, const Array& values, const Threads& threads);
+Tensor slice_tensor(const Tensor& tensor, int64_t first, int64_t count);
+Tensor index_tensor(const Tensor& tensor, int64_t index);
+
+// Refuses a target that cannot be written while `input` is read.
+void require_target(const Tensor& target, const Array& input);
+
+void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads);
+void take_rows(const Tensor& source, const Array& indices, const Tensor& target, const Threads& threads);
+void join_tensors(std::span<const Tensor* const> sources, const Tensor& target, const Threads& threads);
 
 }  // namespace nyb

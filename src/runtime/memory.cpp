@@ -3,15 +3,17 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <cstring>
 
 #include "core/sizes.hpp"
 
 namespace nyb {
 
-WeightBuffer::WeightBuffer(int64_t bytes) {
+WeightBuffer::WeightBuffer(int64_t bytes, Contents contents) {
   constexpr int64_t kHugePageBytes = 2 << 20;
   if (bytes < kHugePageBytes) {
     data_ = static_cast<std::byte*>(std::aligned_alloc(kCacheLineBytes, round_up(bytes + 1, kCacheLineBytes)));
+    if (data_ != nullptr && contents == Contents::kZeros) std::memset(data_, 0, bytes);
   } else {
     mapping_bytes_ = bytes + kHugePageBytes;  // the slack for alignment is never touched, so it costs no memory
     mapping_ = mmap(nullptr, mapping_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -7,11 +7,14 @@
 
 namespace nyb {
 
-// Uninitialized memory for weights, aligned to a cache line. A large buffer is a mapping of its own, in huge pages
+// Memory for weights, aligned to a cache line. A large buffer is a mapping of its own, in huge pages
 // where the system grants them: streaming is faster without the TLB misses, and freeing it returns it at once.
 class WeightBuffer final : public Storage {
  public:
-  explicit WeightBuffer(int64_t bytes);
+  // The system gives a mapping its zeros page by page, as they are first touched.
+  enum class Contents { kAny, kZeros };
+
+  WeightBuffer(int64_t bytes, Contents contents);
   ~WeightBuffer() override;
 
   std::byte* data() const { return data_; }

@@ -59,6 +59,12 @@ constexpr float kRounder = 0x1.8p23F;
 NYB_INLINE F32 nearest(F32 value) { return (value + kRounder) - kRounder; }
 NYB_INLINE U32 nearest_int(F32 value) { return to_bits(value + kRounder) - __builtin_bit_cast(uint32_t, kRounder); }
 
+// Halves go away from zero. Adding 0.5 itself would round 0.49999997 up.
+NYB_INLINE U32 round_away(F32 value) {
+  constexpr uint32_t kJustUnderHalf = __builtin_bit_cast(uint32_t, 0.5F) - 1;
+  return truncate(value + from_bits((to_bits(value) & 0x80000000U) | kJustUnderHalf));
+}
+
 // 1 / value, or 0 where that is not finite.
 NYB_INLINE F32 reciprocal_or_zero(F32 value) {
   const F32 reciprocal = 1.0F / value;
@@ -99,7 +105,53 @@ struct LaneOffsets {
     for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = smaller(first + lane, count - 1) * stride_bytes;
   }
 
+  template <class OffsetOf>
+  NYB_INLINE explicit LaneOffsets(OffsetOf offset_of) {
+    for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = offset_of(lane);
+  }
+
   int64_t bytes[kLanes];
 };
+
+// A U16 or a U32 with each lane at an address of its own.
+template <class Vector>
+NYB_INLINE Vector load_lanes(const std::byte* base, const LaneOffsets& offsets) {
+  constexpr size_t kFieldBytes = sizeof(Vector) / kLanes;
+  std::byte fields[sizeof(Vector)];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    std::memcpy(fields + lane * kFieldBytes, base + offsets.bytes[lane], kFieldBytes);
+  }
+  return load<Vector>(fields);
+}
+
+template <class Vector>
+NYB_INLINE void store_lanes(std::byte* base, const LaneOffsets& offsets, Vector value) {
+  constexpr size_t kFieldBytes = sizeof(Vector) / kLanes;
+  const auto* fields = reinterpret_cast<const std::byte*>(&value);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    std::memcpy(base + offsets.bytes[lane], fields + lane * kFieldBytes, kFieldBytes);
+  }
+}
+
+// Calls visit(first, size) for whole steps of `step` up to `count`, and then for what is left. Inlined twice, the
+// loop's copy has a constant size.
+template <class Visit>
+NYB_INLINE void for_each_step(int64_t count, int64_t step, Visit visit) {
+  int64_t first = 0;
+  for (; first + step <= count; first += step) visit(first, step);
+  if (first < count) visit(first, count - first);
+}
+
+// Loads `bytes`, and leaves the other lanes as in `rest`.
+template <class Vector>
+NYB_INLINE Vector load_some(const void* from, int64_t bytes, Vector rest = Vector{}) {
+  std::memcpy(&rest, from, bytes);
+  return rest;
+}
+
+template <class Vector>
+NYB_INLINE void store_some(void* to, int64_t bytes, Vector value) {
+  std::memcpy(to, &value, bytes);
+}
 
 }  // namespace nyb::NYB_TARGET

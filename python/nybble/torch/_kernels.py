@@ -7,6 +7,7 @@ import torch
 
 from nybble import _arrays, _core
 from nybble._formats import ACTIVATIONS, OUT_OF_RANGE
+from nybble._product import Product
 from nybble._tensor import Tensor
 
 
@@ -33,4 +34,20 @@ def embedding(q: Tensor, ids: torch.Tensor, dtype: torch.dtype = torch.float32) 
     out = np.empty(picks.shape + q._shape[-1:], _arrays.float_dtype(dtype, "dtype"))
     _core.gather(q._handle, picks, OUT_OF_RANGE.number("error"), out, _THREADS, torch.get_num_threads())
     result: torch.Tensor = _arrays.like(ids, out)
+    return result
+
+
+def experts(
+    x: torch.Tensor,
+    q: Tensor,
+    ids: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activations: str = "auto",
+    out_of_range: str = "error",
+) -> torch.Tensor:
+    picks = _arrays.integers(ids, "ids")
+    product = Product(x, q, bias, activations, picks.shape, zeroed=out_of_range == "skip")
+    missing = OUT_OF_RANGE.number(out_of_range)
+    _core.expert_matmul(product.operands, picks, missing, product.activations, _THREADS, torch.get_num_threads())
+    result: torch.Tensor = product.result()
     return result

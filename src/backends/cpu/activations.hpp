@@ -23,70 +23,99 @@ struct ActivationChunk {
   };
 };
 
-// Collects one group's codes and their sum.
-template <Geometry kGeometry>
-class GroupWriter {
+// The sums of the codes in the front half of each quad, and in the back half.
+struct CodeSums {
+  int front;
+  int back;
+
+  NYB_INLINE int total() const { return front + back; }
+};
+
+// Stores up to 256 codes and adds them up.
+class CodeWriter {
  public:
-  // The codes at `index` of the chunk. Gives them back as rounded.
-  NYB_INLINE F32 add(F32 codes, int index, ActivationChunk<kGeometry>& chunk) {
+  // The codes at `index`, a multiple of the lane count. Gives them back as rounded.
+  NYB_INLINE F32 add(F32 codes, int8_t* all, int index) {
     // Codes bound for a quad's front half add up in the low 16 bits, and those for its back half in the high.
     static constexpr uint32_t kShifts[16] = {0, 0, 16, 16, 0, 0, 16, 16, 0, 0, 16, 16, 0, 0, 16, 16};
     const U32 rounded = nearest_int(codes);
-    store_bytes(chunk.codes + index, rounded);
+    store_bytes(all + index, rounded);
     sums_ += rounded << load<U32>(kShifts + index % 16);
     return nearest(codes);
   }
 
-  NYB_INLINE void finish(int group, ActivationChunk<kGeometry>& chunk) const {
+  NYB_INLINE CodeSums sums() const {
     const uint32_t both = sum_of_lanes(sums_);
     const int front = static_cast<int16_t>(both);
-    const int back = static_cast<int16_t>((both - front) >> 16);
-    if constexpr (!kGeometry.has_offset()) {
-      chunk.starts[group] = DotFor<kGeometry>::start(front, back);
-    } else if constexpr (kGeometry.grouped()) {
-      chunk.sums[group] = static_cast<int16_t>(front + back);
-    } else {
-      chunk.float_sums[group] = static_cast<float>(front + back);
-    }
+    return {front, static_cast<int16_t>((both - front) >> 16)};
   }
 
  private:
   U32 sums_{};
 };
 
-// A second plane holds what rounding the first left over (at most half a step), in steps 254 times finer.
-// A block with a NaN or an infinity gets a NaN for a scale. Its codes mean nothing, and its row's outputs are all NaN.
+// For activations that share a scale. A second plane holds what rounding the first left over (at most half a step), in
+// steps 254 times finer. A NaN or an infinity makes the scale NaN. The codes then mean nothing, and the row's outputs
+// are all NaN. Counts are multiples of the lane count.
+class Rounding {
+ public:
+  NYB_INLINE Rounding(const float* x, int count) {
+    U32 magnitudes{};
+    for (int i = 0; i < count; i += kLanes) magnitudes = larger(magnitudes, magnitude_bits(load<F32>(x + i)));
+    const uint32_t bits = max_of_lanes(magnitudes);
+    largest_ = bits < kInfinityBits ? __builtin_bit_cast(float, bits) : __builtin_nanf("");
+    boost_ = largest_ < 0x1p-64F ? 0x1p64F : 1.0F;  // or 127 / largest could overflow
+    gain_ = largest_ == 0 ? 0 : 127 / (largest_ * boost_);
+  }
+
+  NYB_INLINE float scale(int plane) const { return largest_ / (plane == 0 ? 127 : 127 * kFiner); }
+
+  // Into each plane's codes from `at` on.
+  template <int kPlanes, class Chunk>
+  NYB_INLINE void round(const float* x, int count, Chunk* planes, int at, CodeSums* sums) const {
+    CodeWriter writers[kPlanes];
+    for (int i = 0; i < count; i += kLanes) {
+      const F32 exact = load<F32>(x + i) * boost_ * gain_;
+      const F32 rounded = writers[0].add(exact, planes[0].codes + at, i);
+      if constexpr (kPlanes == 2) writers[1].add((exact - rounded) * kFiner, planes[1].codes + at, i);
+    }
+    for (int plane = 0; plane < kPlanes; ++plane) sums[plane] = writers[plane].sums();
+  }
+
+ private:
+  static constexpr float kFiner = 254;
+
+  float largest_;
+  float boost_;
+  float gain_;
+};
+
 template <Geometry kGeometry, int kPlanes>
 void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* planes) {
-  constexpr float kFiner = 254;
+  constexpr int kGroupSize = kGeometry.group_size();
   for (int block = 0; block < count / kGeometry.size; ++block) {
-    U32 magnitudes{};
-    for (int i = 0; i < kGeometry.size; i += kLanes) {
-      magnitudes = larger(magnitudes, magnitude_bits(load<F32>(x + block * kGeometry.size + i)));
-    }
-    const uint32_t bits = max_of_lanes(magnitudes);
-    const float largest = bits < kInfinityBits ? __builtin_bit_cast(float, bits) : __builtin_nanf("");
-    const float boost = largest < 0x1p-64F ? 0x1p64F : 1.0F;  // or 127 / largest could overflow
-    const float gain = largest == 0 ? 0 : 127 / (largest * boost);
-    planes[0].scales[block] = largest / 127;
-    if constexpr (kPlanes == 2) planes[1].scales[block] = largest / (127 * kFiner);
-
+    const Rounding rounding(x + block * kGeometry.size, kGeometry.size);
+    for (int plane = 0; plane < kPlanes; ++plane) planes[plane].scales[block] = rounding.scale(plane);
     for (int group = block * kGeometry.groups; group < (block + 1) * kGeometry.groups; ++group) {
-      GroupWriter<kGeometry> writers[kPlanes];
-      for (int i = group * kGeometry.group_size(); i < (group + 1) * kGeometry.group_size(); i += kLanes) {
-        const F32 exact = load<F32>(x + i) * boost * gain;
-        const F32 rounded = writers[0].add(exact, i, planes[0]);
-        if constexpr (kPlanes == 2) writers[1].add((exact - rounded) * kFiner, i, planes[1]);
+      CodeSums sums[kPlanes];
+      rounding.round<kPlanes>(x + group * kGroupSize, kGroupSize, planes, group * kGroupSize, sums);
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        if constexpr (!kGeometry.has_offset()) {
+          planes[plane].starts[group] = DotFor<kGeometry>::start(sums[plane].front, sums[plane].back);
+        } else if constexpr (kGeometry.grouped()) {
+          planes[plane].sums[group] = static_cast<int16_t>(sums[plane].total());
+        } else {
+          planes[plane].float_sums[group] = static_cast<float>(sums[plane].total());
+        }
       }
-      for (int plane = 0; plane < kPlanes; ++plane) writers[plane].finish(group, planes[plane]);
     }
   }
 }
 
 template <Geometry kGeometry>
-void quantize_activations(const float* x, int count, int planes, std::byte* chunks) {
-  const auto quantize = planes == 1 ? quantize_planes<kGeometry, 1> : quantize_planes<kGeometry, 2>;
-  quantize(x, count, reinterpret_cast<ActivationChunk<kGeometry>*>(chunks));
+void quantize_activations(const cpu::ChunkOfRow& input, std::byte* chunks) {
+  const auto quantize = input.planes == 1 ? quantize_planes<kGeometry, 1> : quantize_planes<kGeometry, 2>;
+  quantize(input.x, input.count, reinterpret_cast<ActivationChunk<kGeometry>*>(chunks));
 }
 
 }  // namespace nyb::NYB_TARGET

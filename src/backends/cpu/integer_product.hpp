@@ -1,4 +1,4 @@
-// Quantized weights times quantized activations.
+// Weights in a block format times quantized activations.
 //
 // Within a block all sums are exact integers, so their order is free. Each output then has one f32 sum, which takes
 // one block after another in order of k:
@@ -11,7 +11,7 @@
 #pragma once
 
 #include "backends/cpu/activations.hpp"
-#include "backends/cpu/strip.hpp"
+#include "backends/cpu/block_chunk.hpp"
 
 namespace nyb::NYB_TARGET {
 
@@ -120,15 +120,14 @@ class IntegerTile {
 template <Geometry kGeometry, Tile kTile>
 [[gnu::noinline]] void multiply_narrow(const Strip strip, int row, int vector) {
   constexpr int kChunkBlocks = kChunkDepth / kGeometry.size;
-  constexpr int kAheadBytes = 4096;
-  const auto first_byte = reinterpret_cast<uintptr_t>(packed_block<kGeometry>(strip, vector, 0).block);
-  Lookahead lookahead{first_byte + kAheadBytes, PanelLayout<kGeometry>::kBytes / kGeometry.groups};
-  TileSums<kTile> sums(strip.sums, row, vector);
+  Lookahead lookahead = Lookahead::streaming(packed_block<kGeometry>(strip, vector, 0).block,
+                                             PanelLayout<kGeometry>::kBytes / kGeometry.groups);
+  TileSums<kTile> sums(strip, row, vector);
   for (int64_t block = 0; block < strip.k / kGeometry.size; ++block) {
     PackedBlock<kGeometry> weights[kTile.vectors];
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) weights[v] = packed_block<kGeometry>(strip, vector + v, block);
-    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, block * kGeometry.size) + row;
+    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, block / kChunkBlocks) + row;
     IntegerTile<kGeometry, kTile> tile(x, block % kChunkBlocks);
     NYB_UNROLL
     for (int group = 0; group < kGeometry.groups; ++group) {
@@ -143,9 +142,9 @@ template <Geometry kGeometry, Tile kTile>
 template <Geometry kGeometry, Tile kTile>
 [[gnu::noinline]] void multiply_wide(const Strip& strip, const UnpackedChunk<kGeometry>& chunk, int64_t first, int row,
                                      int vector) {
-  const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first) + row;
+  const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first / kChunkDepth) + row;
   const int blocks = kGeometry.size == kChunkDepth ? 1 : chunk_depth(strip, first) / kGeometry.size;
-  TileSums<kTile> sums(strip.sums, row, vector);
+  TileSums<kTile> sums(strip, row, vector);
   for (int64_t block = 0; block < blocks; ++block) {
     const Block<kGeometry>* weights = &chunk.blocks[block][vector];
     IntegerTile<kGeometry, kTile> tile(x, block);
@@ -158,7 +157,7 @@ template <Geometry kGeometry, Tile kTile>
 template <class Format>
 void multiply_integers(const Strip& strip) {
   constexpr Geometry kGeometry = Format::kGeometry;
-  if (strip.packed && strip.rows <= kTiles.few_rows) {
+  if (is_packed(strip) && strip.rows <= kTiles.few_rows) {
     return for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
       multiply_narrow<kGeometry, kTile>(strip, row, vector);
     });

@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "nybble/nybble.h"
+#include "backends/cpu/steps.hpp"
+#include "core/matrix.hpp"
+#include "formats/affine.hpp"
 
 namespace nyb::cpu {
 
@@ -12,40 +14,78 @@ namespace nyb::cpu {
 constexpr int kPanelRows = 16;
 // One kernel call computes this many outputs for each activation row.
 constexpr int kStripOutputs = 64;
-// Activations are prepared, and weights unpacked, in chunks of this depth.
-constexpr int kChunkDepth = 256;
 
 struct Strip {
-  const std::byte* weights;  // the first panel, or the first row
-  bool packed;
-  int64_t stride_bytes;  // from panel to panel, or from row to row
+  const Matrix* matrix;
+  const Steps* steps;
+  int64_t first_output;  // a multiple of kPanelRows
   int outputs;           // at most kStripOutputs
+
+  const std::byte* weights;  // the first output's band
+  int64_t stride_bytes;      // from band to band
+  int64_t bytes;             // from this strip's weights to the next one's
   int64_t k;
 
   const std::byte* activations;  // the first row's first chunk; the other rows' first chunks follow it
   int64_t chunk_stride_bytes;    // from a row's chunk to its next one
   int rows;
+  int input_shift;  // as in ChunkOfRow
 
-  float* sums;  // [rows][kStripOutputs], added to
+  void* sums;  // [rows][kStripOutputs], added to: f32, or int64 in an exact product
+};
+
+struct ChunkOfRow {
+  const float* x;
+  int count;
+  const Steps* steps;
+  int64_t index;
+  int planes;
+  int weight_zero;  // of an affine format
+  int input_shift;  // in an exact product, x holds integers that fit in an int8 once this is taken away
 };
 
 // One way to multiply.
 struct Product {
   int chunk_bytes;
-  // Turns up to kChunkDepth activations into `planes` adjacent chunks, whose products add up to the row's.
-  void (*prepare)(const float* x, int count, int planes, std::byte* chunks);
+  // Writes `planes` adjacent chunks, whose products add up to the row's.
+  void (*prepare)(const ChunkOfRow& input, std::byte* chunks);
   void (*multiply)(const Strip& strip);
 };
 
-// Everything but `floats` is empty for the float types.
+// Between one layout of a block format and the bytes that the rows layout has.
+struct BlockAccess {
+  void (*get)(const Matrix& matrix, int64_t row, int64_t first_block, int64_t blocks, std::byte* out);
+  // Puts all of `patch` into the matrix: the rows that it has from a multiple of kPanelRows on, up to the next.
+  void (*put)(const Matrix& matrix, int64_t first_row, int64_t first_block, const Matrix& patch);
+};
+
+// One format's. What it cannot do, and the layouts that it lacks, are null.
 struct Kernels {
   Product floats;
-  Product integers;
-  int panel_block_bytes;  // one block of each of a panel's rows
-  // Fills a panel from `rows` rows of `blocks` blocks.
-  void (*pack)(const std::byte* first_row, int rows, int64_t blocks, std::byte* panel);
-  // Gives back one row's blocks, from where `panel` points on.
-  void (*unpack)(const std::byte* panel, int row, int64_t blocks, std::byte* out);
+  Product integers{};
+  Product exact{};
+  int panel_block_bytes = 0;           // one block of each of a panel's rows
+  BlockAccess blocks[kLayoutCount]{};  // rows needs none
+  CodeAccess codes[kLayoutCount]{};
+  AffineCodec codec{};
+};
+
+// The tables of one instruction set.
+struct BlockKernels {
+  const Kernels* (*find)(nyb_format id);
+};
+
+struct AffineKernels {
+  Kernels four_bits;
+  Kernels eight_bits;
+  Kernels qint32;
+};
+
+struct UnaryKernels {
+  // At any alignment, and in place if need be.
+  using Map = void (*)(const std::byte* in, int64_t bytes, std::byte* out);
+  Map by_op[NYB_LOGICAL_NOT + 1];  // on f32, or on bytes for the last
+  Map relu_of_integers;
 };
 
 }  // namespace nyb::cpu

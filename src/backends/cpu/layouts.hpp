@@ -1,23 +1,19 @@
-// Where a tensor's blocks lie in each layout, and moving them between layouts.
+// Which kernels and layouts a format has, and the size of the packed one.
 #pragma once
 
 #include "backends/cpu/kernels.hpp"
-#include "core/sizes.hpp"
-#include "core/tensor.hpp"
-#include "runtime/threads.hpp"
+#include "core/tensor_desc.hpp"
 
 namespace nyb::cpu {
 
 // For the active instruction set. Refuses a format that cannot be computed on.
 const Kernels& kernels_for(const Format& format);
 
-int64_t panel_bytes(const Format& format, int64_t k);
-int64_t packed_bytes(const Format& format, const Shape& shape);
+bool has_layout(const Format& format, nyb_layout layout);
 
-// Copies `blocks` of the tensor, counted in row-major order, into `out` as the rows layout has them.
-void copy_blocks(const Tensor& tensor, Range blocks, std::byte* out);
+Steps steps_of(const TensorDesc& desc);
 
-// The tensors have one format and shape.
-void copy(const Tensor& source, const Tensor& target, const Threads& threads);
+// The size of a band of the packed layout.
+int64_t panel_bytes(const TensorDesc& desc);
 
 }  // namespace nyb::cpu

@@ -1,194 +1,234 @@
+// The one scheduler of dense, grouped, expert and listed products.
+//
+// Rows come in slabs, which bound the workspace. A slab's rows are put in order of their groups, and each group is cut
+// into bands. All the bands' outputs are then laid end to end, each weighed by what it costs, and every share claims a
+// stretch of that line. So a large group is split among threads and small ones are strung together, evenly either way.
 #include "backends/cpu/matmul.hpp"
 
 #include <algorithm>
-#include <functional>
+#include <vector>
 
-#include "backends/cpu/layouts.hpp"
+#include "backends/cpu/multiplier.hpp"
 #include "formats/array_io.hpp"
+#include "runtime/threads.hpp"
 
 namespace nyb::cpu {
 namespace {
 
-// Prepared activations are kept for this many bytes' worth of rows at a time, which bounds the workspace.
-constexpr int64_t kSlabBytes = 16 << 20;
-// The rows (planes counted) that pass over one unpacking of a strip.
-constexpr int64_t kPassRows = 256;
+// Prepared activations take at most this much, unless a few rows need more.
+constexpr int64_t kActivationBytes = 16 << 20;
+constexpr int64_t kLeastBandRows = 16;
 // Up to this many chunks of activations, each share prepares its own copy: that is quicker than a second phase.
 constexpr int64_t kMostPrivateChunks = 64;
 // Reading a weight takes about as long as multiplying it by this many rows.
 constexpr int64_t kReadCostRows = 4;
 // In multiply-adds, with reading counted as above: about two microseconds, which pays for handing out a share.
-constexpr int64_t kLeastWorkPerShare = 512 << 10;
+constexpr double kLeastWorkPerShare = 512 << 10;
 // Threads differ in speed, by their cores, their neighbours and their pages. So where each share has at least this
-// many weights, and enough strips, the last quarter of the outputs goes to whichever threads are free first.
+// many weights, and enough strips, the last quarter of the line goes to whichever threads are free first.
 constexpr int64_t kLeastWeightsToDeal = 2 << 20;
-constexpr int kDealtPiecesPerShare = 8;
+constexpr int64_t kDealtPiecesPerShare = 8;
 
-struct Region {
-  Range rows;
-  Range outputs;
-};
-
-// Cuts rows x n into a grid of `shares` regions, the one whose largest region costs the least.
-Region region_of(Range rows, int64_t n, int share, int shares) {
-  int best_bands = 1;
-  int64_t best_cost = INT64_MAX;
-  for (int bands = 1; bands <= std::min<int64_t>(shares, rows.size()); ++bands) {
-    if (shares % bands != 0) continue;
-    const int64_t panels = divide_up(divide_up(n, kPanelRows), shares / bands);
-    const int64_t cost = panels * (divide_up(rows.size(), bands) + kReadCostRows);
-    if (cost < best_cost) best_bands = bands;
-    best_cost = std::min(cost, best_cost);
-  }
-  return {rows.part(share % best_bands, best_bands),
-          Range{0, n}.part(share / best_bands, shares / best_bands, kPanelRows)};
-}
-
-// For each slab of rows, one phase prepares the activations and the next multiplies. A small product has one phase.
-//
-// The workspace holds the shared activations, then for each share its sums and any activations of its own.
-// Activations lie as [chunk][row][plane], so that a pass over a chunk reads them in order.
-class MatmulSchedule final : public Schedule {
+// The stretches of the line that one share takes, in rising order.
+class Claims {
  public:
-  MatmulSchedule(const TensorDesc& weights, int64_t m, nyb_activations activations, int threads)
-      : product_(activations == NYB_ACTIVATIONS_FLOAT ? kernels_for(*weights.format).floats
-                                                      : kernels_for(*weights.format).integers),
-        m_(weights.n() == 0 ? 0 : m),
-        n_(weights.n()),
-        k_(weights.k()),
-        planes_(activations == NYB_ACTIVATIONS_INT16 ? 2 : 1),
-        stride_bytes_(weights.layout == NYB_LAYOUT_PACKED ? panel_bytes(*weights.format, k_) : weights.row_bytes()) {
-    const int64_t row_bytes = checked_product(divide_up(k_, kChunkDepth) * planes_, product_.chunk_bytes);
-    const int64_t slabs = divide_up(m_, std::max<int64_t>(kSlabBytes / std::max<int64_t>(row_bytes, 1), 16));
-    slab_rows_ = m_ == 0 ? 1 : divide_up(m_, slabs);
-    const int64_t weights_per_share = divide_up(kLeastWorkPerShare, slab_rows_ * planes_ + kReadCostRows);
-    shares_ = useful_shares(threads, n_ * k_, weights_per_share);
-    private_activations_ = shares_ == 1 || m_ * divide_up(k_, kChunkDepth) <= kMostPrivateChunks;
-    phases_ = slabs * (private_activations_ ? 1 : 2);
+  Claims(int64_t total_cost, bool deal, const Share& share)
+      : share_(share),
+        spare_{deal ? total_cost - total_cost / 4 : total_cost, total_cost},
+        current_(Range{0, spare_.begin}.part(share.index, share.count)) {}
 
-    const int64_t activation_bytes = round_up(checked_product(slab_rows_, row_bytes), kCacheLineBytes);
-    sums_bytes_ = std::min(slab_rows_ * planes_, kPassRows) * kStripOutputs * int64_t{sizeof(float)};
-    shared_bytes_ = private_activations_ ? 0 : activation_bytes;
-    bytes_per_share_ = sums_bytes_ + activation_bytes - shared_bytes_;
-  }
-
-  int most_shares() const override { return shares_; }
-  int64_t phases() const override { return phases_; }
-  int64_t workspace_bytes() const override { return phases_ == 0 ? 0 : shared_bytes_ + shares_ * bytes_per_share_; }
-
-  void run(const Operands& operands, std::byte* workspace, const Share& share) const override {
-    std::byte* own = workspace + shared_bytes_ + share.index * bytes_per_share_;
-    const Range slab =
-        Range{0, m_}.from((private_activations_ ? share.phase : share.phase / 2) * slab_rows_, slab_rows_);
-    const Prepared prepared{private_activations_ ? own + sums_bytes_ : workspace, slab};
-    if (!private_activations_ && share.phase % 2 == 0) {
-      return prepare(operands.input, slab.part(share.index, share.count), prepared);
-    }
-
-    const Range spare{n_ - spare_outputs(share), n_};
-    const Region region = region_of(slab, spare.begin, share.index, share.count);
-    if (region.outputs.size() == 0) return;
-    if (private_activations_) prepare(operands.input, spare.size() > 0 ? slab : region.rows, prepared);
-    auto* sums = reinterpret_cast<float*>(own);
-    compute(operands, prepared, region, sums);
-    if (spare.size() == 0) return;
-    const int64_t pieces =
-        std::min(divide_up(spare.size(), kStripOutputs), int64_t{kDealtPiecesPerShare} * share.count);
-    for (int64_t piece = (*share.dealt)++; piece < pieces; piece = (*share.dealt)++) {
-      compute(operands, prepared, {slab, spare.part(piece, pieces, kStripOutputs)}, sums);
+  // Calls take(the part of `costs` in each claim, counted from its start).
+  template <class Take>
+  void within(Range costs, Take take) {
+    for (; current_.begin < costs.end; advance()) {
+      take(current_.overlap(costs) + -costs.begin);
+      if (current_.end > costs.end) return;
     }
   }
 
  private:
-  struct Prepared {
-    std::byte* data;
-    Range rows;
-  };
-
-  int64_t spare_outputs(const Share& share) const {
-    const int64_t each = n_ / share.count;
-    const bool deal =
-        share.dealt != nullptr && share.count > 1 && each >= 8 * kStripOutputs && each * k_ >= kLeastWeightsToDeal;
-    return deal ? n_ - round_up(n_ - n_ / 4, int64_t{kStripOutputs} * share.count) : 0;
+  void advance() {
+    const int64_t pieces = kDealtPiecesPerShare * share_.count;
+    const int64_t piece = spare_.size() == 0 ? pieces : (*share_.dealt)++;
+    current_ = piece < pieces ? spare_.part(piece, pieces) : Range{INT64_MAX, INT64_MAX};
   }
 
-  void compute(const Operands& operands, const Prepared& prepared, const Region& region, float* sums) const {
-    const int64_t passes = divide_up(region.rows.size() * planes_, kPassRows);
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      for (int64_t first = region.outputs.begin; first < region.outputs.end; first += kStripOutputs) {
-        const Region strip{region.rows.part(pass, passes), region.outputs.from(first, kStripOutputs)};
-        multiply(operands.weights, prepared, strip, sums);
-        finish(operands, strip, sums);
-      }
+  const Share& share_;
+  Range spare_;
+  Range current_;
+};
+
+// For each slab, one phase prepares the activations and the next multiplies. Where few bands are wanted by more than
+// one share, or they are tiny, there is one phase, in which each share prepares the bands that it comes to.
+//
+// The workspace holds the shared activations, then for each share its routing, its sums and any activations of its own.
+class MatmulSchedule final : public Schedule {
+ public:
+  MatmulSchedule(const MatmulSpec& spec, int threads) : grouping_(spec.grouping), zero_missing_(spec.zero_missing) {
+    int64_t n = 0;
+    int64_t chunks = 0;
+    int64_t planes = 1;
+    int64_t sum_bytes = 0;
+    double weights = 0;
+    multipliers_.reserve(spec.weights.size());
+    for (const TensorDesc& desc : spec.weights) {
+      const Multiplier& added = multipliers_.emplace_back(desc, spec.activations_for(*desc.format));
+      n = std::max(n, added.n());
+      chunks = std::max(chunks, added.chunks());
+      planes = std::max<int64_t>(planes, added.planes());
+      sum_bytes = std::max(sum_bytes, added.sum_bytes());
+      row_bytes_ = std::max(row_bytes_, added.activation_bytes());
+      weights = std::max(weights, static_cast<double>(added.n() * added.k()));
+    }
+    rows_ = n == 0 ? 0 : spec.rows;
+    if (rows_ == 0) return;
+    groups_ = grouping_ == Grouping::kList ? std::ssize(spec.weights) : spec.weights[0].matrices();
+
+    const int64_t rows = std::min(rows_, kMostSlabRows);
+    const int64_t busy_groups = std::clamp<int64_t>(groups_, 1, rows);
+    const double work = weights * static_cast<double>(rows * planes + kReadCostRows * busy_groups);
+    shares_ = static_cast<int>(std::clamp<double>(work / kLeastWorkPerShare, 1, threads));
+
+    const int64_t fitting_rows = std::max(kActivationBytes / std::max<int64_t>(row_bytes_, 1), kLeastBandRows);
+    const bool tiny = rows_ * chunks <= kMostPrivateChunks;
+    const bool many_groups = busy_groups >= 2 * shares_ && fitting_rows >= 2 * kLeastBandRows * shares_;
+    private_activations_ = shares_ == 1 || tiny || many_groups;
+    const int64_t slabs = divide_up(rows_, private_activations_ ? rows : std::min(rows, fitting_rows));
+    slab_rows_ = divide_up(rows_, slabs);
+    phases_ = slabs * (private_activations_ ? 1 : 2);
+
+    band_rows_ = std::min({slab_rows_, kPassRows / planes, many_groups ? fitting_rows / shares_ : fitting_rows});
+    // Few outputs leave only the rows to split.
+    const auto pieces = [&] {
+      return std::max(divide_up(slab_rows_, band_rows_), busy_groups) * divide_up(n, kPanelRows);
+    };
+    while (shares_ > 1 && band_rows_ > 1 && pieces() < 4 * shares_) band_rows_ = divide_up(band_rows_, 2);
+
+    routing_bytes_ = Routing::bytes(grouping_, groups_, slab_rows_);
+    sums_bytes_ = band_rows_ * sum_bytes;
+    const int64_t activation_bytes =
+        round_up(checked_product(private_activations_ ? band_rows_ : slab_rows_, row_bytes_), kCacheLineBytes);
+    shared_bytes_ = private_activations_ ? 0 : activation_bytes;
+    bytes_per_share_ = routing_bytes_ + sums_bytes_ + activation_bytes - shared_bytes_;
+    checked_product(shares_, bytes_per_share_);
+  }
+
+  int most_shares() const override { return shares_; }
+  int64_t phases() const override { return phases_; }
+  int64_t workspace_bytes() const override { return shared_bytes_ + shares_ * bytes_per_share_; }
+
+  std::optional<Overflow> run(const OperandList& list, std::byte* workspace, const Share& share) const override {
+    std::byte* own = workspace + shared_bytes_ + share.index * bytes_per_share_;
+    std::byte* sums = own + routing_bytes_;
+    const Range slab = Range{0, rows_}.from(share.phase / (private_activations_ ? 1 : 2) * slab_rows_, slab_rows_);
+    const Operands first = list.at(0);
+    const Routing routing(grouping_, groups_, list, first, slab, own);
+    // Calls act(BandWork).
+    const auto with_work = [&](const Band& band, auto act) {
+      std::byte* activations =
+          private_activations_ ? sums + sums_bytes_ : workspace + (band.places.begin - slab.begin) * row_bytes_;
+      if (grouping_ == Grouping::kList) return act({list.at(band.group), routing, band, 0, activations});
+      return act({first, routing, band, band.group, activations});
+    };
+
+    if (!private_activations_ && share.phase % 2 == 0) {
+      const Range mine = routing.places().part(share.index, share.count);
+      for_each_band(routing, [&](const Band& band, const Multiplier& multiplier) {
+        const Range places = band.places.overlap(mine);
+        if (places.size() > 0) with_work(band, [&](const BandWork& work) { multiplier.prepare(work, places); });
+      });
+      return std::nullopt;
+    }
+
+    if (zero_missing_) zero_missing_rows(first, slab.part(share.index, share.count));
+    std::optional<Overflow> overflow;
+    int64_t prepared_place = -1;
+    for_each_claim(routing, share, [&](const Band& band, const Multiplier& multiplier, Range outputs) {
+      with_work(band, [&](const BandWork& work) {
+        if (private_activations_ && std::exchange(prepared_place, band.places.begin) != band.places.begin) {
+          multiplier.prepare(work, band.places);
+        }
+        if (!overflow) overflow = multiplier.multiply(work, outputs, sums);
+      });
+    });
+    return overflow;
+  }
+
+ private:
+  template <class Visit>
+  void for_each_band(const Routing& routing, Visit visit) const {
+    for (int64_t group = 0; group < groups_; ++group) {
+      const Range places = routing.places_of(group);
+      if (places.size() == 0) continue;
+      const Multiplier& multiplier = multipliers_[grouping_ == Grouping::kList ? group : 0];
+      const int64_t bands = divide_up(places.size(), band_rows_);
+      for (int64_t band = 0; band < bands; ++band) visit(Band{group, places.part(band, bands)}, multiplier);
     }
   }
 
-  int64_t chunk_offset(const Prepared& prepared, int64_t chunk, int64_t row) const {
-    return (chunk * prepared.rows.size() + row - prepared.rows.begin) * planes_ * product_.chunk_bytes;
+  static int64_t cost_of_output(const Band& band, const Multiplier& multiplier) {
+    return (band.places.size() * multiplier.planes() + kReadCostRows) * (multiplier.k() / 32 + 1);
   }
 
-  void prepare(const Array& x, Range rows, const Prepared& prepared) const {
-    float buffer[kChunkDepth];
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Range whole{row * k_, (row + 1) * k_};
-      for (int64_t chunk = 0; chunk * kChunkDepth < k_; ++chunk) {
-        const Range run = whole.from(whole.begin + chunk * kChunkDepth, kChunkDepth);
-        product_.prepare(read_floats(x, run, buffer), static_cast<int>(run.size()), planes_,
-                         prepared.data + chunk_offset(prepared, chunk, row));
-      }
-    }
-  }
-
-  void multiply(const Tensor& weights, const Prepared& prepared, const Region& strip, float* sums) const {
-    const auto rows = static_cast<int>(strip.rows.size() * planes_);
-    std::fill_n(sums, rows * kStripOutputs, 0.0F);
-    if (k_ == 0) return;
-    const bool packed = weights.desc().layout == NYB_LAYOUT_PACKED;
-    product_.multiply({
-        .weights = weights.data() + strip.outputs.begin / (packed ? kPanelRows : 1) * stride_bytes_,
-        .packed = packed,
-        .stride_bytes = stride_bytes_,
-        .outputs = static_cast<int>(strip.outputs.size()),
-        .k = k_,
-        .activations = prepared.data + chunk_offset(prepared, 0, strip.rows.begin),
-        .chunk_stride_bytes = chunk_offset(prepared, 1, prepared.rows.begin),
-        .rows = rows,
-        .sums = sums,
+  // Calls visit(band, multiplier, outputs) for this share's work.
+  template <class Visit>
+  void for_each_claim(const Routing& routing, const Share& share, Visit visit) const {
+    int64_t total_cost = 0;
+    int64_t outputs = 0;
+    int64_t weights = 0;
+    for_each_band(routing, [&](const Band& band, const Multiplier& multiplier) {
+      total_cost += multiplier.n() * cost_of_output(band, multiplier);
+      outputs += multiplier.n();
+      weights += multiplier.n() * multiplier.k();
+    });
+    const bool deal = share.dealt != nullptr && share.count > 1 && outputs / share.count >= 8 * kStripOutputs &&
+                      weights / share.count >= kLeastWeightsToDeal;
+    const int64_t grain = deal ? kStripOutputs : kPanelRows;
+    Claims claims(total_cost, deal, share);
+    Range costs;
+    for_each_band(routing, [&](const Band& band, const Multiplier& multiplier) {
+      const int64_t each = cost_of_output(band, multiplier);
+      costs = {costs.end, costs.end + multiplier.n() * each};
+      const auto output_at = [&](int64_t cost) {
+        return cost == costs.size() ? multiplier.n()
+                                    : std::min(multiplier.n(), (cost / each + grain / 2) / grain * grain);
+      };
+      claims.within(costs, [&](Range part) {
+        const Range claimed{output_at(part.begin), output_at(part.end)};
+        if (claimed.size() > 0) visit(band, multiplier, claimed);
+      });
     });
   }
 
-  // Adds the second plane, then the bias, and stores in the output's type.
-  void finish(const Operands& operands, const Region& strip, float* sums) const {
-    const int64_t count = strip.outputs.size();
-    float buffer[kStripOutputs];
-    const float* bias = operands.bias == nullptr ? nullptr : read_floats(*operands.bias, strip.outputs, buffer);
-    for (int64_t row = strip.rows.begin; row < strip.rows.end; ++row, sums += int64_t{planes_} * kStripOutputs) {
-      if (planes_ == 2) std::transform(sums, sums + count, sums + kStripOutputs, sums, std::plus());
-      if (bias != nullptr) std::transform(sums, sums + count, bias, sums, std::plus());
-      write_floats(operands.out, {row * n_ + strip.outputs.begin, row * n_ + strip.outputs.end}, sums);
+  void zero_missing_rows(const Operands& operands, Range rows) const {
+    const Range outputs{0, multipliers_[0].n()};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (!Range{0, groups_}.contains(operands.groups->integer_at(row)))
+        write_zeros(operands.out, outputs + row * outputs.end);
     }
   }
 
-  const Product& product_;
-  int64_t m_;
-  int64_t n_;
-  int64_t k_;
-  int planes_;
-  int64_t stride_bytes_;
-  int64_t slab_rows_;
-  int shares_;
-  bool private_activations_;
-  int64_t phases_;
-  int64_t sums_bytes_;
-  int64_t shared_bytes_;
-  int64_t bytes_per_share_;
+  Grouping grouping_;
+  bool zero_missing_;
+  std::vector<Multiplier> multipliers_;  // one for each group of a list, and otherwise one for all
+  int64_t rows_;
+  int64_t groups_ = 0;
+  int64_t row_bytes_ = 0;
+  int64_t slab_rows_ = 0;
+  int64_t band_rows_ = 0;
+  int shares_ = 1;
+  bool private_activations_ = true;
+  int64_t phases_ = 0;
+  int64_t routing_bytes_ = 0;
+  int64_t sums_bytes_ = 0;
+  int64_t shared_bytes_ = 0;
+  int64_t bytes_per_share_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Schedule> schedule_matmul(const TensorDesc& weights, int64_t m, nyb_activations activations,
-                                          int threads) {
-  return std::make_unique<MatmulSchedule>(weights, m, activations, threads);
+std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec, int threads) {
+  return std::make_unique<MatmulSchedule>(spec, threads);
 }
 
 }  // namespace nyb::cpu

@@ -6,8 +6,6 @@
 
 namespace nyb::cpu {
 
-// `activations` is not auto.
-std::unique_ptr<Schedule> schedule_matmul(const TensorDesc& weights, int64_t m, nyb_activations activations,
-                                          int threads);
+std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec, int threads);
 
 }  // namespace nyb::cpu

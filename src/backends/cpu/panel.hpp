@@ -1,4 +1,5 @@
-// The packed layout, which depends on a format's Geometry alone and keeps every field about as narrow as it is stored.
+// The packed layout of the block formats, which depends on a format's Geometry alone and keeps every field about as
+// narrow as it is stored.
 //
 // A matrix is a run of panels of 16 rows; a last, partial panel repeats its last row. A panel is a run of blocks, and
 // a block holds each of these fields for the 16 rows side by side, so that a vector's lane is one output:
@@ -8,8 +9,7 @@
 #pragma once
 
 #include "backends/cpu/kernels.hpp"
-#include "formats/block.hpp"
-#include "formats/stored_blocks.hpp"
+#include "formats/block_places.hpp"
 
 namespace nyb::NYB_TARGET {
 
@@ -71,12 +71,7 @@ struct AlongRow {
 
   template <class Vector>
   NYB_INLINE Vector get(const std::byte* field) const {
-    constexpr size_t kFieldBytes = sizeof(Vector) / kLanes;
-    std::byte fields[sizeof(Vector)];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      std::memcpy(fields + lane * kFieldBytes, field + blocks.bytes[lane], kFieldBytes);
-    }
-    return load<Vector>(fields);
+    return load_lanes<Vector>(field, blocks);
   }
 
   NYB_INLINE U16 get_byte(const std::byte* field) const { return narrow(get<U32>(field) & 0xffU); }
@@ -150,27 +145,33 @@ NYB_INLINE void pack_block(const Block<kGeometry>& block, int row, std::byte* pa
   for (int i = 0; i < Layout::kWords; ++i) store(packed + Layout::word_at(i, row), words[i]);
 }
 
-template <class Format>
-void pack_panel(const std::byte* first_row, int rows, int64_t blocks, std::byte* panel) {
-  for (int row = 0; row < kPanelRows; row += kLanes) {
-    const LaneOffsets lanes(blocks * Format::kBytes, rows, row);
-    for (int64_t i = 0; i < blocks; ++i) {
-      Block<Format::kGeometry> block;
-      Format::read({first_row + i * Format::kBytes, lanes}, block);
-      pack_block(block, row, panel + i * PanelLayout<Format::kGeometry>::kBytes);
-    }
-  }
-}
+// As a layout of formats/block_places.hpp, which is read along a row and written across rows.
+template <class BlockFormat>
+class Packed {
+ public:
+  using Format = BlockFormat;
+  static constexpr nyb_layout kId = NYB_LAYOUT_PACKED;
 
-template <class Format>
-void unpack_row(const std::byte* panel, int row, int64_t blocks, std::byte* out) {
-  constexpr int kPackedBytes = PanelLayout<Format::kGeometry>::kBytes;
-  for (int64_t first = 0; first < blocks; first += kLanes) {
-    const LaneOffsets lanes(kPackedBytes, blocks - first);
-    Block<Format::kGeometry> block;
-    PackedBlock<Format::kGeometry, AlongRow>{panel + first * kPackedBytes, row, {lanes}}.unpack(block);
-    Format::write(block, {out + first * Format::kBytes, LaneOffsets(Format::kBytes, blocks - first)});
+  NYB_INLINE Packed(const Matrix& matrix, const BlockPlaces& places)
+      : first_(matrix.data + places.first_row / kPanelRows * matrix.band_bytes + places.first_block * kBytes),
+        row_(static_cast<int>(places.first_row % kPanelRows)),
+        count_(places.count) {}
+
+  NYB_INLINE void read(int64_t further, Block<Format::kGeometry>& block) const {
+    const LaneOffsets lanes(kBytes, count_);
+    PackedBlock<Format::kGeometry, AlongRow>{first_ + further * kBytes, row_, {lanes}}.unpack(block);
   }
-}
+
+  NYB_INLINE void write(int64_t further, const Block<Format::kGeometry>& block) const {
+    pack_block(block, row_, first_ + further * kBytes);
+  }
+
+ private:
+  static constexpr int kBytes = PanelLayout<Format::kGeometry>::kBytes;
+
+  std::byte* first_;
+  int row_;
+  int64_t count_;
+};
 
 }  // namespace nyb::NYB_TARGET

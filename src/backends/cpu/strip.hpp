@@ -1,7 +1,8 @@
-// What the integer and the float product share: walking a strip in tiles, and fetching its weights.
+// What all products share: walking a strip in tiles, and fetching its weights.
 #pragma once
 
-#include "backends/cpu/panel.hpp"
+#include "backends/cpu/kernels.hpp"
+#include "simd/simd.hpp"
 
 namespace nyb::NYB_TARGET {
 
@@ -13,13 +14,16 @@ constexpr int kStripVectors = kStripOutputs / kLanes;
 
 NYB_INLINE int vectors_of(const Strip& strip) { return (strip.outputs + kLanes - 1) / kLanes; }
 
+NYB_INLINE bool is_packed(const Strip& strip) { return strip.matrix->layout == NYB_LAYOUT_PACKED; }
+
+// For a format whose chunks are all kChunkDepth deep, but for the last.
 NYB_INLINE int chunk_depth(const Strip& strip, int64_t first) {
   return static_cast<int>(smaller<int64_t>(kChunkDepth, strip.k - first));
 }
 
 template <class Chunk>
-NYB_INLINE const Chunk* chunk_at(const Strip& strip, int64_t first) {
-  return reinterpret_cast<const Chunk*>(strip.activations + first / kChunkDepth * strip.chunk_stride_bytes);
+NYB_INLINE const Chunk* chunk_at(const Strip& strip, int64_t chunk) {
+  return reinterpret_cast<const Chunk*>(strip.activations + chunk * strip.chunk_stride_bytes);
 }
 
 template <int kRows, int kVectors, class Visit>
@@ -45,8 +49,8 @@ NYB_INLINE void for_each_tile(int rows, int vectors, Visit visit, int vector = 0
 template <Tile kTile>
 class TileSums {
  public:
-  NYB_INLINE TileSums(float* strip_sums, int row, int vector)
-      : first_(strip_sums + row * kStripOutputs + vector * kLanes) {
+  NYB_INLINE TileSums(const Strip& strip, int row, int vector)
+      : first_(static_cast<float*>(strip.sums) + row * kStripOutputs + vector * kLanes) {
     NYB_UNROLL
     for (int i = 0; i < kCount; ++i) sums_[i] = load<F32>(home(i));
   }
@@ -79,10 +83,15 @@ struct Lookahead {
   uintptr_t next;
   uintptr_t bytes_per_step;
 
-  // The strip after this one, which follows it in both layouts, spread over `steps` steps.
+  // The strip after this one, which follows it in every layout, spread over `steps` steps.
   NYB_INLINE static Lookahead next_strip(const Strip& strip, int64_t steps) {
-    const int64_t bytes = strip.stride_bytes * (strip.packed ? kStripOutputs / kPanelRows : kStripOutputs);
-    return {reinterpret_cast<uintptr_t>(strip.weights) + bytes, static_cast<uintptr_t>(bytes / steps + 1)};
+    return {reinterpret_cast<uintptr_t>(strip.weights) + strip.bytes, static_cast<uintptr_t>(strip.bytes / steps + 1)};
+  }
+
+  // A little ahead of a kernel that reads on from `first`.
+  NYB_INLINE static Lookahead streaming(const std::byte* first, int64_t bytes_per_step) {
+    constexpr int kAheadBytes = 4096;
+    return {reinterpret_cast<uintptr_t>(first) + kAheadBytes, static_cast<uintptr_t>(bytes_per_step)};
   }
 
   // Into the first-level cache for what is needed within a few steps, and otherwise into the second.
@@ -95,51 +104,6 @@ struct Lookahead {
       at += 64;
     } while (at < bytes_per_step);
     next += bytes_per_step;
-  }
-};
-
-template <Geometry kGeometry>
-NYB_INLINE PackedBlock<kGeometry> packed_block(const Strip& strip, int vector, int64_t block) {
-  const int output = vector * kLanes;
-  return {strip.weights + output / kPanelRows * strip.stride_bytes + block * PanelLayout<kGeometry>::kBytes,
-          output % kPanelRows};
-}
-
-// One chunk of a strip's weights with a byte for each code, from either layout. It stays in the first-level cache
-// while every activation row passes over it.
-template <Geometry kGeometry>
-struct UnpackedChunk {
-  Block<kGeometry> blocks[kChunkDepth / kGeometry.size][kStripVectors];
-
-  // Takes one step of `lookahead` per block and vector.
-  template <class Format>
-  void fill(const Strip& strip, int64_t first, Lookahead& lookahead) {
-    const int64_t first_block = first / kGeometry.size;
-    const int count = chunk_depth(strip, first) / kGeometry.size;
-    for (int vector = 0; vector < vectors_of(strip); ++vector) {
-      if (strip.packed) {
-        for (int i = 0; i < count; ++i) {
-          lookahead.step();
-          packed_block<kGeometry>(strip, vector, first_block + i).unpack(blocks[i][vector]);
-        }
-      } else {
-        const LaneOffsets lanes(strip.stride_bytes, strip.outputs, int64_t{vector} * kLanes);
-        for (int i = 0; i < count; ++i) {
-          lookahead.step();
-          Format::read({strip.weights + (first_block + i) * Format::kBytes, lanes}, blocks[i][vector]);
-        }
-      }
-    }
-  }
-
-  // Replaces the codes by their entries in the format's table.
-  void look_up(const Strip& strip, int64_t first) {
-    for (int i = 0; i < chunk_depth(strip, first) / kGeometry.size; ++i) {
-      for (int vector = 0; vector < vectors_of(strip); ++vector) {
-        NYB_UNROLL
-        for (U32& quad : blocks[i][vector].quads) quad = entries_of<kGeometry>(quad);
-      }
-    }
   }
 };
 

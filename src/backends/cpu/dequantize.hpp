@@ -1,16 +1,12 @@
-// Between tensors and arrays of floats. Shapes and types have been checked.
+// From tensors to arrays of floats. Formats, shapes and types have been checked.
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "backends/schedule.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb::cpu {
-
-// Gives the position, in row-major order, of the first block that the format cannot hold.
-std::optional<int64_t> quantize(const Array& values, const Tensor& target, const Threads& threads);
 
 void dequantize(const Tensor& tensor, const Array& out, const Threads& threads);
 

@@ -1,0 +1,187 @@
+// The products, gather and the unary operations.
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <deque>
+
+#include "bindings.hpp"
+
+namespace bindings {
+namespace {
+
+// The threads of an OpenMP runtime that the process has already loaded, reached through its GOMP_parallel.
+class OpenMpThreads {
+ public:
+  explicit OpenMpThreads(uintptr_t gomp_parallel)
+      : parallel_(reinterpret_cast<Parallel>(gomp_parallel)) {}  // NOLINT(performance-no-int-to-ptr)
+
+  nyb_threads team(int32_t count) { return {sizeof(nyb_threads), count, parallel_for, this}; }
+
+ private:
+  using Parallel = void (*)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
+
+  struct Job {
+    nyb_task task;
+    void* context;
+    int32_t tasks;
+    std::atomic<int32_t> next;
+  };
+
+  // Asks for the runtime's usual team, since it ends and restarts threads whenever the size changes.
+  static void parallel_for(void* self, int32_t tasks, nyb_task task, void* context) {
+    Job shared{task, context, tasks, 0};
+    const auto work = [](void* given) {
+      Job& job = *static_cast<Job*>(given);
+      for (int32_t index = job.next++; index < job.tasks; index = job.next++) job.task(job.context, index);
+    };
+    static_cast<OpenMpThreads*>(self)->parallel_(work, &shared, 0, 0);
+  }
+
+  Parallel parallel_;
+};
+
+// Calls work(threads) without the GIL: `count` of the OpenMP runtime's, or the built-in pool if there is none.
+template <class Work>
+void run_on(OpenMpThreads* openmp, int32_t count, Work work) {
+  const nyb_threads team = openmp == nullptr ? nyb_threads{} : openmp->team(count);
+  without_gil([&] { work(openmp == nullptr ? nullptr : &team); });
+}
+
+void matmul(nb::handle x, const Tensor& weights, nb::handle bias, nyb_activations activations, nb::handle out,
+            OpenMpThreads* openmp, int32_t count) {
+  const Array input(x);
+  const Array output(out, Array::kOutput);
+  const OptionalArray addend(bias);
+  run_on(openmp, count, [&](const nyb_threads* threads) {
+    nybble::matmul(input.get(), weights.tensor, output.get(), {addend.get(), activations, threads});
+  });
+}
+
+void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, OpenMpThreads* openmp,
+            int32_t count) {
+  const Array input(ids);
+  const Array output(out, Array::kOutput);
+  run_on(openmp, count, [&](const nyb_threads* threads) {
+    nybble::gather(weights.tensor, input.get(), output.get(), out_of_range, threads);
+  });
+}
+
+// x, which may be a Tensor; the weights; the bias or None; out.
+using Product = std::tuple<nb::object, nb::object, nb::object, nb::object>;
+
+// Holds the memory that its operands point to.
+class HeldProduct {
+ public:
+  explicit HeldProduct(const Product& product)
+      : x_(std::get<0>(product)),
+        input_(nb::isinstance<Tensor>(x_) ? nb::none() : x_),
+        bias_(std::get<2>(product)),
+        out_(std::get<3>(product), Array::kOutput),
+        weights_(nb::cast<const Tensor&>(std::get<1>(product)).tensor),
+        operands_(nybble::operands(weights_, input_.get(), &out_.get(), {}, bias_.get())) {
+    if (input_.get() == nullptr) operands_.exact_input = nb::cast<const Tensor&>(x_).tensor.get();
+  }
+
+  const nyb_operands& operands() const { return operands_; }
+  nyb_tensor_desc weights() const { return weights_.desc(); }
+
+  int64_t rows() const {
+    const nyb_array& out = out_.get();
+    int64_t rows = 1;
+    for (int axis = 0; axis + 1 < std::min<int>(out.rank, NYB_MAX_ARRAY_RANK); ++axis) rows *= out.shape[axis];
+    return rows;
+  }
+
+ private:
+  nb::object x_;
+  OptionalArray input_;
+  OptionalArray bias_;
+  Array out_;
+  const nybble::Tensor& weights_;
+  nyb_operands operands_;
+};
+
+// make(max_threads) gives the plan.
+template <class Make>
+void plan_and_run(nyb_operands operands, OpenMpThreads* openmp, int32_t count, Make make) {
+  run_on(openmp, count, [&](const nyb_threads* threads) {
+    const nybble::Plan plan = make(threads == nullptr ? nybble::get_num_threads() : threads->count);
+    const auto workspace = std::make_unique_for_overwrite<std::byte[]>(plan.workspace_bytes());
+    operands.workspace = workspace.get();
+    operands.workspace_bytes = plan.workspace_bytes();
+    plan.run(operands, threads);
+  });
+}
+
+// make(weights, rows, max_threads) gives the plan.
+template <class Make>
+void run_stacked(const Product& product, nb::handle groups, OpenMpThreads* openmp, int32_t count, Make make) {
+  const HeldProduct held(product);
+  const Array routing(groups);
+  nyb_operands operands = held.operands();
+  operands.groups = &routing.get();
+  plan_and_run(operands, openmp, count, [&](int32_t threads) { return make(held.weights(), held.rows(), threads); });
+}
+
+void exact_matmul(const Product& product) {
+  const HeldProduct held(product);
+  const nyb_operands& given = held.operands();
+  without_gil(
+      [&] { nybble::check(nyb_exact_matmul(given.exact_input, given.weights, given.bias, given.out, nullptr)); });
+}
+
+void grouped_matmul(const Product& product, nb::handle groups, nyb_grouping grouping, nyb_activations activations) {
+  run_stacked(product, groups, nullptr, 0, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+    return nybble::Plan::grouped_matmul(weights, rows, grouping, activations, threads);
+  });
+}
+
+void expert_matmul(const Product& product, nb::handle ids, nyb_out_of_range out_of_range, nyb_activations activations,
+                   OpenMpThreads* openmp, int32_t count) {
+  run_stacked(product, ids, openmp, count, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+    return nybble::Plan::expert_matmul(weights, rows, out_of_range, activations, threads);
+  });
+}
+
+void matmul_list(const std::vector<Product>& products, nyb_activations activations) {
+  std::deque<HeldProduct> held;
+  std::vector<const nyb_operands*> list;
+  std::vector<nyb_tensor_desc> weights;
+  int64_t rows = 0;
+  for (const Product& product : products) {
+    list.push_back(&held.emplace_back(product).operands());
+    weights.push_back(held.back().weights());
+    rows = std::min(rows + std::min(held.back().rows(), INT64_MAX / 2), INT64_MAX / 2);
+  }
+  nyb_operands operands{};
+  operands.struct_size = sizeof(operands);
+  operands.list = list.data();
+  operands.list_size = list.size();
+  plan_and_run(operands, nullptr, 0,
+               [&](int32_t threads) { return nybble::Plan::matmul_list(weights, rows, activations, threads); });
+}
+
+void unary(nyb_unary_op op, nb::handle x, nb::handle out) {
+  const Array input(x);
+  const Array output(out, Array::kOutput);
+  without_gil([&] { nybble::unary(op, input.get(), output.get()); });
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  using nb::arg;
+  nb::class_<OpenMpThreads>(module, "OpenMpThreads").def(nb::init<uintptr_t>());
+  const auto openmp = arg("openmp") = nb::none();
+  const auto count = arg("count") = 0;
+  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), openmp, count);
+  module.def("gather", gather, arg(), arg(), arg(), arg(), openmp, count);
+  module.def("exact_matmul", exact_matmul);
+  module.def("grouped_matmul", grouped_matmul);
+  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), openmp, count);
+  module.def("matmul_list", matmul_list);
+  module.def("unary", unary);
+}
+
+}  // namespace bindings

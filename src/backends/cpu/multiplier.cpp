@@ -1,0 +1,128 @@
+#include "backends/cpu/multiplier.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#include "backends/cpu/affine_matrix.hpp"
+#include "formats/array_io.hpp"
+
+namespace nyb::cpu {
+namespace {
+
+const Product& product_for(const Format& format, nyb_activations activations) {
+  const Kernels& kernels = kernels_for(format);
+  if (activations == NYB_ACTIVATIONS_FLOAT) return kernels.floats;
+  return activations == NYB_ACTIVATIONS_EXACT ? kernels.exact : kernels.integers;
+}
+
+// Only the levels of quint8 can pass the range of an int8.
+int input_shift(const Operands& operands) {
+  const Tensor* x = operands.exact_input;
+  return x != nullptr && x->desc().format->id == NYB_QUINT8 ? 128 - x->desc().scaling.zero_point : 0;
+}
+
+}  // namespace
+
+Multiplier::Multiplier(const TensorDesc& weights, nyb_activations activations)
+    : product_(product_for(*weights.format, activations)),
+      steps_(steps_of(weights)),
+      n_(weights.n()),
+      weight_zero_(weights.coding().zero),
+      planes_(activations == NYB_ACTIVATIONS_INT16 ? 2 : 1),
+      exact_(activations == NYB_ACTIVATIONS_EXACT) {}
+
+void Multiplier::prepare(const BandWork& work, Range places) const {
+  const Operands& operands = work.operands;
+  const Range& band = work.band.places;
+  // A row of x serves all of its experts, unless each has one of its own.
+  const int64_t outputs_per_row = operands.out.shape().rows() / operands.input_shape().rows();
+  const int shift = input_shift(operands);
+  const int64_t chunk_count = chunks();
+  float buffer[kChunkDepth];
+  for (int64_t place = places.begin; place < places.end; ++place) {
+    const int64_t row = work.routing.row_at(work.band.group, place) / outputs_per_row;
+    std::optional<AffineMatrix> codes;
+    if (exact_) codes.emplace(*operands.exact_input, row / operands.exact_input->desc().n());
+    for (int64_t chunk = 0; chunk < chunk_count; ++chunk) {
+      const Range columns{steps_.chunk_begin(chunk), steps_.chunk_begin(chunk + 1)};
+      if (codes) codes->get_levels(row % operands.exact_input->desc().n(), columns, buffer);
+      const float* x = codes ? buffer : read_floats(operands.input, columns + row * k(), buffer);
+      product_.prepare({x, static_cast<int>(columns.size()), &steps_, chunk, planes_, weight_zero_, shift},
+                       work.activations + (chunk * band.size() + place - band.begin) * planes_ * product_.chunk_bytes);
+    }
+  }
+}
+
+std::optional<Overflow> Multiplier::multiply(const BandWork& work, Range outputs, std::byte* sums) const {
+  const Matrix matrix = work.operands.weights.matrix(work.matrix);
+  const int band_rows = kLayouts[matrix.layout].band_rows;
+  const int64_t rows = work.band.places.size();
+  Strip strip{};
+  strip.matrix = &matrix;
+  strip.steps = &steps_;
+  strip.stride_bytes = matrix.band_bytes;
+  strip.bytes = kStripOutputs / band_rows * matrix.band_bytes;
+  strip.k = k();
+  strip.activations = work.activations;
+  strip.chunk_stride_bytes = rows * planes_ * product_.chunk_bytes;
+  strip.rows = static_cast<int>(rows * planes_);
+  strip.input_shift = input_shift(work.operands);
+  strip.sums = sums;
+  for (int64_t first = outputs.begin; first < outputs.end; first += kStripOutputs) {
+    const Range some = outputs.from(first, kStripOutputs);
+    strip.first_output = first;
+    strip.outputs = static_cast<int>(some.size());
+    strip.weights = matrix.data + first / band_rows * matrix.band_bytes;
+    std::memset(sums, 0, rows * sum_bytes());
+    if (k() > 0) product_.multiply(strip);
+    if (!exact_) {
+      finish(work, some, reinterpret_cast<float*>(sums));
+    } else if (const auto overflow = finish_exact(work, some, reinterpret_cast<const int64_t*>(sums))) {
+      return overflow;
+    }
+  }
+  return std::nullopt;
+}
+
+// Adds the second plane, then the bias, and stores in the output's type.
+void Multiplier::finish(const BandWork& work, Range outputs, float* sums) const {
+  const Operands& operands = work.operands;
+  const int64_t count = outputs.size();
+  float buffer[kStripOutputs];
+  const float* bias = operands.bias ? read_floats(*operands.bias, outputs + work.matrix * n_, buffer) : nullptr;
+  for (int64_t place = work.band.places.begin; place < work.band.places.end; ++place) {
+    if (planes_ == 2) std::transform(sums, sums + count, sums + kStripOutputs, sums, std::plus());
+    if (bias != nullptr) std::transform(sums, sums + count, bias, sums, std::plus());
+    write_floats(operands.out, outputs + work.routing.row_at(work.band.group, place) * n_, sums);
+    sums += int64_t{planes_} * kStripOutputs;
+  }
+}
+
+std::optional<Overflow> Multiplier::finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const {
+  const Operands& operands = work.operands;
+  const float scale = operands.exact_input->desc().scaling.scale * operands.weights.desc().scaling.scale;
+  int32_t bias[kStripOutputs] = {};
+  if (operands.bias) {
+    std::memmove(bias, read_elements(*operands.bias, outputs + work.matrix * n_, bias),
+                 outputs.size() * sizeof(int32_t));
+  }
+  for (int64_t place = work.band.places.begin; place < work.band.places.end; ++place, sums += kStripOutputs) {
+    const int64_t row = work.routing.row_at(work.band.group, place);
+    if (operands.out.type().is_float()) {
+      float values[kStripOutputs];
+      for (int i = 0; i < outputs.size(); ++i) values[i] = static_cast<float>(sums[i] + bias[i]) * scale;
+      write_floats(operands.out, outputs + row * n_, values);
+      continue;
+    }
+    int32_t codes[kStripOutputs];
+    for (int i = 0; i < outputs.size(); ++i) {
+      if (__builtin_add_overflow(sums[i], bias[i], &codes[i]))
+        return Overflow{row, outputs.begin + i, sums[i] + bias[i]};
+    }
+    write_elements(operands.out, outputs + row * n_, codes);
+  }
+  return std::nullopt;
+}
+
+}  // namespace nyb::cpu

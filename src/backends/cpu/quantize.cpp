@@ -1,0 +1,163 @@
+#include "backends/cpu/quantize.hpp"
+
+#include <atomic>
+#include <cmath>
+#include <mutex>
+
+#include "backends/cpu/affine_matrix.hpp"
+#include "backends/cpu/copy.hpp"
+#include "formats/array_io.hpp"
+#include "formats/registry.hpp"
+
+namespace nyb::cpu {
+namespace {
+
+// The earliest of the failures that threads report.
+class FirstFailure {
+ public:
+  void report(Range positions) {
+    const std::scoped_lock lock(mutex_);
+    if (positions.begin >= begin_) return;
+    begin_ = positions.begin;
+    first_ = positions;
+  }
+
+  // Work from here on need not be done.
+  bool precedes(int64_t position) const { return begin_.load(std::memory_order_relaxed) < position; }
+  std::optional<Range> get() const { return first_; }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<int64_t> begin_ = INT64_MAX;
+  std::optional<Range> first_;
+};
+
+// Encodes a run of whole blocks, whose element i stands at position_of(i) in the tensor.
+template <class PositionOf>
+void encode_run(const Format& format, std::span<const float> values, std::byte* out, PositionOf position_of,
+                FirstFailure& failure) {
+  const Codec& codec = codec_of(format);
+  if (codec.encode(values.data(), std::ssize(values), out)) return;
+  int64_t bad = 0;
+  while (bad + format.block_size < std::ssize(values) &&
+         codec.encode(&values[bad], format.block_size, out + format.bytes(bad))) {
+    bad += format.block_size;
+  }
+  failure.report(Range{0, format.block_size} + position_of(bad));
+}
+
+void quantize_rows(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+  const Format& format = *target.desc().format;
+  threads.split({0, values.shape().elements()}, kCodecRun, kLeastElementsPerShare, [&](Range part) {
+    alignas(kCacheLineBytes) RunOfFloats buffer;
+    part.for_each_piece(kCodecRun, [&](Range run) {
+      if (failure.precedes(run.begin)) return;
+      encode_run(
+          format, std::span(read_floats(values, run, buffer.data()), run.size()),
+          target.writable_data() + format.bytes(run.begin), [&](int64_t i) { return run.begin + i; }, failure);
+    });
+  });
+}
+
+// The other layouts of block formats, through a patch that makes one run.
+void quantize_patches(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+  const TensorDesc& desc = target.desc();
+  const Patches patches(
+      desc, kCodecRun / static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(desc.n(), kPanelRows))));
+  patches.run(patches.all(), threads, [&](const Patch& patch) {
+    const int64_t width = patch.columns.size();
+    const auto position_of = [&](int64_t i) {
+      return (patch.rows_before + patch.rows.begin + i / width) * desc.k() + patch.columns.begin + i % width;
+    };
+    if (failure.precedes(position_of(0))) return;
+    alignas(kCacheLineBytes) RunOfFloats floats;
+    const int64_t count = patch.rows.size() * width;
+    for (int64_t i = 0; i < count; i += width) {
+      std::memmove(&floats[i], read_floats(values, Range{0, width} + position_of(i), &floats[i]),
+                   width * sizeof(float));
+    }
+    RunOfBlocks blocks;
+    encode_run(*desc.format, std::span(floats).first(count), blocks.data(), position_of, failure);
+    put_blocks(target, patch, blocks.data(), desc.format->bytes(width));
+  });
+}
+
+Extremes from_keys(KeyRange keys) {
+  const auto value = [](uint32_t key) { return std::bit_cast<float>(key >> 31 != 0 ? key & 0x7fffffff : ~key); };
+  return {value(keys.low), value(keys.high)};
+}
+
+// The finest step with which the codes reach both extremes; none if decoding could overflow.
+std::optional<Line> line_for(const Coding& coding, Extremes range) {
+  constexpr float kTooLarge = 0x1p126F;
+  if (!(std::abs(range.low) < kTooLarge && std::abs(range.high) < kTooLarge)) return std::nullopt;
+  const auto top = static_cast<float>((1 << coding.bits) - 1);
+  const auto zero = static_cast<float>(coding.zero);
+  if (coding.table_width == 1) return Line{std::max({0.0F, range.high / (top - zero), -range.low / zero}), 0};
+  const float scale = (range.high - range.low) / top;
+  return Line{scale, range.low + zero * scale};
+}
+
+void quantize_affine(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+  const int64_t k = target.desc().k();
+  const Patches patches = affine_patches(target.desc());
+  patches.run(patches.all(), threads, [&](const Patch& patch) {
+    const auto start_of = [&](int64_t row) { return (patch.rows_before + row) * k; };
+    if (failure.precedes(start_of(patch.rows.begin))) return;
+    const AffineMatrix matrix(target, patch.matrix);
+    const int64_t group_size = matrix.coding().group_size;
+    std::array<float, kAffinePiece> buffer;
+
+    const auto fit = [&](int64_t row, Range groups, Line* lines) {
+      KeyRange keys;
+      Range group = Range{0, k}.from(groups.begin * group_size, group_size);
+      Range{0, k}.from(group.begin, groups.size() * group_size).for_each_piece(kAffinePiece, [&](Range columns) {
+        const float* floats = read_floats(values, columns + start_of(row), buffer.data());
+        matrix.for_each_group(columns, [&](int64_t /*group*/, Range part) {
+          matrix.codec().extend(keys, floats + part.begin, part.size());
+          if (columns.begin + part.end < group.end) return;
+          const auto line = line_for(matrix.coding(), from_keys(std::exchange(keys, {})));
+          if (!line) failure.report(group + start_of(row));
+          *lines++ = line.value_or(Line{});
+          group = Range{0, k}.from(group.end, group_size);
+        });
+      });
+    };
+    matrix.fill(patch, fit, [&](int64_t row, Range columns, uint8_t* codes) {
+      matrix.encode(row, columns, read_floats(values, columns + start_of(row), buffer.data()), codes);
+    });
+  });
+}
+
+}  // namespace
+
+std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads) {
+  const TensorDesc& desc = target.desc();
+  FirstFailure failure;
+  if (desc.format->is_affine()) {
+    quantize_affine(values, target, threads, failure);
+  } else if (desc.layout == NYB_LAYOUT_ROWS) {
+    quantize_rows(values, target, threads, failure);
+  } else {
+    quantize_patches(values, target, threads, failure);
+  }
+  return failure.get();
+}
+
+Extremes extremes_of(const Array& values, const Threads& threads) {
+  const AffineCodec& codec = kernels_for(format_of(NYB_QINT8)).codec;
+  constexpr uint32_t kKeyOfZero = 0x80000000;
+  KeyRange all{kKeyOfZero, kKeyOfZero};
+  std::mutex mutex;
+  threads.split({0, values.shape().elements()}, kCodecRun, kLeastElementsPerShare, [&](Range part) {
+    RunOfFloats buffer;
+    KeyRange keys;
+    part.for_each_piece(kCodecRun,
+                        [&](Range run) { codec.extend(keys, read_floats(values, run, buffer.data()), run.size()); });
+    const std::scoped_lock lock(mutex);
+    all = {std::min(all.low, keys.low), std::max(all.high, keys.high)};
+  });
+  return from_keys(all);
+}
+
+}  // namespace nyb::cpu

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <ostream>
+
+#include "core/format.hpp"
+#include "core/matrix.hpp"
+#include "core/shape.hpp"
+
+namespace nyb {
+
+struct Layout {
+  const char* name;
+  int band_rows;
+};
+
+// By nyb_layout.
+constexpr std::array<Layout, kLayoutCount> kLayouts{
+    {{"rows", 1}, {"packed", 16}, {"planar", 1}, {"x8", 8}, {"tiles", 8}}};
+
+// What an affine format leaves open, as nyb_tensor_desc explains it.
+struct Scaling {
+  int64_t group_size = 0;
+  bool asymmetric = false;
+  float scale = 0;
+  int zero_point = 0;
+
+  bool operator==(const Scaling&) const = default;
+};
+
+// Where things lie, in bytes.
+struct Placement {
+  int64_t band = 0;          // from a band to the next
+  int64_t matrix = 0;        // from a matrix to the next
+  int64_t first_table = 0;   // from the start
+  int64_t table_stride = 0;  // from a matrix's table to the next
+
+  bool operator==(const Placement&) const = default;
+};
+
+// What a tensor is, before it has memory: one or more matrices [n, k]. Made by ops/describe.hpp.
+struct TensorDesc {
+  const Format* format;
+  nyb_layout layout;
+  Shape shape;
+  Scaling scaling;
+  int64_t bytes = 0;
+  Placement placement{};
+
+  int64_t k() const { return shape.columns(); }
+  int64_t n() const { return shape.rank() < 2 ? 1 : shape[shape.rank() - 2]; }
+  int64_t matrices() const { return n() == 0 ? 0 : shape.rows() / n(); }
+  int band_rows() const { return kLayouts[layout].band_rows; }
+  // All zeros unless the format is affine.
+  Coding coding() const;
+  // Matrix `index` of such a tensor at `data`.
+  Matrix matrix(std::byte* data, int64_t index) const;
+
+  bool operator==(const TensorDesc&) const = default;
+};
+
+std::ostream& operator<<(std::ostream& out, const TensorDesc& desc);
+
+}  // namespace nyb

@@ -1,0 +1,101 @@
+#include "ops/describe.hpp"
+
+#include <cmath>
+
+#include "backends/cpu/layouts.hpp"
+#include "core/sizes.hpp"
+#include "formats/registry.hpp"
+
+namespace nyb {
+namespace {
+
+constexpr int64_t kDefaultGroupSize = 128;
+
+void check_layout(const Format& format, nyb_layout layout, const Shape& shape) {
+  if (layout < 0 || layout >= kLayoutCount)
+    fail("unknown layout ", layout, "; the layouts are 0 to ", kLayoutCount - 1);
+  if (!cpu::has_layout(format, layout)) {
+    std::string names;
+    for (nyb_layout other = 0; other < kLayoutCount; ++other) {
+      if (cpu::has_layout(format, other)) names += join(names.empty() ? "" : ", ", kLayouts[other].name);
+    }
+    fail(format.name, " has no ", kLayouts[layout].name, " layout; it has ", names);
+  }
+  if (layout == NYB_LAYOUT_X8 && (shape.rank() < 2 || shape[shape.rank() - 2] % 8 != 0)) {
+    fail("the x8 layout needs [..., N, K] with N a multiple of 8, but the shape is ", shape,
+         "; rows and packed take any N");
+  }
+}
+
+Scaling checked(const Format& format, Scaling scaling) {
+  if (format.family != NYB_FAMILY_GROUPS && (scaling.group_size != 0 || scaling.asymmetric)) {
+    fail(format.name, " takes no group size and no choice of symmetry; int4 and int8 do");
+  }
+  if (format.family == NYB_FAMILY_PER_TENSOR) {
+    if (!(scaling.scale > 0 && std::isfinite(scaling.scale))) {
+      fail("the scale is ", scaling.scale, "; that of ", format.name, " must be positive and finite in f32");
+    }
+    const int top = format.is_signed ? 0 : (1 << format.code_bits) - 1;
+    if (scaling.zero_point < 0 || scaling.zero_point > top) {
+      fail("the zero point is ", scaling.zero_point, "; that of ", format.name, " must be 0",
+           format.is_signed ? " (quint8 and quint4 may have others)" : join(" to ", top));
+    }
+    return scaling;
+  }
+  const bool raw_nibbles = format.id == NYB_INT4 && scaling.asymmetric && scaling.zero_point == -8;
+  if (scaling.scale != 0 || (scaling.zero_point != 0 && !raw_nibbles)) {
+    fail(format.name, " takes no scale or zero point for the whole tensor; quint8, qint8, quint4, qint4 and qint32 do");
+  }
+  if (scaling.group_size < 0) fail("the group size is ", scaling.group_size, "; it must be positive");
+  if (format.family == NYB_FAMILY_GROUPS && scaling.group_size == 0) scaling.group_size = kDefaultGroupSize;
+  return scaling;
+}
+
+// Fills in the placement and the size.
+void place(TensorDesc& desc) {
+  const Format& format = *desc.format;
+  const Coding coding = desc.coding();
+  const int64_t k = desc.k();
+  const int64_t line_bytes = checked_product(coding.groups, 4 * coding.table_width);
+  int64_t band = format.is_affine() ? divide_up(k * coding.bits, 8) + line_bytes
+                                    : checked_product(k / format.block_size, format.block_bytes * desc.band_rows());
+  int64_t table = 0;  // of one matrix
+  if (desc.layout == NYB_LAYOUT_PACKED) {
+    band = cpu::panel_bytes(desc);
+  } else if (desc.layout == NYB_LAYOUT_PLANAR) {
+    band = k / 2;
+    table = checked_product(desc.n(), k / 16);
+  } else if (desc.layout == NYB_LAYOUT_TILES) {
+    band = round_up(k, 4) * coding.bits;
+    table = checked_product(round_up(desc.n(), 4), line_bytes);
+  }
+  const int64_t bands = checked_product(divide_up(desc.n(), desc.band_rows()), band);
+  desc.bytes = checked_product(desc.matrices(), bands + table);
+  desc.placement = desc.layout == NYB_LAYOUT_PLANAR ? Placement{band, bands, desc.matrices() * bands, table}
+                                                    : Placement{band, bands + table, bands, bands + table};
+}
+
+}  // namespace
+
+TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling) {
+  if (shape.rank() < 1 || shape.rank() > NYB_MAX_TENSOR_RANK) {
+    fail("shape ", shape, " has rank ", shape.rank(), "; a tensor's must be 1 to ", NYB_MAX_TENSOR_RANK);
+  }
+  if (shape.columns() % format.block_size != 0) {
+    fail(format.name, " needs rows that are a multiple of ", format.block_size, " long, but shape ", shape,
+         " has K = ", shape.columns(), "; formats that fit: ", formats_that_fit(shape.columns()));
+  }
+  check_layout(format, layout, shape);
+  TensorDesc desc{&format, layout, shape, checked(format, scaling)};
+  place(desc);
+  return desc;
+}
+
+uint32_t layouts_of(const Format& format) {
+  uint32_t layouts = 0;
+  for (nyb_layout layout = 0; layout < kLayoutCount; ++layout)
+    layouts |= uint32_t{cpu::has_layout(format, layout)} << layout;
+  return layouts;
+}
+
+}  // namespace nyb

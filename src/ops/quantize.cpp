@@ -1,0 +1,107 @@
+#include "ops/quantize.hpp"
+
+#include <cfloat>
+#include <cmath>
+
+#include "backends/cpu/dequantize.hpp"
+#include "backends/cpu/quantize.hpp"
+#include "formats/array_io.hpp"
+#include "formats/registry.hpp"
+#include "ops/tensors.hpp"
+
+namespace nyb {
+namespace {
+
+struct Culprit {
+  float value = 0;
+  std::string words;
+};
+
+// The first value that is not finite, or else the largest.
+Culprit worst_of(const Array& values, Range positions) {
+  float worst = 0;
+  int64_t position = positions.begin;
+  RunOfFloats buffer;
+  positions.for_each_piece(kCodecRun, [&](Range run) {
+    const float* floats = read_floats(values, run, buffer.data());
+    for (int64_t i = 0; i < run.size() && std::isfinite(worst); ++i) {
+      if (std::abs(floats[i]) <= std::abs(worst)) continue;
+      worst = floats[i];
+      position = run.begin + i;
+    }
+  });
+  return {worst, join("the value at index ", values.shape().index_of(position), " is ", worst)};
+}
+
+// The f32 nearest to `scale`, unless that is a subnormal so much smaller that the extreme would be clipped.
+float narrowed_scale(double scale) {
+  if (scale == 0) return 1;
+  const auto nearest = static_cast<float>(scale);
+  return nearest < FLT_MIN && nearest < scale ? std::nextafter(nearest, 1.0F) : nearest;
+}
+
+}  // namespace
+
+Scaling choose_scaling(const Array& values, const Format& format, Scaling given, int which, const Threads& threads) {
+  if (format.family != NYB_FAMILY_PER_TENSOR) fail(format.name, " has no scale for the whole tensor to choose");
+  if ((which & ~(NYB_CHOOSE_SCALE | NYB_CHOOSE_ZERO_POINT)) != 0)
+    fail("unknown choice ", which, "; it is scale (1), zero point (2) or both");
+  values.require_floats();
+  const bool choose_scale = (which & NYB_CHOOSE_SCALE) != 0;
+  const bool choose_zero = (which & NYB_CHOOSE_ZERO_POINT) != 0;
+  if (choose_scale) given.scale = 1;
+  if (choose_zero) given.zero_point = 0;
+  describe_tensor(format, NYB_LAYOUT_ROWS, values.shape(), given);
+  if (!choose_scale && (!choose_zero || format.is_signed)) return given;
+
+  const auto [low, high] = cpu::extremes_of(values, threads);
+  if (!std::isfinite(low) || !std::isfinite(high)) {
+    fail(worst_of(values, {0, values.shape().elements()}).words, ", so the values have no range; give a scale",
+         format.is_signed ? "" : " and a zero point");
+  }
+  const DefaultFloatMode mode;
+  const double top = format.code_bits == 32 ? 0x1p31 - 128 : (1 << (format.code_bits - int{format.is_signed})) - 1;
+  if (format.is_signed) {
+    given.scale = narrowed_scale(std::max(high, -low) / top);
+  } else if (choose_zero) {
+    if (choose_scale) given.scale = narrowed_scale((double{high} - low) / top);
+    given.zero_point = static_cast<int>(std::min(std::round(-double{low} / given.scale), top));
+  } else {
+    const double zero = given.zero_point;  // a side that has no codes saturates at any scale
+    given.scale = narrowed_scale(std::max(zero < top ? high / (top - zero) : 0, zero > 0 ? -low / zero : 0));
+  }
+  return given;
+}
+
+void quantize(const Array& values, const Tensor& target, nyb_method method, const Threads& threads) {
+  const Format& format = *target.desc().format;
+  require_computable(format);
+  if (method != NYB_METHOD_FAST) fail("unknown method ", method, "; the method is fast (0)");
+  values.require_floats();
+  values.require_shape(target.desc().shape);
+  require_target(target, values);
+  const auto failed = cpu::quantize(values, target, threads);
+  if (!failed) return;
+  const Culprit culprit = worst_of(values, *failed);
+  if (!std::isfinite(culprit.value)) fail(culprit.words, "; weights must be finite");
+  fail(culprit.words, ", too large for ", format.name,
+       format.family == NYB_FAMILY_BLOCKS ? ": its block's scale would pass 65504, the largest f16"
+       : format.is_affine()               ? ": the limit is 2^126"
+                                          : "");
+}
+
+void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) {
+  require_computable(*tensor.desc().format);
+  out.require_floats();
+  out.require_output(tensor.desc().shape, tensor.memory("the tensor"));
+  cpu::dequantize(tensor, out, threads);
+}
+
+double relative_error(const Tensor& tensor, const Array& values, const Threads& threads) {
+  require_computable(*tensor.desc().format);
+  values.require_floats();
+  values.require_shape(tensor.desc().shape);
+  return cpu::relative_error(tensor, values, threads);
+}
+
+}  // namespace nyb
