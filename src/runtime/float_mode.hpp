@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__aarch64__)
+#include <cstdint>
 #else
 #include <cfenv>
 #endif
@@ -30,6 +32,20 @@ class DefaultFloatMode {
   bool differs() const { return (saved_ & ~kStatusFlags) != kDefault; }
 
   unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+  // The default is an FPCR of 0. fesetenv would leave its bit for Arm's alternative f16 format as it is.
+  DefaultFloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    if (saved_ != 0) set(0);
+  }
+  ~DefaultFloatMode() {
+    if (saved_ != 0) set(saved_);
+  }
+
+ private:
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  uint64_t saved_ = 0;
 #else
   DefaultFloatMode() {
     std::fegetenv(&saved_);

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 #include <strings.h>
 
@@ -23,10 +25,29 @@ bool runs_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
 }
 
+// Clang 14's __builtin_cpu_supports does not know this one.
+bool runs_avxvnni() {
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return runs_avx2() && (features & bit_AVXVNNI) != 0;
+}
+
 bool runs_avx512() {
   return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+// Every such processor has NEON, but the kernels also need its dot products.
+bool runs_neon() {
+#if defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
 }
 #endif
 

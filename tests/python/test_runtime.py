@@ -13,7 +13,9 @@ from reference import assert_same_bits, normal, random_blocks, run_python
 
 NEEDS = {
     "scalar": set(),
+    "neon": {"asimddp"},
     "avx2": {"avx2", "fma", "f16c"},
+    "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
 }
 SUPPORTED = [name for name, flags in NEEDS.items() if flags <= set(Path("/proc/cpuinfo").read_text().split())]
@@ -35,7 +37,7 @@ for format in [*FORMATS, "bf16", "f32"]:
 """
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("isa", list(NEEDS)[1:])
 def test_every_instruction_set_gives_the_bits_of_scalar(isa):
     if isa not in SUPPORTED:
         pytest.skip(f"this processor has no {isa}")
@@ -47,7 +49,7 @@ def test_every_instruction_set_gives_the_bits_of_scalar(isa):
 def test_the_best_instruction_set_under_the_cap_is_chosen():
     code = "import nybble; print(nybble.instruction_set())"
     assert run_python(code, NYBBLE_ISA="") == SUPPORTED[-1]
-    assert run_python(code, NYBBLE_ISA="avxvnni") == SUPPORTED[:2][-1]
+    assert run_python(code, NYBBLE_ISA="avxvnni") == [name for name in SUPPORTED if name != "avx512"][-1]
 
 
 @pytest.mark.parametrize(
