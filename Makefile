@@ -11,26 +11,42 @@ CPP_FILES = $(shell find include src python/bindings tests/cpp examples -name '*
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel
 
+# $(call ctest,preset) builds a preset and runs its tests.
+define ctest
+cmake --preset $1 -DNYBBLE_WERROR=$(if $(CI),ON,OFF)
+cmake --build build/$1 --parallel $(JOBS)
+ctest --test-dir build/$1 --parallel $(JOBS) --output-on-failure
+endef
+
+# The Debian packages that the checks for Arm need and this machine lacks. In CI nothing is optional.
+ARM_MISSING := $(strip $(if $(shell command -v aarch64-linux-gnu-g++),,g++-aarch64-linux-gnu) \
+  $(if $(shell command -v qemu-aarch64),,qemu-user) $(if $(wildcard /usr/src/googletest),,googletest))
+SKIP_ARM = @echo "$(if $(CI),Failed,Skipped): $@ needs $(ARM_MISSING)"; test -z "$(CI)"
+
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
-.PHONY: demo test bench lint format clean tools package package-with-models llama.cpp
+.PHONY: demo test test-cpp test-arm bench lint lint-arm format clean tools package package-with-models llama.cpp
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: package-with-models llama.cpp
-	cmake --preset dev -DNYBBLE_WERROR=$(if $(CI),ON,OFF)
-	cmake --build build/dev --parallel $(JOBS)
-	ctest --test-dir build/dev --parallel $(JOBS) --output-on-failure
+test: package-with-models llama.cpp test-cpp test-arm
 	pytest
+
+test-cpp: tools
+	$(call ctest,dev)
+
+# Its results are compared with the native build's.
+test-arm: test-cpp
+	$(if $(ARM_MISSING),$(SKIP_ARM),$(call ctest,aarch64))
 
 bench: package
 	python bench/speed.py
 
-lint: package-with-models
+lint: package-with-models lint-arm
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .
 	ruff check .
@@ -39,6 +55,12 @@ lint: package-with-models
 	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(CPP_FILES))) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
 	clang-tidy --quiet examples/*.c -- -std=c99 -Iinclude
+
+# Between them, these files hold or include all the code that is for Arm alone.
+lint-arm:
+	$(if $(ARM_MISSING),$(SKIP_ARM),clang-tidy --quiet tests/cpp/primitives_target.cpp src/runtime/isa.cpp src/ops/plan.cpp \
+	  -- -std=c++20 -I"$(CURDIR)/src" -Iinclude --target=aarch64-linux-gnu -march=armv8.2-a+dotprod \
+	  -DNYB_TARGET=neon -DNYB_TARGET_HEADER='"simd/neon.hpp"')
 
 format: tools
 	clang-format -i $(CPP_FILES)

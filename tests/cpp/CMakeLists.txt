@@ -9,32 +9,100 @@ foreach(target IN LISTS NYBBLE_TARGETS)
     "-DOBJECTS=$<TARGET_OBJECTS:nybble_${target}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
 
-find_package(GTest)
-if(NOT GTest_FOUND)
+if(NYBBLE_GOOGLETEST_SOURCES)
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory(${NYBBLE_GOOGLETEST_SOURCES} googletest EXCLUDE_FROM_ALL)
+  foreach(library gtest gtest_main gmock)
+    target_compile_options(${library} PRIVATE -O0)  # quicker to build
+  endforeach()
+else()
+  find_package(GTest)
+endif()
+if(NOT TARGET GTest::gmock)
   add_missing_test(library "GoogleTest is not installed")
   return()
 endif()
 
 # cpu_limits.cpp is built in again because a shared library does not export it.
-add_executable(nybble_tests allocations.cpp api_test.cpp cpu_limits_test.cpp gguf_test.cpp kernels_test.cpp
-  plan_test.cpp reference.cpp ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
-nybble_internal(nybble_tests)
-target_link_libraries(nybble_tests PRIVATE nybble GTest::gmock GTest::gtest_main)
+add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp cpu_limits_test.cpp gguf_test.cpp kernels_test.cpp
+  plan_test.cpp primitives_test.cpp reference.cpp ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
+nybble_internal(nybble_tests_objects)
+target_link_libraries(nybble_tests_objects PUBLIC nybble GTest::gmock GTest::gtest_main)
+foreach(target IN LISTS NYBBLE_TARGETS)
+  nybble_objects_for(${target} nybble_primitives_${target} primitives_target.cpp)
+  target_sources(nybble_tests_objects INTERFACE $<TARGET_OBJECTS:nybble_primitives_${target}>)
+endforeach()
+# The tests spend their time in the library and the reference. Optimizing the rest would only slow the build.
+target_compile_options(nybble_tests_objects PRIVATE -O0)
+set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+add_library(nybble_digest_objects OBJECT digest.cpp)
+nybble_internal(nybble_digest_objects)
+target_link_libraries(nybble_digest_objects PUBLIC nybble)
+
+# Links nybble_tests<suffix> and nybble_digest<suffix>, with any further objects.
+function(add_programs suffix)
+  foreach(program nybble_tests nybble_digest)
+    add_executable(${program}${suffix})
+    target_link_libraries(${program}${suffix} PRIVATE ${program}_objects ${ARGN})
+  endforeach()
+endfunction()
+add_programs("")
+
+if(NOT CMAKE_CROSSCOMPILING)
+  set(NYBBLE_NATIVE_DIGEST $<TARGET_FILE:nybble_digest>)
+endif()
+
+# Adds kernels_<name>, and digest_<name>, which must print what scalar prints on the machine that builds.
+#   ISA       the instruction set that must be in use
+#   PROGRAMS  the suffix that add_programs was given
+#   QEMU      an emulator and its processor, on which the library must choose ISA by itself
+#   SMALL     leaves out the tests that are too long for emulation
+function(add_kernel_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg SMALL "ISA;PROGRAMS" QEMU)
+  add_test(NAME kernels_${name} COMMAND ${arg_QEMU} $<TARGET_FILE:nybble_tests${arg_PROGRAMS}>
+    --gtest_filter=$<IF:$<BOOL:${arg_SMALL}>,*Kernels.Small*,*Kernels*>)
+  set(digest ${arg_QEMU} $<TARGET_FILE:nybble_digest${arg_PROGRAMS}>)
+  add_test(NAME digest_${name} COMMAND ${CMAKE_COMMAND} -DISA=${arg_ISA} "-DDIGEST=${digest}"
+    -DREFERENCE=${NYBBLE_NATIVE_DIGEST} -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_digests.cmake)
+  if(arg_QEMU)
+    set_tests_properties(kernels_${name} digest_${name} PROPERTIES ENVIRONMENT_MODIFICATION NYBBLE_ISA=unset:)
+  else()
+    set_tests_properties(kernels_${name} digest_${name} PROPERTIES
+      ENVIRONMENT NYBBLE_ISA=${arg_ISA} SKIP_REGULAR_EXPRESSION "this processor cannot run")
+  endif()
+endfunction()
+
+if(CMAKE_CROSSCOMPILING)
+  # qemu 7.2 aborts when the child of a fork starts a thread.
+  add_test(NAME library COMMAND nybble_tests --gtest_filter=-*Kernels*:*Fork*)
+  if("neon" IN_LIST NYBBLE_TARGETS)
+    add_kernel_tests(on_cortex-a53 ISA scalar SMALL QEMU ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu cortex-a53)
+    add_kernel_tests(on_neoverse-n1 ISA neon SMALL QEMU ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu neoverse-n1)
+  endif()
+  return()
+endif()
 
 add_test(NAME library COMMAND nybble_tests --gtest_filter=-*Kernels*)
 foreach(target IN LISTS NYBBLE_TARGETS)
-  add_test(NAME kernels_${target} COMMAND nybble_tests --gtest_filter=*Kernels*)
-  set_tests_properties(kernels_${target} PROPERTIES
-    ENVIRONMENT NYBBLE_ISA=${target} SKIP_REGULAR_EXPRESSION "this processor cannot run")
+  add_kernel_tests(${target} ISA ${target})
 endforeach()
 
 if("avx2" IN_LIST NYBBLE_TARGETS)
   find_program(QEMU qemu-x86_64)
   if(QEMU)
-    foreach(cpu qemu64 Haswell)  # SSE3 alone; AVX2 without AVX-512
-      add_test(NAME kernels_on_${cpu} COMMAND ${QEMU} -cpu ${cpu} $<TARGET_FILE:nybble_tests> --gtest_filter=*Kernels.Small*)
-    endforeach()
+    add_kernel_tests(on_qemu64 ISA scalar SMALL QEMU ${QEMU} -cpu qemu64)  # SSE3 alone
+    add_kernel_tests(on_Haswell ISA avx2 SMALL QEMU ${QEMU} -cpu Haswell)
   else()
     add_missing_test(older_processors "qemu-user is not installed")
+  endif()
+
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT BUILD_SHARED_LIBS)
+    add_library(nybble_emulated_avxvnni OBJECT emulated_avxvnni.cpp)
+    nybble_internal(nybble_emulated_avxvnni)
+    add_programs(_emulated_avxvnni nybble_emulated_avxvnni)
+    add_kernel_tests(emulated_avxvnni ISA avxvnni SMALL PROGRAMS _emulated_avxvnni)
+  else()
+    add_missing_test(emulated_avxvnni "it needs Linux and the static library")
   endif()
 endif()

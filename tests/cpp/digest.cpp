@@ -1,0 +1,117 @@
+// Prints the instruction set in use, then a line of hashes for each format. Those lines must be the same on every
+// instruction set, compiler and architecture. The sizes are small enough for an emulator.
+#include <bit>
+#include <cinttypes>
+#include <cmath>
+#include <cstdio>
+#include <random>
+
+#include "nybble/nybble.hpp"
+
+namespace {
+
+using nybble::array;
+
+// 64-bit FNV-1a.
+class Hash {
+ public:
+  void add(std::span<const std::byte> bytes) {
+    for (const std::byte byte : bytes) value_ = (value_ ^ std::to_integer<uint64_t>(byte)) * 0x100000001b3;
+  }
+
+  // All NaNs count as one, since their signs and payloads are up to the processor.
+  void add(const std::vector<float>& values) {
+    for (const float value : values) {
+      const uint32_t bits = std::isnan(value) ? 0x7fc00000 : std::bit_cast<uint32_t>(value);
+      add(std::as_bytes(std::span(&bits, 1)));
+    }
+  }
+
+  uint64_t value() const { return value_; }
+
+ private:
+  uint64_t value_ = 0xcbf29ce484222325;
+};
+
+// Each turns a bell-shaped number within +-3 into the value at an index. All their arithmetic is exact, so that no
+// compiler can change the data.
+constexpr float (*kKinds[])(float bell, int64_t index) = {
+    [](float bell, int64_t) { return bell; },
+    [](float bell, int64_t index) { return index % 61 == 0 ? bell * 64 : bell; },  // outliers
+    [](float bell, int64_t) { return bell + 4; },                                  // one sign
+    [](float bell, int64_t) { return std::trunc(bell * 4); },                      // ties, and peaks of both signs
+    [](float bell, int64_t) { return bell * 0x1p-16F; },                           // subnormal scales
+    [](float bell, int64_t) { return bell * 0x1p-130F; },                          // subnormal values
+    [](float bell, int64_t) { return bell * 1024; },
+    [](float bell, int64_t) { return bell * 0; },  // zeros of both signs
+    [](float, int64_t) { return -1.5F; },
+    [](float bell, int64_t index) { return index / 16 % 3 == 0 ? bell : 0; },  // empty groups
+};
+
+// The rows take the kinds in turn.
+std::vector<float> make_rows(int64_t rows, int64_t k, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::vector<float> values(rows * k);
+  for (int64_t i = 0; i < rows * k; ++i) {
+    int32_t sum = 0;
+    for (int term = 0; term < 3; ++term) sum += static_cast<int32_t>(random() >> 15) - 0x10000;
+    values[i] = kKinds[i / k % std::size(kKinds)](static_cast<float>(sum) * 0x1p-16F, i);
+  }
+  return values;
+}
+
+// The row counts reach every height of tile up to 8. The last row has an infinity, and the one before it a NaN.
+uint64_t hash_products(const nybble::Tensor& rows, bool quantized) {
+  constexpr int64_t kMostRows = std::size(kKinds) + 2;
+  const int64_t n = rows.desc().shape[0];
+  const int64_t k = rows.desc().shape[1];
+  std::vector<float> x = make_rows(kMostRows, k, 2);
+  x[x.size() - 1] = INFINITY;
+  x[x.size() - 1 - k] = NAN;
+  const std::vector<float> bias = make_rows(1, n, 3);
+  const nyb_array bias_array = array(bias.data(), {n});
+
+  Hash hash;
+  const auto add = [&](const nybble::Tensor& weights, int64_t m, const nybble::MatmulOptions& options) {
+    std::vector<float> out(m * n);
+    nybble::matmul(array(x.data(), {m, k}), weights, array(out.data(), {m, n}), options);
+    hash.add(out);
+  };
+  const auto add_all = [&](const nybble::Tensor& weights) {
+    for (const int64_t m : {1, 2, 3, 4, 5, 6, 7, 8}) add(weights, m, {});
+    add(weights, 2, {.bias = &bias_array});
+    add(weights, kMostRows, {.activations = NYB_ACTIVATIONS_FLOAT});
+    if (quantized) add(weights, kMostRows, {.activations = NYB_ACTIVATIONS_INT16});
+  };
+  add_all(rows);
+  if (quantized) add_all(nybble::pack(rows));
+  return hash.value();
+}
+
+void print_hashes(nyb_format format) {
+  const nyb_format_info info = nybble::format_info(format);
+  constexpr int64_t kOutputs = 19;  // a panel and a ragged edge
+  const int64_t k = 256 + info.block_size;
+  std::vector<float> values = make_rows(kOutputs, k, 1);
+  const nybble::Tensor tensor = nybble::quantize(array(values.data(), {kOutputs, k}), format);
+  nybble::dequantize(tensor, array(values.data(), {kOutputs, k}));
+
+  Hash of_bytes;
+  Hash of_values;
+  of_bytes.add(tensor.bytes());
+  of_values.add(values);
+  std::printf("%-8s bytes %016" PRIx64 " values %016" PRIx64 " products %016" PRIx64 "\n", info.name, of_bytes.value(),
+              of_values.value(), hash_products(tensor, info.block_size > 1));
+}
+
+}  // namespace
+
+int main() try {
+  std::puts(nybble::instruction_set());
+  for (const nyb_format format : nybble::formats()) {
+    if (nybble::format_info(format).computable != 0) print_hashes(format);
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
