@@ -32,9 +32,16 @@ inline U32 splat(uint32_t value) { return vdupq_n_u32(value); }
 
 inline F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 inline F32 sqrt(F32 value) { return vsqrtq_f32(value); }
-// Neither fmin nor fminnm will do: they put -0 below +0, and treat a NaN alike on either side.
-inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
-inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
+
+// Neither fmin nor fminnm will do: they put -0 below +0, and treat a NaN alike on either side. The comparison is
+// assembly because Clang 14 otherwise takes fminnm for a constant bound, which lets a signalling NaN through.
+inline U32 is_greater(F32 a, F32 b) {
+  U32 mask;
+  asm("fcmgt %0.4s, %1.4s, %2.4s" : "=w"(mask) : "w"(a), "w"(b));
+  return mask;
+}
+inline F32 min(F32 a, F32 b) { return vbslq_f32(is_greater(b, a), a, b); }
+inline F32 max(F32 a, F32 b) { return vbslq_f32(is_greater(a, b), a, b); }
 
 inline F32 to_float(U32 signed_value) { return vcvtq_f32_s32(as_int32(signed_value)); }
 inline U32 truncate(F32 value) { return lanes(vcvtq_s32_f32(value)); }

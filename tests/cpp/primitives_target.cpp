@@ -71,6 +71,7 @@ constexpr Primitive kSimple[] = {
     by_lane("min", [](U32 a, U32 b, U32) { return to_bits(min(from_bits(a), from_bits(b))); }),
     by_lane("max", [](U32 a, U32 b, U32) { return to_bits(max(from_bits(a), from_bits(b))); }),
     by_lane("clamp", [](U32 a, U32, U32) { return to_bits(clamp(from_bits(a), 0, 15)); }),
+    by_lane("min with 0", [](U32 a, U32, U32) { return to_bits(min(from_bits(a), F32{})); }),
     by_lane("to_float", [](U32 a, U32, U32) { return to_bits(to_float(a)); }),
     by_lane("truncate", [](U32 a, U32, U32) { return truncate(within_int32(a)); }),
     by_lane("narrow and widen", [](U32 a, U32, U32) { return widen(narrow(a & 0xffffU)); }),
