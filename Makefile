@@ -9,11 +9,12 @@ export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
 CPP_FILES = $(shell find include src python/bindings tests/cpp examples -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
-INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel
+WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
+INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
 
 # $(call ctest,preset) builds a preset and runs its tests.
 define ctest
-cmake --preset $1 -DNYBBLE_WERROR=$(if $(CI),ON,OFF)
+cmake --preset $1 -D$(WERROR)
 cmake --build build/$1 --parallel $(JOBS)
 ctest --test-dir build/$1 --parallel $(JOBS) --output-on-failure
 endef
