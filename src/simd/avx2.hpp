@@ -14,7 +14,7 @@ inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return sum + lanes(_mm256_madd_epi
 // zero point's term lets a whole group of 4, 5 or 6-bit centred codes add up before widening.
 template <int kBits, int kZero>
 struct Dot {
-  static constexpr int kLargestCode = 2 * kZero >= 1 << kBits ? kZero : (1 << kBits) - 1 - kZero;
+  static constexpr int kLargestCode = kZero > 0 ? kZero : (1 << kBits) - 1;
   static constexpr int kQuadsThatFit = INT16_MAX / (2 * kLargestCode * 127);
   static constexpr int kMostQuads = kQuadsThatFit < 32 ? kQuadsThatFit : 32;  // 64 would promise an int32
 

@@ -91,7 +91,7 @@ inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
 }
 
 // Sums (code - kZero) * activation, four to a lane, for unsigned codes of kBits and activations within +-127.
-// Dot<4, 0> and Dot<8, 0> also take the activation -128.
+// Dot<4, 0> and Dot<8, 0> also take the activation -128. Where kZero is not 0, no code is above 2 * kZero.
 //
 // A partial sum has a form of the target's choosing. It begins as start(), takes at most kMostQuads calls of add(),
 // and becomes an exact int32 through finish(). Below 8 bits with a kZero of 0, start() is 0. At 8 bits, and wherever

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <random>
@@ -90,11 +91,12 @@ TEST_F(PrimitiveKernels, SmallEdgeValuesGiveTheBitsOfScalar) {
 
 // Lane 0 has the lowest code throughout and lane 1 the highest. An activation of 0 stands for random ones.
 DotOperands make_operands(const DotKind& dot, int activation, std::mt19937& random) {
-  const uint32_t highest = ((1U << dot.bits) - 1) * 0x01010101;
+  const uint32_t highest = std::min((1 << dot.bits) - 1, dot.zero == 0 ? 255 : 2 * dot.zero);
   DotOperands operands{};
   for (int quad = 0; quad < kDotQuads; ++quad) {
-    operands.codes[quad].words[1] = highest;
-    for (int i = 2; i < kBatchWords; ++i) operands.codes[quad].words[i] = random() & highest;
+    operands.codes[quad].words[1] = highest * 0x01010101;
+    for (int i = 2 * 4; i < kBatchWords * 4; ++i)
+      operands.codes[quad].words[i / 4] |= random() % (highest + 1) << i % 4 * 8;
     for (int8_t& value : operands.activations[quad]) {
       value = static_cast<int8_t>(activation != 0 ? activation : static_cast<int>(random() % 255) - 127);
     }
