@@ -18,15 +18,6 @@ static nyb_array matrix(float* data, int64_t rows, int64_t columns) {
   return array;
 }
 
-static nyb_tensor* tensor_in_own_memory(const nyb_tensor_desc* desc, void** memory) {
-  size_t bytes = 0;
-  nyb_tensor* tensor = NULL;
-  check(nyb_tensor_bytes(desc, &bytes));
-  *memory = malloc(bytes);
-  check(nyb_tensor_wrap(desc, *memory, bytes, &tensor));
-  return tensor;
-}
-
 int main(void) {
   float w[kOutputs][kDepth];
   float x[kDepth];
@@ -36,18 +27,15 @@ int main(void) {
     for (int n = 0; n < kOutputs; ++n) w[n][k] = (float)n;
   }
 
-  /* Once, when the model loads: quantize and pack. */
-  nyb_tensor_desc desc = {.struct_size = sizeof(desc), .format = NYB_Q4_0, .rank = 2, .shape = {kOutputs, kDepth}};
+  /* Once, when the model loads: quantize straight into the packed layout, in the engine's buffer. */
+  const nyb_tensor_desc desc = {.struct_size = sizeof(desc), .format = NYB_Q4_0, .layout = NYB_LAYOUT_PACKED, .rank = 2, .shape = {kOutputs, kDepth}};
   const nyb_array values = matrix(&w[0][0], kOutputs, kDepth);
-  void* rows_memory = NULL;
-  void* packed_memory = NULL;
-  nyb_tensor* rows = tensor_in_own_memory(&desc, &rows_memory);
-  desc.layout = NYB_LAYOUT_PACKED;
-  nyb_tensor* packed = tensor_in_own_memory(&desc, &packed_memory);
-  check(nyb_quantize(&values, rows, NULL, NULL));
-  check(nyb_tensor_copy(rows, packed, NULL));
-  nyb_tensor_destroy(rows);
-  free(rows_memory);
+  size_t bytes = 0;
+  check(nyb_tensor_bytes(&desc, &bytes));
+  void* packed_memory = malloc(bytes);
+  nyb_tensor* packed = NULL;
+  check(nyb_tensor_wrap(&desc, packed_memory, bytes, &packed));
+  check(nyb_quantize(&values, packed, NULL, NULL));
 
   /* Once for each batch size: plan. */
   const nyb_array input = matrix(x, 1, kDepth);

@@ -1,15 +1,16 @@
-// Prints the instruction set in use, then a line of hashes for each format. Those lines must be the same on every
-// instruction set, compiler and architecture. The sizes are small enough for an emulator.
+// Prints the instruction set in use, then a line of hashes for each format and unary operation. Those lines must be the
+// same on every instruction set, compiler and architecture. The sizes are small enough for an emulator.
 #include <bit>
 #include <cinttypes>
 #include <cmath>
 #include <cstdio>
 #include <random>
 
-#include "nybble/nybble.hpp"
+#include "kinds.hpp"
 
 namespace {
 
+using namespace reference;
 using nybble::array;
 
 // 64-bit FNV-1a.
@@ -35,7 +36,7 @@ class Hash {
 
 // Each turns a bell-shaped number within +-3 into the value at an index. All their arithmetic is exact, so that no
 // compiler can change the data.
-constexpr float (*kKinds[])(float bell, int64_t index) = {
+constexpr float (*kData[])(float bell, int64_t index) = {
     [](float bell, int64_t) { return bell; },
     [](float bell, int64_t index) { return index % 61 == 0 ? bell * 64 : bell; },  // outliers
     [](float bell, int64_t) { return bell + 4; },                                  // one sign
@@ -48,21 +49,21 @@ constexpr float (*kKinds[])(float bell, int64_t index) = {
     [](float bell, int64_t index) { return index / 16 % 3 == 0 ? bell : 0; },  // empty groups
 };
 
-// The rows take the kinds in turn.
+// The rows take the kinds of data in turn.
 std::vector<float> make_rows(int64_t rows, int64_t k, uint32_t seed) {
   std::mt19937 random(seed);
   std::vector<float> values(rows * k);
   for (int64_t i = 0; i < rows * k; ++i) {
     int32_t sum = 0;
     for (int term = 0; term < 3; ++term) sum += static_cast<int32_t>(random() >> 15) - 0x10000;
-    values[i] = kKinds[i / k % std::size(kKinds)](static_cast<float>(sum) * 0x1p-16F, i);
+    values[i] = kData[i / k % std::size(kData)](static_cast<float>(sum) * 0x1p-16F, i);
   }
   return values;
 }
 
 // The row counts reach every height of tile up to 8. The last row has an infinity, and the one before it a NaN.
-uint64_t hash_products(const nybble::Tensor& rows, bool quantized) {
-  constexpr int64_t kMostRows = std::size(kKinds) + 2;
+uint64_t hash_products(const nybble::Tensor& rows) {
+  constexpr int64_t kMostRows = std::size(kData) + 2;
   const int64_t n = rows.desc().shape[0];
   const int64_t k = rows.desc().shape[1];
   std::vector<float> x = make_rows(kMostRows, k, 2);
@@ -81,36 +82,45 @@ uint64_t hash_products(const nybble::Tensor& rows, bool quantized) {
     for (const int64_t m : {1, 2, 3, 4, 5, 6, 7, 8}) add(weights, m, {});
     add(weights, 2, {.bias = &bias_array});
     add(weights, kMostRows, {.activations = NYB_ACTIVATIONS_FLOAT});
-    if (quantized) add(weights, kMostRows, {.activations = NYB_ACTIVATIONS_INT16});
+    if (takes_integers(rows.desc())) add(weights, kMostRows, {.activations = NYB_ACTIVATIONS_INT16});
   };
-  add_all(rows);
-  if (quantized) add_all(nybble::pack(rows));
+  for (const nyb_layout layout : layouts_of(rows.desc())) add_all(rows.to_layout(layout));
   return hash.value();
 }
 
-void print_hashes(nyb_format format) {
-  const nyb_format_info info = nybble::format_info(format);
-  constexpr int64_t kOutputs = 19;  // a panel and a ragged edge
-  const int64_t k = 256 + info.block_size;
-  std::vector<float> values = make_rows(kOutputs, k, 1);
-  const nybble::Tensor tensor = nybble::quantize(array(values.data(), {kOutputs, k}), format);
-  nybble::dequantize(tensor, array(values.data(), {kOutputs, k}));
+void print_hashes(const nyb_tensor_desc& kind) {
+  const int64_t outputs = kind.format == NYB_Q4_K ? 24 : 19;  // a panel and a ragged edge; x8 takes whole eights
+  const int64_t k = ragged_depth(kind);
+  std::vector<float> values = make_rows(outputs, k, 1);
+  const nybble::Tensor tensor = quantized(array(values.data(), {outputs, k}), kind);
+  nybble::dequantize(tensor, array(values.data(), {outputs, k}));
 
   Hash of_bytes;
   Hash of_values;
   of_bytes.add(tensor.bytes());
   of_values.add(values);
-  std::printf("%-8s bytes %016" PRIx64 " values %016" PRIx64 " products %016" PRIx64 "\n", info.name, of_bytes.value(),
-              of_values.value(), hash_products(tensor, info.block_size > 1));
+  std::printf("%-16s bytes %016" PRIx64 " values %016" PRIx64 " products %016" PRIx64 "\n", name_of(kind).c_str(),
+              of_bytes.value(), of_values.value(), hash_products(tensor));
+}
+
+// Bit patterns from all over the range, then those around 1.
+void print_unary_hash(nyb_unary_op op) {
+  std::vector<float> values(4099);
+  for (uint32_t i = 0; i < values.size(); ++i)
+    values[i] = std::bit_cast<float>(i < 3000 ? i * 0x9e3779b1 : 0x3f000000 + (i - 3000) * 15013);
+  const nyb_array all = array(values.data(), {std::ssize(values)});
+  nybble::unary(op, all, all);
+  Hash hash;
+  hash.add(values);
+  std::printf("unary %d %016" PRIx64 "\n", op, hash.value());
 }
 
 }  // namespace
 
 int main() try {
   std::puts(nybble::instruction_set());
-  for (const nyb_format format : nybble::formats()) {
-    if (nybble::format_info(format).computable != 0) print_hashes(format);
-  }
+  for (const nyb_tensor_desc& kind : all_kinds()) print_hashes(kind);
+  for (nyb_unary_op op = NYB_SQRT; op <= NYB_RELU; ++op) print_unary_hash(op);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -1,5 +1,7 @@
-// Every format's kernels against the plain reference, bit for bit. CTest runs this once per instruction set.
+// Every format's kernels in every layout against the plain reference, bit for bit. CTest runs this once per instruction
+// set.
 #include <cstdlib>
+#include <functional>
 #include <numeric>
 
 #include "reference.hpp"
@@ -7,14 +9,9 @@
 namespace {
 
 using nybble::array;
-using reference::Matrix;
-using reference::random_floats;
-using reference::same_bits;
+using namespace reference;
 
-constexpr nyb_activations kModes[] = {NYB_ACTIVATIONS_INT8, NYB_ACTIVATIONS_INT16, NYB_ACTIVATIONS_FLOAT};
-constexpr nyb_layout kLayouts[] = {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED};
-
-class Kernels : public testing::TestWithParam<nyb_format> {
+class Kernels : public testing::TestWithParam<nyb_tensor_desc> {
  protected:
   void SetUp() override {
     const char* wanted = std::getenv("NYBBLE_ISA");
@@ -23,14 +20,19 @@ class Kernels : public testing::TestWithParam<nyb_format> {
     }
   }
 
-  static int64_t block_size() { return nybble::format_info(GetParam()).block_size; }
+  // A length that leaves the affine formats' rows ragged.
+  static int64_t block_size() {
+    return nybble::format_info(GetParam().format).block_size == 1 ? 37
+                                                                  : nybble::format_info(GetParam().format).block_size;
+  }
 
   static void check_products(int64_t n, int64_t k, const std::vector<int64_t>& row_counts) {
     const Matrix matrix(GetParam(), n, k);
     const std::vector<float> x = random_floats(std::ranges::max(row_counts) * k, 1);
-    for (const nyb_activations activations : kModes) {
+    for (const nyb_activations activations : {NYB_ACTIVATIONS_INT8, NYB_ACTIVATIONS_INT16, NYB_ACTIVATIONS_FLOAT}) {
+      if (activations != NYB_ACTIVATIONS_FLOAT && !takes_integers(GetParam())) continue;
       const std::vector<float> want = matrix.multiply(x, activations);
-      for (const nyb_layout layout : kLayouts) {
+      for (const nyb_layout layout : layouts_of(matrix.desc)) {
         const nybble::Tensor weights = matrix.tensor().to_layout(layout);
         for (const int64_t m : row_counts) {
           std::vector<float> got(m * n);
@@ -43,21 +45,34 @@ class Kernels : public testing::TestWithParam<nyb_format> {
   }
 };
 
-TEST_P(Kernels, SmallProducts) { check_products(19, 256 + block_size(), {1, 3}); }
+TEST_P(Kernels, SmallProducts) { check_products(19, ragged_depth(GetParam()), {1, 3}); }
+
+TEST_P(Kernels, SmallProductsOfWholeEights) { check_products(24, block_size(), {2}); }
 
 TEST_P(Kernels, SmallRoundTripStaysNearTheValues) {
-  const std::vector<float> values = random_floats(19 * block_size(), 2);
-  const nybble::Tensor tensor = nybble::quantize(array(values.data(), {19, block_size()}), GetParam());
-  const std::vector<float> decoded = Matrix(tensor).decode();
-  // The values lie within +-3, so a 4-bit step is at most 3 / 8, and one value may be clipped by a whole step.
-  EXPECT_THAT(decoded, testing::Pointwise(testing::FloatNear(0.375F), values));
+  const std::vector<float> values = random_floats(24 * block_size(), 2);
+  const nyb_array input = array(values.data(), {24, block_size()});
+  const Matrix matrix(quantized(input, GetParam()));
+  // The values lie within +-3. A format of four bits or more is never off by a sixteenth of that span if its
+  // levels are even. Uneven levels, or each bit less, may double that.
+  const nyb_format format = GetParam().format;
+  const float bound = format == NYB_Q2_K ? 1.5F
+                      : format == NYB_Q3_K || format == NYB_MXFP4 || format == NYB_IQ4_NL || format == NYB_IQ4_XS
+                          ? 0.75F
+                          : 0.375F;
+  EXPECT_THAT(matrix.decode(), testing::Pointwise(testing::FloatNear(bound), values));
+  for (const nyb_layout layout : layouts_of(matrix.desc)) {
+    nybble::Tensor placed(matrix.tensor().to_layout(layout).desc());
+    nybble::quantize(input, placed);
+    EXPECT_EQ(Matrix(placed.to_layout(NYB_LAYOUT_ROWS)).bytes, matrix.bytes) << "layout " << layout;
+  }
 }
 
 TEST_P(Kernels, EveryRowCountAroundTheTiles) {
   std::vector<int64_t> row_counts(42);
   std::iota(row_counts.begin(), row_counts.end(), 1);
   nybble::set_num_threads(1);
-  check_products(83, 256 + block_size(), row_counts);
+  check_products(GetParam().format == NYB_Q4_K ? 88 : 83, ragged_depth(GetParam()), row_counts);
 }
 
 TEST_P(Kernels, EveryOutputCountAroundTheTiles) {
@@ -76,25 +91,63 @@ TEST_P(Kernels, SeveralPassesAndShares) {
   }
 }
 
-TEST_P(Kernels, DecodingPackingAndGathering) {
-  for (const int64_t blocks : {1, 7, 8, 9, 16, 17, 33}) {
+TEST_P(Kernels, SmallDecodingPackingAndGathering) {
+  for (const int64_t blocks : {1, 7, 8, 9, 17, 33}) {
     const int64_t k = blocks * block_size();
-    const Matrix matrix(GetParam(), 18, k);
+    const Matrix matrix(GetParam(), 24, k);
     const std::vector<float> want = matrix.decode();
-    for (const nyb_layout layout : kLayouts) {
+    for (const nyb_layout layout : layouts_of(matrix.desc)) {
       const nybble::Tensor tensor = matrix.tensor().to_layout(layout);
       EXPECT_EQ(Matrix(tensor.to_layout(NYB_LAYOUT_ROWS)).bytes, matrix.bytes);
       std::vector<float> got(want.size());
-      nybble::dequantize(tensor, array(got.data(), {18, k}));
+      nybble::dequantize(tensor, array(got.data(), {24, k}));
       EXPECT_TRUE(same_bits(got, want));
-      const int32_t last = 17;
+      const int32_t last = 23;
       nybble::gather(tensor, array(&last, {1}), array(got.data(), {1, k}));
       EXPECT_TRUE(same_bits(std::span(got).first(k), std::span(want).last(k)));
     }
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, Kernels, testing::ValuesIn(reference::quantized_formats()),
-                         [](const auto& test) { return std::string(nybble::format_info(test.param).name); });
+std::vector<nyb_tensor_desc> kinds_where(bool (*keep)(const nyb_tensor_desc&)) {
+  std::vector<nyb_tensor_desc> kinds = all_kinds();
+  std::erase_if(kinds, std::not_fn(keep));
+  return kinds;
+}
+
+bool is_quantized(const nyb_tensor_desc& kind) { return nybble::format_info(kind.format).family != NYB_FAMILY_PLAIN; }
+bool is_exact(const nyb_tensor_desc& kind) { return kind.scale != 0 && takes_integers(kind); }
+std::string test_name(const testing::TestParamInfo<nyb_tensor_desc>& test) { return name_of(test.param); }
+
+INSTANTIATE_TEST_SUITE_P(Formats, Kernels, testing::ValuesIn(kinds_where(is_quantized)), test_name);
+
+class ExactKernels : public Kernels {
+ protected:
+  // With random codes, and then with every byte the same.
+  static void check_exact(int64_t m, int64_t n, int64_t k) {
+    for (const nyb_tensor_desc& kind : kinds_where(is_exact)) {
+      Matrix x(kind, m, k);
+      Matrix weights(GetParam(), n, k);
+      for (const uint8_t next_fill : {0x00, 0x88, 0x80, 0xff, 0x00}) {
+        const std::vector<int32_t> want = weights.multiply(x);
+        for (const nyb_layout layout : layouts_of(weights.desc)) {
+          std::vector<int32_t> got(m * n);
+          nybble::matmul(x.tensor(), weights.tensor().to_layout(layout), array(got.data(), {m, n}));
+          ASSERT_EQ(got, want) << name_of(kind) << ", layout " << layout;
+        }
+        std::ranges::fill(x.bytes, next_fill);
+        std::ranges::fill(weights.bytes, next_fill);
+      }
+    }
+  }
+};
+
+TEST_P(ExactKernels, SmallProducts) { check_exact(2, 9, 301); }
+
+TEST_P(ExactKernels, EdgesOfTilesAndChunks) {
+  for (const int64_t k : {1, 8, 127, 129, 256, 523}) check_exact(k % 7 + 7, 67, k);
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, ExactKernels, testing::ValuesIn(kinds_where(is_exact)), test_name);
 
 }  // namespace

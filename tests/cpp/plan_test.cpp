@@ -154,7 +154,7 @@ TEST_P(Planned, OperandsThatDoNotFitThePlanAreRefusedUntouched) {
   EXPECT_THAT(run_with([](auto& o) { o.workspace = nullptr; }), fails(NYB_ERROR_VALUE, "NULL"));
   EXPECT_THAT(run_with([&](auto& o) { o.workspace = got.data(); }), fails(NYB_ERROR_VALUE, "overlaps the workspace"));
   EXPECT_THAT(run_with([&](auto& o) { o.weights = unpacked.get(); }), fails(NYB_ERROR_VALUE, "is for packed q4_k"));
-  EXPECT_THAT(run_with([&](auto& o) { o.input = &one_row; }), fails(NYB_ERROR_VALUE, "x has 1 rows"));
+  EXPECT_THAT(run_with([&](auto& o) { o.input = &one_row; }), fails(NYB_ERROR_VALUE, "out has shape"));
   EXPECT_THAT(run_with([&](auto& o) { o.stream = &o; }), fails(NYB_ERROR_VALUE, "stream"));
   EXPECT_THAT([&] { plan.run_share(good, 2, 0, 1); }, fails(NYB_ERROR_INDEX, "no phase 2"));
   EXPECT_THAT([&] { plan.run_share(good, 0, 3, 3); }, fails(NYB_ERROR_INDEX, "no share 3"));

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <random>
 
 namespace reference {
@@ -36,7 +37,7 @@ Element offset_k_element(const uint8_t* block, int e, bool five_bits) {
   return {half_at(block), scale, low + 16 * high, -half_at(block + 2), depth};
 }
 
-Element element(nyb_format format, const uint8_t* block, int e) {
+Element block_element(nyb_format format, const uint8_t* block, int e) {
   const auto code = [&](int at) { return nibble(block[at + e % 16], e / 16); };
   const auto fifth = [&](int at) { return 16 * (block[at + e / 8] >> (e % 8) & 1); };
   const auto two_bits = [&](int at) { return block[at + 32 * (e / 128) + e % 32] >> (2 * (e / 32 % 4)) & 3; };
@@ -73,44 +74,99 @@ Element element(nyb_format format, const uint8_t* block, int e) {
   }
 }
 
-bool has_offset(nyb_format format) {
-  return format == NYB_Q4_1 || format == NYB_Q5_1 || format == NYB_Q4_K || format == NYB_Q5_K;
+int64_t row_bytes(const Matrix& matrix) { return std::ssize(matrix.bytes) / matrix.desc.shape[0]; }
+
+int code_bits(nyb_format format) {
+  if (format == NYB_QINT32) return 32;
+  return format == NYB_INT4 || format == NYB_QUINT4 || format == NYB_QINT4 ? 4 : 8;
+}
+
+template <class Number>
+Number number_at(const uint8_t* bytes) {
+  Number number;
+  std::memcpy(&number, bytes, sizeof(number));
+  return number;
+}
+
+Element affine_element(const nyb_tensor_desc& desc, const uint8_t* row, int64_t column) {
+  const int bits = code_bits(desc.format);
+  int code = bits == 32  ? number_at<int32_t>(row + 4 * column)
+             : bits == 8 ? row[column]
+                         : nibble(row[column / 2], static_cast<int>(column % 2));
+  if (bits < 32 && desc.format != NYB_QUINT4 && desc.format != NYB_QUINT8 && code >= 1 << (bits - 1)) code -= 1 << bits;
+  if (desc.group_size == 0) return {desc.scale, 1, code - desc.zero_point};
+  const uint8_t* numbers =
+      row + (desc.shape[1] * bits + 7) / 8 + column / desc.group_size * (desc.asymmetric != 0 ? 8 : 4);
+  return {number_at<float>(numbers), 1, code - desc.zero_point,
+          desc.asymmetric != 0 ? number_at<float>(numbers + 4) : 0, desc.asymmetric};
+}
+
+std::vector<Element> elements_of(const Matrix& matrix, int64_t row) {
+  const nyb_format_info info = nybble::format_info(matrix.desc.format);
+  const uint8_t* bytes = &matrix.bytes[row * row_bytes(matrix)];
+  std::vector<Element> elements(matrix.desc.shape[1]);
+  for (int i = 0; i < std::ssize(elements); ++i) {
+    elements[i] =
+        info.family == NYB_FAMILY_BLOCKS
+            ? block_element(matrix.desc.format, bytes + i / info.block_size * info.block_bytes, i % info.block_size)
+            : affine_element(matrix.desc, bytes, i);
+  }
+  return elements;
+}
+
+bool has_offset(const nyb_tensor_desc& desc) {
+  const nyb_format format = desc.format;
+  return desc.asymmetric != 0 || format == NYB_Q4_1 || format == NYB_Q5_1 || format == NYB_Q2_K || format == NYB_Q4_K ||
+         format == NYB_Q5_K;
+}
+
+// Where each run of activations that share a scale ends: with a block, or after an even part of a group, at most 128
+// long and a multiple of 8.
+std::vector<int64_t> step_ends(const nyb_tensor_desc& desc) {
+  const int64_t k = desc.shape[1];
+  const int64_t block = nybble::format_info(desc.format).block_size;
+  const int64_t group = block > 1 ? block : desc.group_size > 0 ? std::min(desc.group_size, k) : k;
+  int64_t step = block > 1 ? block : 8;
+  while (step * ((group + 127) / 128) < group) step += 8;
+  std::vector<int64_t> ends;
+  for (int64_t i = 1; i <= k; ++i) {
+    if (i == k || i % group % step == 0) ends.push_back(i);
+  }
+  return ends;
 }
 
 // One plane of one output.
-float integer_product(nyb_format format, const uint8_t* blocks, std::span<const float> x, int plane) {
-  const nyb_format_info info = nybble::format_info(format);
+float integer_product(const nyb_tensor_desc& desc, std::span<const int64_t> ends, const Element* weights,
+                      const float* x, int plane) {
+  const bool scales_meet_first = desc.format == NYB_MXFP4 || desc.format >= NYB_INT4;
   float sum = 0;
-  for (; !x.empty(); x = x.subspan(info.block_size), blocks += info.block_bytes) {
+  int64_t first = 0;
+  for (const int64_t end : ends) {
     float largest = 0;
-    for (const float value : x.first(info.block_size)) largest = std::max(largest, std::abs(value));
+    for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(x[i]));
     int products = 0;
     int offsets = 0;
-    Element weight{};
-    for (int e = 0; e < info.block_size; ++e) {
-      const float exact = largest == 0 ? 0 : x[e] * (127 / largest);
-      const auto code = static_cast<int>(std::nearbyint(plane == 0 ? exact : (exact - std::nearbyint(exact)) * 254));
-      weight = element(format, blocks, e);
-      products += weight.group_scale * weight.level * code;
-      offsets += weight.offset_factor * code;
+    for (int64_t i = first; i < end; ++i) {
+      const float exact = largest == 0 ? 0 : x[i] * (127 / largest);
+      const auto code = static_cast<int>(std::rint(plane == 0 ? exact : (exact - std::rint(exact)) * 254));
+      products += weights[i].group_scale * weights[i].level * code;
+      offsets += weights[i].offset_factor * code;
     }
-    float term = static_cast<float>(products) * weight.scale;
-    if (has_offset(format)) term = std::fma(static_cast<float>(offsets), weight.offset, term);
-    sum = std::fma(term, largest / (plane == 0 ? 127.0F : 127.0F * 254), sum);
+    const Element& weight = weights[std::exchange(first, end)];
+    const float x_scale = largest / (plane == 0 ? 127.0F : 127.0F * 254);
+    if (scales_meet_first) {
+      sum = std::fma(static_cast<float>(products), weight.scale * x_scale, sum);
+      if (has_offset(desc)) sum = std::fma(static_cast<float>(offsets), weight.offset * x_scale, sum);
+    } else {
+      float term = static_cast<float>(products) * weight.scale;
+      if (has_offset(desc)) term = std::fma(static_cast<float>(offsets), weight.offset, term);
+      sum = std::fma(term, x_scale, sum);
+    }
   }
   return sum;
 }
 
 }  // namespace
-
-std::vector<nyb_format> quantized_formats() {
-  std::vector<nyb_format> formats = nybble::formats();
-  std::erase_if(formats, [](nyb_format format) {
-    const nyb_format_info info = nybble::format_info(format);
-    return info.computable == 0 || info.block_size == 1;
-  });
-  return formats;
-}
 
 std::vector<float> random_floats(int64_t count, uint32_t seed) {
   std::mt19937 random(seed);
@@ -121,13 +177,31 @@ std::vector<float> random_floats(int64_t count, uint32_t seed) {
   return values;
 }
 
-Matrix::Matrix(nyb_format format, int64_t n, int64_t k)
-    : desc(nybble::describe(format, {n, k})), bytes(nybble::tensor_bytes(desc)) {
-  std::mt19937 random(7);
-  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
-  for (size_t block = 0; block < bytes.size(); block += nybble::format_info(format).block_bytes) {
-    bytes[block + (format == NYB_Q6_K ? 209 : 1)] &= 0xbf;  // a smaller exponent, so no infinity or NaN
-    if (has_offset(format)) bytes[block + 3] &= 0xbf;
+Matrix::Matrix(const nyb_tensor_desc& kind, int64_t n, int64_t k)
+    : desc(shaped(kind, {n, k})), bytes(nybble::tensor_bytes(desc)) {
+  std::mt19937 random(static_cast<uint32_t>(n));
+  const auto roll = [&](std::span<uint8_t> some) {
+    std::ranges::generate(some, [&] { return static_cast<uint8_t>(random()); });
+  };
+  const nyb_format_info info = nybble::format_info(desc.format);
+  if (info.family == NYB_FAMILY_BLOCKS) {
+    const auto is_sane = [](Element weight) {
+      return std::abs(weight.scale) > 1e-8F && std::abs(weight.scale) < 2 && std::abs(weight.offset) < 2;
+    };
+    for (size_t at = 0; at < bytes.size(); at += info.block_bytes) {
+      do {
+        roll(std::span(bytes).subspan(at, info.block_bytes));
+      } while (!is_sane(block_element(desc.format, &bytes[at], 0)));
+    }
+    return;
+  }
+  const int64_t code_bytes = (k * code_bits(desc.format) + 7) / 8;
+  for (int64_t row = 0; row < n; ++row) {
+    uint8_t* codes = &bytes[row * row_bytes(*this)];
+    roll({codes, codes + code_bytes});
+    if (k * code_bits(desc.format) % 8 != 0) codes[code_bytes - 1] &= 15;
+    const std::vector<float> numbers = random_floats((row_bytes(*this) - code_bytes) / 4, random());
+    std::copy_n(reinterpret_cast<const uint8_t*>(numbers.data()), 4 * numbers.size(), codes + code_bytes);
   }
 }
 
@@ -136,13 +210,11 @@ Matrix::Matrix(const nybble::Tensor& rows) : desc(rows.desc()), bytes(rows.bytes
 }
 
 std::vector<float> Matrix::decode() const {
-  const nyb_format_info info = nybble::format_info(desc.format);
   std::vector<float> values;
-  for (size_t block = 0; block < bytes.size(); block += info.block_bytes) {
-    for (int e = 0; e < info.block_size; ++e) {
-      const Element weight = element(desc.format, &bytes[block], e);
+  for (int64_t row = 0; row < desc.shape[0]; ++row) {
+    for (const Element& weight : elements_of(*this, row)) {
       values.push_back(weight.scale * static_cast<float>(weight.group_scale) * static_cast<float>(weight.level));
-      if (has_offset(desc.format)) values.back() += weight.offset * static_cast<float>(weight.offset_factor);
+      if (has_offset(desc)) values.back() += weight.offset * static_cast<float>(weight.offset_factor);
     }
   }
   return values;
@@ -151,19 +223,32 @@ std::vector<float> Matrix::decode() const {
 std::vector<float> Matrix::multiply(std::span<const float> x, nyb_activations activations) const {
   const int64_t n = desc.shape[0];
   const int64_t k = desc.shape[1];
-  const std::vector<float> weights = decode();
-  std::vector<float> out;
-  for (; !x.empty(); x = x.subspan(k)) {
-    for (int64_t output = 0; output < n; ++output) {
-      const uint8_t* blocks = &bytes[bytes.size() / n * output];
-      float sum = 0;
+  const std::vector<float> values = decode();
+  const std::vector<int64_t> ends = step_ends(desc);
+  std::vector<float> out(x.size() / k * n);
+  for (int64_t output = 0; output < n; ++output) {
+    const std::vector<Element> weights = elements_of(*this, output);
+    for (int64_t row = 0; row < std::ssize(x) / k; ++row) {
+      float& sum = out[row * n + output];
       if (activations == NYB_ACTIVATIONS_FLOAT) {
-        for (int64_t i = 0; i < k; ++i) sum = std::fma(x[i], weights[output * k + i], sum);
+        for (int64_t i = 0; i < k; ++i) sum = std::fma(x[row * k + i], values[output * k + i], sum);
       } else {
-        sum = integer_product(desc.format, blocks, x.first(k), 0);
-        if (activations == NYB_ACTIVATIONS_INT16) sum += integer_product(desc.format, blocks, x.first(k), 1);
+        sum = integer_product(desc, ends, weights.data(), &x[row * k], 0);
+        if (activations == NYB_ACTIVATIONS_INT16) sum += integer_product(desc, ends, weights.data(), &x[row * k], 1);
       }
-      out.push_back(sum);
+    }
+  }
+  return out;
+}
+
+std::vector<int32_t> Matrix::multiply(const Matrix& x) const {
+  std::vector<int32_t> out;
+  for (int64_t row = 0; row < x.desc.shape[0]; ++row) {
+    const std::vector<Element> inputs = elements_of(x, row);
+    for (int64_t output = 0; output < desc.shape[0]; ++output) {
+      const std::vector<Element> weights = elements_of(*this, output);
+      out.push_back(0);
+      for (size_t i = 0; i < inputs.size(); ++i) out.back() += inputs[i].level * weights[i].level;
     }
   }
   return out;

@@ -8,24 +8,24 @@
 #include <span>
 #include <vector>
 
-#include "nybble/nybble.hpp"
+#include "kinds.hpp"
 
 namespace reference {
-
-// Every quantized format that the library computes on, so that a new one is tested without being listed here.
-std::vector<nyb_format> quantized_formats();
 
 // The same values on every platform: roughly normal, with a variance of 1.
 std::vector<float> random_floats(int64_t count, uint32_t seed);
 
 struct Matrix {
-  // Random codes and group factors, under f16 scales of either sign.
-  Matrix(nyb_format format, int64_t n, int64_t k);
+  // Random codes and group factors, under scales of either sign. `kind` gives all but the shape.
+  Matrix(const nyb_tensor_desc& kind, int64_t n, int64_t k);
+  Matrix(nyb_format format, int64_t n, int64_t k) : Matrix(nybble::describe(format, {}), n, k) {}
   explicit Matrix(const nybble::Tensor& rows);
 
   nybble::Tensor tensor() const { return nybble::Tensor::wrap_const(desc, std::as_bytes(std::span(bytes))); }
   std::vector<float> decode() const;
   std::vector<float> multiply(std::span<const float> x, nyb_activations activations) const;
+  // Of two per-tensor matrices.
+  std::vector<int32_t> multiply(const Matrix& x) const;
 
   nyb_tensor_desc desc;
   std::vector<uint8_t> bytes;

@@ -1,0 +1,35 @@
+"""A mixture-of-experts feed-forward layer whose experts stay quantized."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nybble as nb
+
+Floats = NDArray[np.float32]
+
+
+class ExpertLayer:
+    def __init__(self, router: Floats, gate: Floats, up: Floats, down: Floats, active: int) -> None:
+        """router is [experts, width], gate and up are [experts, hidden, width], and down is [experts, width, hidden]."""
+        self.router, self.active = router, active
+        self.gate_and_up = nb.quantize(np.concatenate([gate, up], axis=1), "q4_k", layout="packed")
+        self.down = nb.quantize(down, "q6_k", layout="packed")
+
+    def __call__(self, x: Floats) -> Floats:
+        scores = nb.matmul(x, self.router)
+        chosen = np.argsort(-scores, axis=1)[:, : self.active]  # [tokens, active]
+        shares = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
+        shares /= shares.sum(axis=1, keepdims=True)
+
+        gate, up = np.split(nb.expert_matmul(x, self.gate_and_up, chosen), 2, axis=2)  # [tokens, active, hidden]
+        each = nb.expert_matmul(gate / (1 + np.exp(-gate)) * up, self.down, chosen)  # [tokens, active, width]
+        return np.einsum("ta,taw->tw", shares, each)
+
+
+if __name__ == "__main__":
+    rng = np.random.default_rng(0)
+    shapes = [(16, 512), (16, 256, 512), (16, 256, 512), (16, 512, 256)]
+    router, gate, up, down = (rng.standard_normal(shape, np.float32) / 16 for shape in shapes)
+    x = rng.standard_normal((5, 512), np.float32)
+    y = ExpertLayer(router, gate, up, down, active=2)(x)
+    print(f"{len(x)} tokens through 2 of 16 experts give {y.shape}")
