@@ -15,6 +15,16 @@ from nybble.conversion.rope import Rope
 EMBEDDING = "token_embd.weight"
 POSITIONS = "position_embd.weight"
 OUTPUT = "output.weight"
+ROUTER = "ffn_gate_inp"
+"""The role, within a layer, of the matrix that chooses each token's experts."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    used: int
+    """How many of them each token goes through."""
+    feed_forward: int
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,12 @@ class Hyperparameters:
     rope: Rope | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One parameter, as transformers and as GGUF keep it."""
+    """One tensor of a GGUF file, and how transformers keeps it."""
 
     parameter: str
     name: str
@@ -47,9 +58,16 @@ class TensorSpec:
     """Whether transformers keeps it as [K, N]."""
     rotary_heads: int = 0
     """If not 0, GGUF interleaves the two halves of each of this many heads' rows."""
+    half: int | None = None
+    """If the parameter fuses two stacks of experts: whether this is the first (0) or second (1) half of their rows."""
+    per_expert: str | None = None
+    """For a stack of experts: their names in a checkpoint that stores each by itself, with * for the number."""
 
     @property
     def parameter_shape(self) -> tuple[int, ...]:
+        if self.half is not None:
+            experts, rows, columns = self.shape
+            return experts, 2 * rows, columns
         return self.shape[::-1] if self.transposed else self.shape
 
     def row_order(self) -> NDArray[np.intp]:
@@ -75,6 +93,7 @@ class Architecture(ABC):
     """What a checkpoint saved without its output layer leaves off its tensors' names."""
     buffers: tuple[str, ...]
     """Endings of the names of tensors that some checkpoints carry but that are not weights."""
+    has_experts = False
     output_activations = "auto"
     """What "auto" activations mean for the output layer of a loaded model."""
 
