@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble._arrays import dtype_of
 from nybble.conversion import shards
 from nybble.conversion.architectures import architecture_of_config
 from nybble.conversion.architectures.base import EMBEDDING, Architecture, Hyperparameters, TensorSpec
@@ -51,12 +52,28 @@ class Checkpoint:
         if model.rope and model.rope.divisors:
             divisors = np.array(model.rope.divisors, np.float32)
             tensors.append(SourceTensor(DIVISORS_TENSOR, divisors.shape, "f32", "the rope scaling", divisors.copy))
-        for spec in architecture.tensors(model):
-            name = _stored_name(architecture, spec, stored)
+        unused = dict(stored)
+
+        def claim(parameter: str, shape: tuple[int, ...]) -> StoredTensor:
+            name = _stored_name(architecture, parameter, stored)
             if name not in stored:
-                raise ValueError(f"{self._folder}: tensor {spec.parameter} is missing; config.json calls for it")
-            tensors.append(_source_tensor(spec, stored.pop(name)))
-        for extra in stored.values():
+                raise ValueError(f"{self._folder}: tensor {parameter} is missing; config.json calls for it")
+            _check(stored[name], shape)
+            unused.pop(name, None)  # A fused parameter is claimed once for each half.
+            return stored[name]
+
+        # A checkpoint has its experts stacked in every layer or in none, so one stack says which names to ask for.
+        stacked = any(
+            spec.per_expert and _stored_name(architecture, spec.parameter, stored) in stored
+            for spec in architecture.tensors(model)
+        )
+        for spec in architecture.tensors(model):
+            if spec.per_expert and not stacked:
+                names = (spec.per_expert.replace("*", str(expert)) for expert in range(spec.shape[0]))
+                tensors.append(_stack(spec, [claim(name, spec.shape[1:]) for name in names], self._folder))
+            else:
+                tensors.append(_source_tensor(spec, claim(spec.parameter, spec.parameter_shape)))
+        for extra in unused.values():
             raise ValueError(
                 f"{extra.path}: tensor {extra.name} is unexpected; "
                 f"the {architecture.name} model that config.json describes has no such weight"
@@ -67,8 +84,8 @@ class Checkpoint:
         return Source(metadata, tensors, weight_files, other_files, self._notes)
 
 
-def _stored_name(architecture: Architecture, spec: TensorSpec, stored: dict[str, StoredTensor]) -> str:
-    return spec.parameter if spec.parameter in stored else spec.parameter.removeprefix(architecture.base_prefix)
+def _stored_name(architecture: Architecture, parameter: str, stored: dict[str, StoredTensor]) -> str:
+    return parameter if parameter in stored else parameter.removeprefix(architecture.base_prefix)
 
 
 def _settle_tying(
@@ -79,28 +96,29 @@ def _settle_tying(
         return model
     spec = next(spec for spec in architecture.tensors(model) if spec.name == EMBEDDING)
     output = stored[_OUTPUT_PARAMETER]
-    embedding = stored.setdefault(_stored_name(architecture, spec, stored), output)
+    embedding = stored.setdefault(_stored_name(architecture, spec.parameter, stored), output)
     if embedding is not output:
         for tensor in (embedding, output):
-            _check(spec, tensor)
+            _check(tensor, spec.parameter_shape)
         if embedding.digest() != output.digest():
             return replace(model, tied=False)
     del stored[_OUTPUT_PARAMETER]
     return model
 
 
-def _check(spec: TensorSpec, stored: StoredTensor) -> None:
+def _check(stored: StoredTensor, shape: tuple[int, ...]) -> None:
     where = f"{stored.path}: tensor {stored.name}"
     if stored.dtype not in _FLOAT_DTYPES:
         raise ValueError(f"{where} has type {stored.dtype}; expected unquantized weights: {', '.join(_FLOAT_DTYPES)}")
-    if stored.shape != spec.parameter_shape:
-        raise ValueError(f"{where} has shape {list(stored.shape)}; config.json calls for {list(spec.parameter_shape)}")
+    if stored.shape != shape:
+        raise ValueError(f"{where} has shape {list(stored.shape)}; config.json calls for {list(shape)}")
 
 
 def _source_tensor(spec: TensorSpec, stored: StoredTensor) -> SourceTensor:
-    _check(spec, stored)
-
     def read() -> NDArray[Any]:
+        if spec.half is not None:
+            rows = spec.shape[1]
+            return stored.read(np.s_[:, spec.half * rows : (spec.half + 1) * rows])
         weights = stored.read()
         if spec.rotary_heads:
             return weights[spec.row_order()]
@@ -108,4 +126,17 @@ def _source_tensor(spec: TensorSpec, stored: StoredTensor) -> SourceTensor:
 
     # An index in a message is one into the rearranged tensor.
     change = " (transposed)" if spec.transposed else " (in GGUF's row order)" if spec.rotary_heads else ""
+    if spec.half:
+        change = " (the second half of each expert's rows)"
     return SourceTensor(spec.name, spec.shape, "f32", f"{stored.path}: tensor {stored.name}{change}", read)
+
+
+def _stack(spec: TensorSpec, experts: list[StoredTensor], folder: Path) -> SourceTensor:
+    def read() -> NDArray[Any]:
+        dtypes = {expert.dtype.lower() for expert in experts}
+        stack = np.empty(spec.shape, dtype_of(dtypes.pop() if len(dtypes) == 1 else "f32"))
+        for index, expert in enumerate(experts):
+            stack[index] = expert.read()
+        return stack
+
+    return SourceTensor(spec.name, spec.shape, "f32", f"{folder}: tensors {spec.per_expert} (stacked)", read)

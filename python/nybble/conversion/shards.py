@@ -23,11 +23,12 @@ class StoredTensor:
     shape: tuple[int, ...]
     path: Path
 
-    def read(self) -> NDArray[Any]:
+    def read(self, part: tuple[int | slice, ...] = ()) -> NDArray[Any]:
+        """The whole tensor, or what indexing it with `part` gives."""
         if self.dtype == "BF16":
             dtype_of("bf16")  # Teaches NumPy the name by which safetensors asks for the type.
         with _open(self.path) as file:
-            array: NDArray[Any] = file.get_tensor(self.name)
+            array: NDArray[Any] = file.get_slice(self.name)[part] if part else file.get_tensor(self.name)
         return array
 
     def digest(self) -> bytes:

@@ -3,9 +3,10 @@
 from nybble.conversion.architectures.base import Architecture
 from nybble.conversion.architectures.gpt2 import GPT2
 from nybble.conversion.architectures.llama import Llama, Qwen2, Qwen3
+from nybble.conversion.architectures.qwen3moe import Qwen3Moe
 from nybble.conversion.fields import Fields
 
-ARCHITECTURES: tuple[Architecture, ...] = (Llama(), Qwen2(), Qwen3(), GPT2())
+ARCHITECTURES: tuple[Architecture, ...] = (Llama(), Qwen2(), Qwen3(), Qwen3Moe(), GPT2())
 
 
 def architecture_of_config(config: Fields) -> Architecture:
@@ -18,5 +19,6 @@ def architecture_of_config(config: Fields) -> Architecture:
 def architecture_of_metadata(metadata: Fields) -> Architecture:
     by_name = {architecture.name: architecture for architecture in ARCHITECTURES}
     name = metadata.choice("general.architecture", *by_name, required=True)
-    metadata.choice(f"{name}.expert_count", 0)  # Mixtral's files also call themselves llama.
+    if not by_name[name].has_experts:
+        metadata.choice(f"{name}.expert_count", 0)  # Mixtral's files also call themselves llama.
     return by_name[name]

@@ -52,7 +52,7 @@ class _LlamaFamily(Architecture):
         else:
             full_layers = 0 if config.get("max_window_layers") == 0 else config.count("max_window_layers", 28)
             slides = full_layers < config.count("num_hidden_layers")
-        return _window_size(config) if slides else None
+        return window_size(config) if slides else None
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         assert model.rope is not None
@@ -150,7 +150,7 @@ class Llama(_LlamaFamily):
         return replace(super().from_config(config), attention_bias=attention_bias, mlp_bias=mlp_bias)
 
     def _sliding_window(self, config: Fields) -> int | None:
-        return _window_size(config) if config.get("model_type") == "mistral" else None
+        return window_size(config) if config.get("model_type") == "mistral" else None
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         return {**super().to_config(model), "attention_bias": model.attention_bias, "mlp_bias": model.mlp_bias}
@@ -177,7 +177,7 @@ class Qwen2(_LlamaFamily):
 class Qwen3(_LlamaFamily):
     name = "qwen3"
     model_types = ("qwen3",)
-    default_head_size = 128
+    default_head_size: int | None = 128
     qk_norm = True
 
     def from_config(self, config: Fields) -> Hyperparameters:
@@ -185,7 +185,7 @@ class Qwen3(_LlamaFamily):
         return super().from_config(config)
 
 
-def _window_size(config: Fields) -> int | None:
+def window_size(config: Fields) -> int | None:
     """An explicit null turns the window off; a missing key means transformers' default."""
     return None if config.values.get("sliding_window", ...) is None else config.count("sliding_window", 4096)
 
