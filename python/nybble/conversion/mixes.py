@@ -144,7 +144,7 @@ _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0"
 
 def format_names() -> list[str]:
     """The formats that a tensor can be converted to."""
-    return [info.name for info in formats() if info.computable]
+    return [info.name for info in formats() if info.computable and info.in_gguf]
 
 
 def mixes() -> dict[str, Mix]:

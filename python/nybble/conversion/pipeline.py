@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_VERSION
 
 import nybble as nb
 from nybble._arrays import FLOAT_FORMATS
-from nybble._formats import METHODS
+from nybble._formats import METHODS, formats
 from nybble._gguf import TensorInfo, Writer
 from nybble._tensor import relative_error
 from nybble.conversion import mixes
@@ -70,12 +70,12 @@ class Conversion:
         method: str,
         overrides: Mapping[str, str] | None = None,
     ) -> None:
-        self._type = _accepted("type", type, list(mixes.mixes()))
+        self._type = _accepted_type("type", type, list(mixes.mixes()))
         self._method = _accepted("method", method, list(METHODS.names))
         if overrides is not None and not isinstance(overrides, Mapping):
             raise TypeError(f"overrides is {overrides!r}; expected a mapping from tensor names to formats")
-        formats = {
-            pattern: _accepted(f"the override for {pattern!r}", format, mixes.format_names())
+        chosen = {
+            pattern: _accepted_type(f"the override for {pattern!r}", format, mixes.format_names())
             for pattern, format in (overrides or {}).items()
         }
         self._out = Path(out)
@@ -85,7 +85,7 @@ class Conversion:
             raise FileNotFoundError(f"cannot write {self._out}: the folder {self._out.parent} does not exist")
         self._source = open_source(model)
         _refuse_overwriting(self._source, self._out)
-        self._steps = _plan(self._source, mixes.mixes()[self._type], formats)
+        self._steps = _plan(self._source, mixes.mixes()[self._type], chosen)
 
     @property
     def infos(self) -> list[TensorInfo]:
@@ -140,6 +140,12 @@ def _accepted(what: str, value: object, choices: list[str]) -> str:
     if value.lower() not in choices:
         raise ValueError(f"{what} is {value!r}; expected one of {', '.join(choices)}")
     return value.lower()
+
+
+def _accepted_type(what: str, value: object, choices: list[str]) -> str:
+    if isinstance(value, str) and any(info.name == value.lower() and not info.in_gguf for info in formats()):
+        raise ValueError(f"{what} is {value!r}, a format that GGUF cannot hold; expected one of {', '.join(choices)}")
+    return _accepted(what, value, choices)
 
 
 def _refuse_overwriting(source: Source, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 import nybble as nb
+from nybble._arrays import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
-from nybble._gguf import TensorInfo
+from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
 from nybble.conversion.architectures import architecture_of_metadata
 from nybble.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, Architecture, Hyperparameters, TensorSpec
 from nybble.conversion.fields import Fields
 from nybble.conversion.mixes import format_names
 from nybble.conversion.rope import DIVISORS_TENSOR
+from nybble.torch import _experts
 from nybble.torch._tokenizer import end_token_ids, role_ids
 from nybble.torch._weight import QuantizedWeight
 
@@ -50,12 +53,11 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
             _config(architecture, sizes, metadata), dtype=torch.float32
         )
     output = EMBEDDING if sizes.tied else OUTPUT
-    for spec in specs:
+    _fill_experts(model, file, [spec for spec in specs if spec.per_expert], activations)
+    for spec in (spec for spec in specs if not spec.per_expert):
         multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
         mode = architecture.output_activations if spec.name == output and activations == "auto" else activations
-        weight = _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode)
-        module, _, attribute = spec.parameter.rpartition(".")
-        setattr(model.get_submodule(module), attribute, torch.nn.Parameter(weight, requires_grad=False))
+        _assign(model, spec.parameter, _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode))
     if sizes.tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
     if sizes.rope:  # Its frequencies are computed, not stored, and the meta device kept no values.
@@ -117,11 +119,42 @@ def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activa
     if len(spec.shape) == 1 or format == "f32":
         values = _floats(stored if original_order is None else stored[original_order])
         return values.T if spec.transposed else values
-    if isinstance(stored, nb.Tensor):
-        quantized = stored
-    else:  # Integer activations need integer weights.
-        quantized, activations = plain_tensor(stored), "float"
-    if original_order is not None:
-        quantized = quantized.take(original_order)
+    quantized = _as_tensor(stored) if original_order is None else _as_tensor(stored).take(original_order)
     # Gathering a packed row reads its neighbours too. An unpacked table stays in the file, and only rows in use load.
-    return QuantizedWeight(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
+    return _wrap(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
+
+
+def _as_tensor(stored: Any) -> nb.Tensor:
+    return stored if isinstance(stored, nb.Tensor) else plain_tensor(stored)
+
+
+def _wrap(quantized: nb.Tensor, transposed: bool, activations: str) -> QuantizedWeight:
+    """Integer activations need integer weights."""
+    return QuantizedWeight(quantized, transposed, "float" if quantized.format in FLOAT_FORMATS else activations)
+
+
+def _assign(model: PreTrainedModel, parameter: str, weight: torch.Tensor) -> None:
+    module, _, attribute = parameter.rpartition(".")
+    setattr(model.get_submodule(module), attribute, torch.nn.Parameter(weight, requires_grad=False))
+
+
+def _fill_experts(model: PreTrainedModel, file: GgufFile, specs: list[TensorSpec], activations: str) -> None:
+    """One implementation runs every layer, so f32 experts are ordinary tensors only if all the others are too."""
+    ordinary = all(file.infos[spec.name].format == "f32" for spec in specs)
+    if not ordinary:
+        model.set_experts_implementation(_experts.IMPLEMENTATION)
+    for parameter, parts in groupby(specs, lambda spec: spec.parameter):
+        stacks = [_as_tensor(file[spec.name]) for spec in parts]
+        if len({stack.format for stack in stacks}) == 1:
+            whole = _fuse(*stacks) if len(stacks) == 2 else stacks[0]
+            _assign(model, parameter, _floats(whole) if ordinary else _wrap(nb.pack(whole), False, activations))
+        else:
+            module, _, attribute = parameter.rpartition(".")
+            delattr(model.get_submodule(module), attribute)
+            for name, stack in zip(_experts.UNFUSED, stacks, strict=True):
+                _assign(model, f"{module}.{name}", _wrap(nb.pack(stack), False, activations))
+
+
+def _fuse(gate: nb.Tensor, up: nb.Tensor) -> nb.Tensor:
+    """Puts each expert's `up` rows after its `gate` rows."""
+    return nb.stack([nb.concatenate([gate[expert], up[expert]]) for expert in range(gate.shape[0])])

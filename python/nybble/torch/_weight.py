@@ -1,4 +1,4 @@
-"""A quantized matrix that stands in for a module's `weight`."""
+"""A quantized matrix, or stack of experts, that stands in for a module's `weight`."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ class QuantizedWeight(torch.Tensor):
     """
 
     quantized: nb.Tensor
-    """Always [N, K]."""
+    """[N, K], or [G, N, K] for a stack of experts."""
     transposed: bool
     """Whether this tensor is the [K, N] view of `quantized`."""
     activations: str
@@ -65,6 +65,8 @@ class QuantizedWeight(torch.Tensor):
         weight, kwargs = args[0], kwargs or {}
         if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
             return weight._view(weight.transposed, weight.dtype)  # Nothing writes to the storage, so a clone shares it.
+        if func in (_aten.t.default, _aten.transpose.int, _aten.permute.default) and weight.ndim != 2:
+            _refuse("transposing a stack of experts")
         if func is _aten.t.default:
             return weight._view(not weight.transposed, weight.dtype)
         if func is _aten.transpose.int:
@@ -89,9 +91,14 @@ class QuantizedWeight(torch.Tensor):
 
 def _refuse(operation: object) -> NoReturn:
     raise TypeError(
-        f"{operation} is not supported on a quantized weight, which serves linear layers and embeddings; "
+        f"{operation} is not supported on a quantized weight, which serves linear layers, experts and embeddings; "
         "call its dequantize() for a float copy"
     )
+
+
+def refuse_gradients(x: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        raise TypeError("a quantized weight passes no gradient back; run the model under torch.no_grad()")
 
 
 def _product(
@@ -99,8 +106,7 @@ def _product(
 ) -> torch.Tensor:
     if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed or isinstance(x, QuantizedWeight):
         _refuse(f"{operation} in this orientation")
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        raise TypeError("a quantized weight passes no gradient back; run the model under torch.no_grad()")
+    refuse_gradients(x, bias)
     return _kernels.linear(x, weight.quantized, bias, weight.activations)
 
 

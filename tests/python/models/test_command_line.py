@@ -116,6 +116,7 @@ def test_info_follows_the_environment():
     table = rows(subprocess.check_output([*COMMAND, "info"], env=environment, text=True))
     assert (table["instruction"], table["threads"], table["version"]) == (["set", "scalar"], ["3"], [nb.__version__])
     assert {"q4_k_m", "q4_k", "f16"} <= set(table["conversion"])
+    assert not {"int4", "int8", "quint8", "qint8", "quint4", "qint4", "qint32"} & set(table["conversion"])
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -135,6 +136,15 @@ def test_run_decodes_greedily(nybble, checkpoint, converted, tmp_path, raw):
         rf"{nb.instruction_set()}, \d+ threads?: read {len(ids) - 6} tokens {speed}, generated 6 tokens {speed}\n"
     )
     assert re.fullmatch(statistics, errors)
+
+
+def test_run_goes_through_the_experts(nybble, checkpoint, converted):
+    tokenizer, model = original_tokenizer(checkpoint("qwen3moe")), original_model(checkpoint("qwen3moe"))
+    ids = tokenizer.encode("the ferry").ids
+    for _ in range(4):
+        ids.append(int(logits(model, ids)[-1].argmax()))
+    expected = printable(tokenizer.decode(ids[-4:]), keep="\n\t") + "\n"
+    assert nybble("run", converted("qwen3moe", "f16"), "the ferry", "--max-tokens", 4)[:2] == (0, expected)
 
 
 def test_run_shows_generated_controls_as_text(nybble, converted, tmp_path):
@@ -161,6 +171,7 @@ def test_an_error_is_one_line(nybble, checkpoint, converted, tmp_path):
         (["quantize", "model"], "OUT.gguf"),
         (["quantize", tmp_path / "absent", out], "absent does not exist"),
         (["quantize", checkpoint("gpt2"), out, "--type", "q9"], "'q9'"),
+        (["quantize", checkpoint("gpt2"), out, "--type", "int8"], "GGUF cannot hold"),
         (["quantize", checkpoint("gpt2"), out, "--method", "best"], "'best'"),
         (["quantize", tmp_path / "a\x1b[2J\nb", out], r"a\x1b[2J\nb"),
         (["inspect", tmp_path / "absent.gguf"], "absent.gguf"),

@@ -1,6 +1,7 @@
 """What `convert` writes, read back with the gguf package."""
 
 import codecs
+import itertools
 import json
 import struct
 import subprocess
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny_models import CHAT_TEMPLATE, edit_json, edit_weights, relative_rms, save_model, torch
+from tiny_models import CHAT_TEMPLATE, edit_json, edit_weights, original_model, relative_rms, save_model, torch
 
 import nybble as nb
 
@@ -52,12 +53,15 @@ def test_every_weight_lands_under_its_gguf_name(checkpoint, converted, name, arc
         np.testing.assert_array_equal(actual, expected, err_msg=parameter)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("type", ["Q4_K_M", "q4_0", "q5_k", "f16", "bf16"])
+@pytest.mark.parametrize(
+    ("name", "type"),
+    [*itertools.product(["llama", "gpt2"], ["Q4_K_M", "q4_0", "q5_k", "f16", "bf16"]), ("qwen3moe", "iq4_nl")],
+)
 def test_report_describes_the_file(checkpoint, converted, tmp_path, name, type):
     report = nb.convert(checkpoint(name), tmp_path / "out.gguf", type=type)
     written, exact = read(report.path), read(converted(name, "f32"))
-    assert (report.architecture, report.type, report.fallbacks, report.notes) == (name, type.lower(), (), ())
+    assert (report.architecture, report.type, report.fallbacks) == (name, type.lower(), ())
+    assert bool(report.notes) == (name == "qwen3moe")  # Its tokenizer composes accents.
     assert report.source_bytes == (checkpoint(name) / "model.safetensors").stat().st_size
     assert report.output_bytes == report.path.stat().st_size
     assert [tensor.name for tensor in report.tensors] == list(written)
@@ -72,11 +76,17 @@ def test_report_describes_the_file(checkpoint, converted, tmp_path, name, type):
         assert tensor.error < 0.1
 
 
-@pytest.mark.parametrize("type", ["q4_k", "q5_k", "f16", "bf16"])
+@pytest.mark.parametrize("type", ["q3_k", "q4_k", "q5_k", "mxfp4", "f16", "bf16"])
 def test_a_plain_format_applies_to_every_matrix_but_the_positions(converted, type):
     for name, tensor in read(converted("gpt2", type)).items():
         is_matrix = len(tensor.shape) == 2 and name != "position_embd.weight"
         assert tensor.tensor_type.name.lower() == (type if is_matrix else "f32"), name
+
+
+@pytest.mark.parametrize(("type", "nearest"), [("q3_k", "Q3_K_S"), ("q4_k", "Q4_K_S"), ("mxfp4", "MXFP4_MOE")])
+def test_a_plain_format_has_the_file_type_of_its_nearest_mix(converted, type, nearest):
+    file_type = gguf.GGUFReader(converted("gpt2", type)).fields["general.file_type"].contents()
+    assert file_type == gguf.LlamaFileType[f"MOSTLY_{nearest}"]
 
 
 def test_rows_that_do_not_fit_fall_back_and_are_reported(tmp_path):
@@ -107,10 +117,39 @@ def test_narrow_checkpoints_convert_exactly(tmp_path, dtype):
     )
 
 
-def test_shards_give_the_same_file(converted, tmp_path):
-    folder = save_model(tmp_path / "model", "llama", shard_size="1MB")
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_shards_give_the_same_file(converted, tmp_path, name):
+    folder = save_model(tmp_path / "model", name, shard_size="1MB")
     assert len(list(folder.glob("*.safetensors"))) > 3
-    assert converts_as(folder, converted("llama", "q8_0"), tmp_path)
+    assert converts_as(folder, converted(name, "q8_0"), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_experts_are_stacked_in_order_however_they_were_saved(tmp_path, stacked, dtype):
+    sizes = {"num_experts": 11, "moe_intermediate_size": 32}  # As text, 10 sorts before 2.
+    folder = save_model(tmp_path / "model", "qwen3moe", dtype=getattr(torch, dtype), stacked=stacked, **sizes)
+    names = safetensors.numpy.load_file(folder / "model.safetensors")
+    assert ("model.layers.1.mlp.experts.gate_up_proj" in names) == stacked
+    written = read(nb.convert(folder, tmp_path / "out.gguf", type="f32").path)
+    experts = original_model(folder).model.layers[1].mlp.experts
+    gate, up = experts.gate_up_proj.chunk(2, dim=1)
+    for part, expected in (("gate", gate), ("up", up), ("down", experts.down_proj)):
+        np.testing.assert_array_equal(written[f"blk.1.ffn_{part}_exps.weight"].data, expected.detach().numpy())
+
+
+def test_experts_of_different_types_are_stacked_exactly(editable, tmp_path):
+    folder, names = editable("qwen3moe"), [f"model.layers.0.mlp.experts.{n}.up_proj.weight" for n in range(6)]
+    edit_weights(folder, lambda weights: weights.update({names[0]: weights[names[0]].astype(np.float16)}))
+    original = safetensors.numpy.load_file(folder / "model.safetensors")
+    written = read(nb.convert(folder, tmp_path / "out.gguf", type="f32").path)
+    np.testing.assert_array_equal(written["blk.0.ffn_up_exps.weight"].data, np.stack([original[n] for n in names]))
+
+
+def test_the_published_name_for_the_number_of_experts_gives_the_same_file(editable, converted, tmp_path):
+    folder = editable("qwen3moe")
+    edit_json(folder / "config.json", {"num_local_experts": None, "num_experts": 6})
+    assert converts_as(folder, converted("qwen3moe", "q8_0"), tmp_path)
 
 
 def test_unaligned_data_gives_the_same_file(editable, converted, tmp_path):
@@ -180,6 +219,7 @@ def test_an_output_layer_that_differs_is_kept_though_the_config_ties_it(editable
         ("mistral", {"sliding_window": 4096}, 256),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1, "layer_types": None}, 64),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2, "layer_types": None}, 256),
+        ("qwen3moe", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}, 64),
         ("qwen2", {"use_sliding_window": False, "sliding_window": 64}, 256),
     ],
 )
@@ -191,7 +231,7 @@ def test_a_sliding_window_limits_the_context(editable, tmp_path, name, changes, 
     assert any("sliding window" in note for note in report.notes) == (context == 64)
 
 
-@pytest.mark.parametrize("name", ["llama-3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-3", "qwen3moe", "gpt2"])
 def test_a_float_gguf_converts_as_its_checkpoint_does(converted, tmp_path, name):
     assert converts_as(converted(name, "f32"), converted(name, "q4_k_m"), tmp_path, "q4_k_m")
 
@@ -213,6 +253,10 @@ print(json.dumps({"growth": status("VmHWM") - before, "modules": list(sys.module
 """
 
 
+def measure_conversion(*arguments):
+    return json.loads(subprocess.check_output([sys.executable, "-c", _MEASURE, *arguments]))
+
+
 def test_conversion_streams_and_needs_no_torch(editable, require, tmp_path):
     require(sys.platform == "linux", "resident memory is read from /proc")
     folder, layers = editable(), 16
@@ -229,6 +273,16 @@ def test_conversion_streams_and_needs_no_torch(editable, require, tmp_path):
     edit_weights(folder, enlarge)
     assert (folder / "model.safetensors").stat().st_size > 48 * matrix.nbytes
     for arguments in ((folder, tmp_path / "f16.gguf", "f16"), (tmp_path / "f16.gguf", tmp_path / "q4_0.gguf", "q4_0")):
-        result = json.loads(subprocess.check_output([sys.executable, "-c", _MEASURE, *arguments]))
+        result = measure_conversion(*arguments)
         assert result["growth"] < 4 * matrix.nbytes
         assert not {"torch", "transformers"} & set(result["modules"])
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_experts_stream_a_stack_at_a_time(require, tmp_path, stacked):
+    require(sys.platform == "linux", "resident memory is read from /proc")
+    sizes = {"num_hidden_layers": 3, "num_experts": 16, "moe_intermediate_size": 512}
+    folder = save_model(tmp_path / "model", "qwen3moe", stacked=stacked, **sizes)
+    stack_bytes = 16 * 512 * 256 * 4
+    assert (folder / "model.safetensors").stat().st_size > 9 * stack_bytes
+    assert measure_conversion(folder, tmp_path / "out.gguf", "q4_0")["growth"] < 4 * stack_bytes

@@ -12,6 +12,7 @@ import nybble as nb
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 UP = "model.layers.1.mlp.up_proj.weight"
+EXPERTS = "model.layers.1.mlp.experts"
 
 
 @pytest.fixture
@@ -35,6 +36,9 @@ def refused(tmp_path):
     ("options", "words"),
     [
         ({"type": "q4_z"}, ["'q4_z'", "q4_k_m", "f16"]),
+        ({"type": "q2_k_s"}, ["'q2_k_s'", "q2_k,"]),
+        ({"type": "INT4"}, ["'INT4'", "GGUF cannot hold", "q4_k_m"]),
+        ({"overrides": {"output.weight": "qint8"}}, ["output.weight", "'qint8'", "GGUF cannot hold", "q8_0"]),
         ({"method": "best"}, ["'best'", "fast"]),
         ({"imatrix": "importance.dat"}, ["importance.dat", "None"]),
         ({"overrides": {"output.weight": "q4_k_m"}}, ["output.weight", "'q4_k_m'", "q8_0"]),
@@ -119,6 +123,13 @@ def test_weights_without_their_folder(checkpoint, refused):
         ("qwen2", {"rope_scaling": {"rope_type": "llama3"}}, ["'llama3'"]),
         ("qwen2", {"head_dim": 64}, ["head_dim", "64"]),
         ("qwen3", {"attention_bias": True}, ["attention_bias"]),
+        ("qwen3moe", {"mlp_only_layers": [0]}, ["mlp_only_layers", "[0]", "every layer"]),
+        ("qwen3moe", {"decoder_sparse_step": 2}, ["decoder_sparse_step", "2", "every layer"]),
+        ("qwen3moe", {"norm_topk_prob": False}, ["norm_topk_prob", "False", "normalizes"]),
+        ("qwen3moe", {"norm_topk_prob": None}, ["norm_topk_prob", "missing", "normalizes"]),
+        ("qwen3moe", {"num_experts_per_tok": 7}, ["num_experts_per_tok", "7", "at most", "6"]),
+        ("qwen3moe", {"num_local_experts": 0}, ["num_local_experts", "positive"]),
+        ("qwen3moe", {"attention_bias": True}, ["attention_bias"]),
         ("gpt2", {"activation_function": "relu"}, ["'relu'", "gelu_new"]),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, ["scale_attn_by_inverse_layer_idx"]),
     ],
@@ -161,6 +172,43 @@ def test_a_weight_that_cannot_be_stored(editable, refused, name, index, value, t
     folder = editable()
     edit_weights(folder, lambda weights: weights[name].__setitem__(index, value))
     refused(folder, "model.safetensors", name, *map(str, index), type=type)
+
+
+@pytest.mark.parametrize(
+    ("stacked", "name", "replace", "words"),
+    [
+        (False, "3.up_proj.weight", None, ["3.up_proj.weight is missing"]),
+        (False, "3.up_proj.weight", np.transpose, ["3.up_proj.weight", "[256, 96]", "[96, 256]"]),
+        (False, "3.up_proj.weight", np.int8, ["3.up_proj.weight", "I8"]),
+        (False, "6.up_proj.weight", lambda _: np.ones((96, 256), np.float32), ["6.up_proj.weight is unexpected"]),
+        (True, "down_proj", None, ["down_proj is missing"]),
+        (True, "gate_up_proj", lambda stack: stack[:5], ["gate_up_proj", "[5, 192, 256]", "[6, 192, 256]"]),
+        (True, "gate_up_proj", lambda stack: stack.swapaxes(1, 2), ["gate_up_proj", "[6, 256, 192]"]),
+        (True, "0.up_proj.weight", lambda _: np.ones((96, 256), np.float32), ["0.up_proj.weight is unexpected"]),
+    ],
+)
+def test_experts_that_do_not_match_the_config(refused, tmp_path, stacked, name, replace, words):
+    def change(weights):
+        old = weights.pop(f"{EXPERTS}.{name}", None)
+        if replace:
+            weights[f"{EXPERTS}.{name}"] = np.ascontiguousarray(replace(old))
+
+    folder = save_model(tmp_path / "model", "qwen3moe", stacked=stacked)
+    edit_weights(folder, change)
+    refused(folder, str(folder), EXPERTS, *words)
+
+
+@pytest.mark.parametrize(
+    ("stacked", "name", "index", "words"),
+    [
+        (False, "4.up_proj.weight", (71, 203), [f"{EXPERTS}.*.up_proj.weight", "stacked"]),
+        (True, "gate_up_proj", (4, 96 + 71, 203), [f"{EXPERTS}.gate_up_proj", "second half"]),
+    ],
+)
+def test_an_expert_that_cannot_be_stored(refused, tmp_path, stacked, name, index, words):
+    folder = save_model(tmp_path / "model", "qwen3moe", stacked=stacked)
+    edit_weights(folder, lambda weights: weights[f"{EXPERTS}.{name}"].__setitem__(index, np.nan))
+    refused(folder, *words, "4, 71, 203")
 
 
 def test_a_gguf_file_that_is_already_quantized(converted, refused):

@@ -4,11 +4,21 @@ import copy
 import json
 import subprocess
 import sys
+from itertools import product
 
-import gguf
 import numpy as np
 import pytest
-from tiny_models import MODELS, VOCABULARY, logits, nybble_torch, original_model, relative_rms, save_model, torch
+from tiny_models import (
+    MODELS,
+    VOCABULARY,
+    decoded_by_gguf,
+    logits,
+    nybble_torch,
+    original_model,
+    relative_rms,
+    save_model,
+    torch,
+)
 
 import nybble as nb
 
@@ -16,6 +26,7 @@ IDS = np.random.default_rng(0).integers(VOCABULARY, size=100).tolist()
 CONFIG_KEYS = (
     *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "rms_norm_eps", "layer_norm_epsilon"),
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size", "n_inner"),
+    *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob"),
 )
 
 
@@ -30,17 +41,15 @@ def test_a_float_file_gives_the_original_model(checkpoint, converted, name):
     assert not any(tensor.is_meta for tensor in (*loaded.parameters(), *loaded.buffers()))
 
 
-def decoded_by_gguf(path, tmp_path):
-    """The same model with its weights decoded by the gguf package and multiplied by torch."""
-    tensors = {
-        tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors
-    }
-    nb.save(tmp_path / "decoded.gguf", tensors, nb.load(path).metadata)
-    return nybble_torch.from_pretrained(tmp_path / "decoded.gguf")
-
-
-@pytest.mark.parametrize("name", ["llama-biases", "qwen2", "qwen3", "gpt2"])
-@pytest.mark.parametrize("type", ["q4_k_m", "q5_k_s", "q4_0", "q5_1", "q8_0", "f16", "bf16"])
+@pytest.mark.parametrize(
+    ("name", "type"),
+    [
+        *product(
+            ["llama-biases", "qwen2", "qwen3", "gpt2"], ["q4_k_m", "q5_k_s", "q4_0", "q5_1", "q8_0", "f16", "bf16"]
+        ),
+        *product(["llama-biases"], ["q2_k", "q3_k_m", "iq4_xs", "iq4_nl", "mxfp4"]),
+    ],
+)
 def test_a_quantized_file_computes_with_its_decoded_weights(converted, tmp_path, name, type):
     path = converted(name, type)
     expected = logits(decoded_by_gguf(path, tmp_path), IDS)
@@ -49,7 +58,7 @@ def test_a_quantized_file_computes_with_its_decoded_weights(converted, tmp_path,
         assert relative_rms(actual, expected) < tolerance, activations
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "gpt2"])
 def test_generation_with_a_cache_and_a_padded_batch(converted, tmp_path, name):
     path = converted(name, "q8_0")
     ids, mask = torch.tensor([IDS[:6], IDS[6:12]]), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
@@ -58,7 +67,7 @@ def test_generation_with_a_cache_and_a_padded_batch(converted, tmp_path, name):
     assert actual.tolist() == decoded_by_gguf(path, tmp_path).generate(ids, **options).tolist()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "gpt2"])
 @pytest.mark.parametrize("type", ["q4_k_m", "f16"])
 def test_modules_keep_their_class_and_weights_their_shape(checkpoint, converted, name, type):
     original, loaded = original_model(checkpoint(name)), nybble_torch.from_pretrained(converted(name, type))
@@ -66,7 +75,8 @@ def test_modules_keep_their_class_and_weights_their_shape(checkpoint, converted,
     assert loaded.num_parameters() == original.num_parameters()
     for (key, weight), expected in zip(loaded.named_parameters(), original.parameters(), strict=True):
         assert (weight.shape, weight.dtype, weight.device) == (expected.shape, expected.dtype, expected.device)
-        assert isinstance(weight, nybble_torch.QuantizedWeight) == (weight.ndim == 2 and "wpe" not in key)
+        exact = weight.ndim == 1 or key.endswith(("wpe.weight", "mlp.gate.weight"))
+        assert isinstance(weight, nybble_torch.QuantizedWeight) != exact, key
         if isinstance(weight, nybble_torch.QuantizedWeight):
             assert relative_rms(weight.dequantize(), expected.detach()) < 0.1, key
 
@@ -184,11 +194,14 @@ print(json.dumps([status("VmRSS") - before, status("VmHWM") - before]))
 """
 
 
-def test_a_loaded_model_takes_about_the_size_of_its_file(converted, require, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "width"), [("llama", {"intermediate_size": 8192}), ("qwen3moe", {"moe_intermediate_size": 1024})]
+)
+def test_a_loaded_model_takes_about_the_size_of_its_file(converted, require, tmp_path, name, width):
     require(sys.platform == "linux", "resident memory is read from /proc")
-    sizes = {"intermediate_size": 8192, "num_hidden_layers": 8, "vocab_size": 16384, "tie_word_embeddings": True}
-    report = nb.convert(save_model(tmp_path / "model", "llama", **sizes), tmp_path / "large.gguf", type="q8_0")
-    command = [sys.executable, "-c", _MEASURE, converted("llama", "q8_0"), report.path]
+    sizes = {**width, "num_hidden_layers": 8, "vocab_size": 16384, "tie_word_embeddings": True}
+    report = nb.convert(save_model(tmp_path / "model", name, **sizes), tmp_path / "large.gguf", type="q8_0")
+    command = [sys.executable, "-c", _MEASURE, converted(name, "q8_0"), report.path]
     resident, peak = json.loads(subprocess.check_output(command))
     assert resident < 1.15 * report.output_bytes
     assert peak < 1.3 * report.output_bytes

@@ -18,7 +18,10 @@ from tiny_models import (
 
 import nybble as nb
 
-MIXES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "f16", "bf16"]
+MIXES = [
+    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
+    *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "q8_0", "mxfp4_moe", "f16", "bf16"),
+]
 _THIN = {"intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 SHAPES = {
     "untied": ("llama", {**_THIN, "num_hidden_layers": 17}),
@@ -26,9 +29,18 @@ SHAPES = {
     "narrow": ("qwen2", {"hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 9}),
     "ragged": ("llama", {"intermediate_size": 80}),
     "70b": ("llama", {**_THIN, "intermediate_size": 32, "num_hidden_layers": 80}),
+    "70b-shared": ("llama", {**_THIN, "intermediate_size": 32, "num_hidden_layers": 80, "num_attention_heads": 4}),
+    "experts": ("qwen3moe", {**_THIN, "moe_intermediate_size": 256, "num_experts": 2, "num_hidden_layers": 8}),
+    "8-experts": ("qwen3moe", {"moe_intermediate_size": 32, "num_experts": 8}),
+    "9-experts": ("qwen3moe", {"moe_intermediate_size": 32, "num_experts": 9}),
 }
 # llama-quantize gives up on rows that blocks of 32 do not divide, unless it gets there by falling back.
-_MIXES_FOR = {"ragged": ["q4_k_m", "q5_k_m", "q6_k"], "70b": ["q4_k_s", "q4_k_m"]}
+_MIXES_FOR = {
+    "ragged": ["q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k"],
+    "70b": ["q2_k", "q3_k_s", "q3_k_m", "iq4_xs", "q4_k_s", "q4_k_m"],
+    "70b-shared": ["q2_k"],
+    "9-experts": ["q2_k", "q3_k_l", "iq4_xs", "q4_k_m"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +71,17 @@ def test_mixes_choose_as_llama_quantize_does(float_file, llama_cpp, tmp_path, sh
         assert ours.fields[key].contents() == theirs.fields[key].contents()
 
 
-@pytest.mark.parametrize("name", ["llama-3", "qwen2", "qwen3", "gpt2"])
-def test_both_run_both_quantizers_files_alike(converted, llama_cpp, name):
-    for path in (converted(name, "q4_k_m"), llama_cpp.quantize(converted(name, "f16"), "q4_k_m")):
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [
+        *((name, "q4_k_m") for name in ("llama-3", "qwen2", "qwen3", "gpt2")),
+        *(("llama-3", mix) for mix in ("q2_k", "q3_k_m", "iq4_xs", "iq4_nl")),
+        # With every expert in use, rounding cannot change which are chosen.
+        *(("qwen3moe-all-used", mix) for mix in ("q4_k_m", "mxfp4_moe")),
+    ],
+)
+def test_both_run_both_quantizers_files_alike(converted, llama_cpp, name, mix):
+    for path in (converted(name, mix), llama_cpp.quantize(converted(name, "f16"), mix)):
         ids, expected = llama_cpp.last_logits(path, PROSE)
         assert nybble_torch.load_tokenizer(path).encode(PROSE) == ids
         # What is left is llama.cpp's rounding of activations to 8 bits. Quantizing the weights costs over 0.1.

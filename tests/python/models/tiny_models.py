@@ -2,8 +2,11 @@
 
 import json
 
+import gguf
 import numpy as np
 import safetensors.numpy
+
+import nybble as nb
 
 try:
     import tokenizers
@@ -127,6 +130,7 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
 # name: (model_type, tokenizer style, config)
 MODELS = {
@@ -144,13 +148,22 @@ MODELS = {
     "qwen2-yarn": ("qwen2", "qwen2", {"rope_parameters": _YARN}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 64}),
     "qwen3-yarn": ("qwen3", "qwen2", {"head_dim": 16, "rope_parameters": {**_YARN, "attention_factor": 1.5}}),
+    "qwen3moe": ("qwen3_moe", "qwen2", _EXPERTS),
+    "qwen3moe-all-used": (
+        "qwen3_moe",
+        "qwen2",
+        {**_EXPERTS, "num_experts": 3, "num_experts_per_tok": 3, "head_dim": 64, "tie_word_embeddings": True},
+    ),
     "gpt2": ("gpt2", "gpt-2", {}),
     "gpt2-untied": ("gpt2", "gpt-2", {"tie_word_embeddings": False, "n_inner": 512}),
 }
 
 
-def save_model(folder, name, dtype=None, shard_size="1GB", **changes):
-    """Every parameter is random, norms and biases too, and large enough for attention to depend on position."""
+def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, **changes):
+    """Every parameter is random, norms and biases too, and large enough for attention to depend on position.
+
+    Experts are saved one by one, as they are published, or `stacked` as transformers 5 keeps them in memory.
+    """
     model_type, style, options = MODELS[name]
     sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
     options = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, **sizes, **options, **changes}
@@ -160,13 +173,24 @@ def save_model(folder, name, dtype=None, shard_size="1GB", **changes):
     for parameter_name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and parameter_name.endswith("weight")
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.2 if parameter.ndim == 1 else 0.07, generator=generator)
-    model.to(dtype or torch.float32).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype or torch.float32).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not stacked
+    )
     save_tokenizer(folder, style)
     return folder
 
 
 def original_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def decoded_by_gguf(path, tmp_path):
+    """The same model with its weights decoded by the gguf package and multiplied by torch."""
+    tensors = {
+        tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors
+    }
+    nb.save(tmp_path / "decoded.gguf", tensors, nb.load(path).metadata)
+    return nybble_torch.from_pretrained(tmp_path / "decoded.gguf")
 
 
 def logits(model, ids):
