@@ -50,19 +50,22 @@ def layout_rows(info: FormatInfo) -> Iterator[Row]:
         q = rows.to_layout(layout)
         weights, fastest = copies_of(q), layout == "packed"
         exact = fastest and info.family == "per-tensor"
-        yield f"{info.name} {layout}", {
-            "1 row": matmul_speed(weights, WEIGHTS[:1]),
-            "16 rows": matmul_speed(weights, WEIGHTS[:16]),
-            "512 rows": matmul_speed(weights, WEIGHTS[:512]),
-            "int16": matmul_speed(weights, WEIGHTS[:512], "int16") if fastest else None,
-            "float": matmul_speed(weights, WEIGHTS[:512], "float") if fastest else None,
-            "exact": matmul_speed(weights, rows[:512]) if exact else None,
-            "gather": giga_per_second(gathered.nbytes, lambda w=weights: nb.gather(w(), ids, out=gathered)),
-            "quantize": giga_per_second(WEIGHTS.nbytes, partial(nb.quantize, WEIGHTS, info.name, layout=layout)),
-            "dequantize": giga_per_second(WEIGHTS.nbytes, partial(nb.dequantize, q)),
-            "from rows": giga_per_second(q.nbytes, partial(q.copy().copy_from, rows)),
-            "take": giga_per_second(q.nbytes * GATHERED_ROWS / N, partial(q.take, ids)),
-        }
+        yield (
+            f"{info.name} {layout}",
+            {
+                "1 row": matmul_speed(weights, WEIGHTS[:1]),
+                "16 rows": matmul_speed(weights, WEIGHTS[:16]),
+                "512 rows": matmul_speed(weights, WEIGHTS[:512]),
+                "int16": matmul_speed(weights, WEIGHTS[:512], "int16") if fastest else None,
+                "float": matmul_speed(weights, WEIGHTS[:512], "float") if fastest else None,
+                "exact": matmul_speed(weights, rows[:512]) if exact else None,
+                "gather": giga_per_second(gathered.nbytes, lambda w=weights: nb.gather(w(), ids, out=gathered)),
+                "quantize": giga_per_second(WEIGHTS.nbytes, partial(nb.quantize, WEIGHTS, info.name, layout=layout)),
+                "dequantize": giga_per_second(WEIGHTS.nbytes, partial(nb.dequantize, q)),
+                "from rows": giga_per_second(q.nbytes, partial(q.copy().copy_from, rows)),
+                "take": giga_per_second(q.nbytes * GATHERED_ROWS / N, partial(q.take, ids)),
+            },
+        )
 
 
 def expert_row(format: str) -> Row:
@@ -73,7 +76,9 @@ def expert_row(format: str) -> Row:
     sizes = rng.multinomial(len(x), rng.dirichlet(np.full(EXPERTS, 0.2)))
     operations = 2 * len(x) * EXPERT_N * EXPERT_K
     return format, {
-        "1 token": giga_per_second(experts.nbytes * ACTIVE / EXPERTS, lambda: nb.expert_matmul(x[0], experts, ids[next(turns) % 512])),
+        "1 token": giga_per_second(
+            experts.nbytes * ACTIVE / EXPERTS, lambda: nb.expert_matmul(x[0], experts, ids[next(turns) % 512])
+        ),
         "512 tokens": giga_per_second(operations, partial(nb.expert_matmul, x[:512], experts, ids)),
         "uneven groups": giga_per_second(operations, partial(nb.grouped_matmul, x, experts, sizes)),
     }

@@ -28,7 +28,11 @@ int main(void) {
   }
 
   /* Once, when the model loads: quantize straight into the packed layout, in the engine's buffer. */
-  const nyb_tensor_desc desc = {.struct_size = sizeof(desc), .format = NYB_Q4_0, .layout = NYB_LAYOUT_PACKED, .rank = 2, .shape = {kOutputs, kDepth}};
+  const nyb_tensor_desc desc = {.struct_size = sizeof(desc),
+                                .format = NYB_Q4_0,
+                                .layout = NYB_LAYOUT_PACKED,
+                                .rank = 2,
+                                .shape = {kOutputs, kDepth}};
   const nyb_array values = matrix(&w[0][0], kOutputs, kDepth);
   size_t bytes = 0;
   check(nyb_tensor_bytes(&desc, &bytes));

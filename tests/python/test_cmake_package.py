@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
-from reference import FORMATS
+from reference import FORMATS, INSTRUCTION_SETS
 from test_formats import DISTRIBUTIONS
 
 ROOT = Path(__file__).parents[2]
@@ -60,10 +60,22 @@ def test_a_project_without_cpp_links(prefix, tmp_path):
 def test_every_build_and_instruction_set_quantizes_to_the_same_bytes(prefix, tmp_path, format):
     w = np.concatenate([values[:4] for values in DISTRIBUTIONS.values()])
     nb.save(tmp_path / "in.gguf", {"w": w}, {"note": "kept"})
-    for isa in ["scalar", "avx2", "avx512"]:
+    for isa in INSTRUCTION_SETS:
         run(prefix / "examples/quantize_file", tmp_path / "in.gguf", tmp_path / "out.gguf", format, NYBBLE_ISA=isa)
         out = nb.load(tmp_path / "out.gguf")
         assert (out["w"].tobytes(), out.metadata) == (nb.quantize(w, format).tobytes(), {"note": "kept"})
+
+
+def test_every_build_and_instruction_set_computes_the_same_bits(prefix, require):
+    """The digest covers every format, layout and operation."""
+    reference = ROOT / "build/dev/tests/cpp/nybble_digest"
+    require(reference.exists(), "`make test` has not built the C++ tests")
+    library = next(prefix.glob("lib*/libnybble.*"))
+    objects = next(reference.parent.rglob("digest.cpp.o"))
+    run("c++", objects, library, "-o", prefix / "digest", "-pthread", f"-Wl,-rpath,{library.parent}")
+    want = run(reference, NYBBLE_ISA="scalar").splitlines()[1:]
+    for isa in INSTRUCTION_SETS:
+        assert run(prefix / "digest", NYBBLE_ISA=isa).splitlines() == [isa, *want]
 
 
 def test_the_library_defines_the_headers_functions(prefix):

@@ -14,9 +14,10 @@ from nybble._formats import formats
 from nybble._tensor import relative_error
 from reference import (
     BLOCK_32,
-    SEARCHED,
+    F16_SCALED,
     FORMATS,
     LAYOUTS,
+    SEARCHED,
     assert_same_bits,
     decode,
     decoded,
@@ -55,8 +56,8 @@ def distributions():
 DISTRIBUTIONS = distributions()
 
 
-def test_the_tests_cover_every_computable_format():
-    assert {f.name for f in formats() if f.computable and f.block_size > 1} == set(FORMATS)
+def test_the_tests_cover_every_block_format():
+    assert {f.name for f in formats() if f.computable and f.family == "blocks"} == set(FORMATS)
 
 
 def test_type_sizes_are_ggufs():
@@ -87,7 +88,7 @@ def test_encoded_bytes_are_ggufs(format, kind):
     assert nb.quantize(w, format).tobytes() == gguf.quantize(w, gguf_type(format)).tobytes()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", F16_SCALED)
 def test_a_constant_block_keeps_the_precision_of_its_f16_scale(format):
     w = np.repeat(np.linspace(1, 9, 100, dtype=np.float32)[:, None] * [[[1]], [[-1]]], 256, axis=2)
     np.testing.assert_allclose(decoded(nb.quantize(w, format)), w, rtol=1.01 * 2**-11)
@@ -125,7 +126,7 @@ def ggml_quantize(require):
 
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
 @pytest.mark.parametrize("format", SEARCHED)
-def test_k_formats_lose_at_most_a_percent_more_than_ggml(ggml_quantize, format, kind):
+def test_searched_formats_lose_at_most_a_percent_more_than_ggml(ggml_quantize, format, kind):
     w = DISTRIBUTIONS[kind]
     ours = decoded(nb.quantize(w, format)).astype(np.float64) - w
     theirs = decode(ggml_quantize(w, format), format, w.shape).astype(np.float64) - w
@@ -133,7 +134,7 @@ def test_k_formats_lose_at_most_a_percent_more_than_ggml(ggml_quantize, format, 
     assert np.mean(np.abs(ours)) <= 1.01 * np.mean(np.abs(theirs))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", F16_SCALED)
 @pytest.mark.parametrize("size", [0, -0.0, 1e-45, 1e-39, 1e-30])
 def test_blocks_too_small_for_f16_decode_to_zeros(format, size):
     w = np.sign(normal(2, 256)) * np.float32(size)
@@ -150,13 +151,24 @@ def test_a_weight_that_is_not_finite_is_named(format, bad):
         nb.quantize(w, format)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "f16"])
+@pytest.mark.parametrize("format", [*F16_SCALED, "f16"])
 @pytest.mark.parametrize("size", [1e9, -1e9, 1e20, 3e38])
 def test_a_scale_beyond_f16_is_named(format, size):
     w = normal(5, 512)
     w[4, 300] = size
     with pytest.raises(ValueError, match=rf"index \[4, 300\] .* too large for {format}"):
         nb.quantize(w, format)
+
+
+@pytest.mark.parametrize("exponent", [-126, -100, -20, 0, 40, 124])
+def test_mxfp4_keeps_its_own_values_at_any_exponent(exponent):
+    w = np.resize(np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -3, -6]), 32) * np.float32(2.0**exponent)
+    assert_same_bits(decoded(nb.quantize(w, "mxfp4")), w)
+
+
+def test_mxfp4_stays_finite_at_both_ends_of_f32():
+    w = np.float32([[np.finfo(np.float32).max], [1e-45], [0]]).repeat(32, axis=1)
+    assert decoded(nb.quantize(w, "mxfp4"))[:, 0].tolist() == [1.5 * 2.0**127, 0, 0]
 
 
 def test_the_largest_scale_that_fits_is_taken():

@@ -3,22 +3,12 @@
 import os
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nybble as nb
-from reference import assert_same_bits, normal, random_blocks, run_python
-
-NEEDS = {
-    "scalar": set(),
-    "neon": {"asimddp"},
-    "avx2": {"avx2", "fma", "f16c"},
-    "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
-    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
-}
-SUPPORTED = [name for name, flags in NEEDS.items() if flags <= set(Path("/proc/cpuinfo").read_text().split())]
+from reference import INSTRUCTION_SETS, NEEDS, assert_same_bits, normal, random_blocks, run_python
 
 DIGESTS = """
 import hashlib, nybble as nb
@@ -26,20 +16,20 @@ from reference import *
 from test_formats import DISTRIBUTIONS
 print(nb.instruction_set())
 w = np.concatenate([values[:3] for values in DISTRIBUTIONS.values()])
-for format in [*FORMATS, "bf16", "f32"]:
-    q = nb.quantize(w, format)
+for kind in KINDS:
+    q = kind.quantize(w)
     results = [q, nb.dequantize(q), nb.gather(nb.pack(q), [40, 2], out_dtype=ml_dtypes.bfloat16)]
-    for activations in ERROR_LIMITS if format in FORMATS else ["float"]:
+    for activations in kind.modes:
         for x in [w, w[:2].astype(np.float16), w[:2] * np.float32(1e-38)]:
             results += [nb.matmul(x, weights, w[0, :len(w)], activations) for weights in [q, nb.pack(q)]]
             results.append(nb.matmul(x, q, None, activations))
-    print(format, hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
+    print(kind, hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
 
 
 @pytest.mark.parametrize("isa", list(NEEDS)[1:])
 def test_every_instruction_set_gives_the_bits_of_scalar(isa):
-    if isa not in SUPPORTED:
+    if isa not in INSTRUCTION_SETS:
         pytest.skip(f"this processor has no {isa}")
     scalar, vector = (run_python(DIGESTS, NYBBLE_ISA=name).splitlines() for name in ["scalar", isa])
     assert (scalar[0], vector[0]) == ("scalar", isa)
@@ -48,8 +38,8 @@ def test_every_instruction_set_gives_the_bits_of_scalar(isa):
 
 def test_the_best_instruction_set_under_the_cap_is_chosen():
     code = "import nybble; print(nybble.instruction_set())"
-    assert run_python(code, NYBBLE_ISA="") == SUPPORTED[-1]
-    assert run_python(code, NYBBLE_ISA="avxvnni") == [name for name in SUPPORTED if name != "avx512"][-1]
+    assert run_python(code, NYBBLE_ISA="") == INSTRUCTION_SETS[-1]
+    assert run_python(code, NYBBLE_ISA="avxvnni") == [name for name in INSTRUCTION_SETS if name != "avx512"][-1]
 
 
 @pytest.mark.parametrize(
