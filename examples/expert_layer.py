@@ -10,7 +10,7 @@ Floats = NDArray[np.float32]
 
 class ExpertLayer:
     def __init__(self, router: Floats, gate: Floats, up: Floats, down: Floats, active: int) -> None:
-        """router is [experts, width], gate and up are [experts, hidden, width], and down is [experts, width, hidden]."""
+        """router is [experts, width], gate and up [experts, hidden, width], and down [experts, width, hidden]."""
         self.router, self.active = router, active
         self.gate_and_up = nb.quantize(np.concatenate([gate, up], axis=1), "q4_k", layout="packed")
         self.down = nb.quantize(down, "q6_k", layout="packed")

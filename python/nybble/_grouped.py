@@ -10,7 +10,7 @@ from nybble import _arrays, _core
 from nybble._arrays import Array
 from nybble._formats import ACTIVATIONS, OUT_OF_RANGE
 from nybble._product import Product, exact_scale, weights_of
-from nybble._tensor import Tensor
+from nybble._tensor import Tensor, stack
 
 
 def _is_list(value: object) -> bool:
@@ -60,21 +60,34 @@ def _split(
         raise ValueError(
             "weights of differing scales cannot share a qint32 result; ask for floats, or give a list of x"
         )
-    # A product of nothing has the groups, and the rows of out, checked as a stack's are.
-    nothing = np.empty((*shape[:-1], 0), np.float32)
+    n, k = weights[0].shape[0], weights[0].shape[-1]
+    if len(shape) != 2 or shape[1] != k:
+        raise ValueError(f"x has shape {list(shape)}; for weights {list(weights[0].shape)} it must be [M, {k}]")
+    if whole.array.shape != (shape[0], n):
+        raise ValueError(f"out has shape {list(whole.array.shape)}; it must be {[shape[0], n]}")
+    # A product with no columns has the groups checked as a stack's are.
+    nothing = np.empty((shape[0], 0), np.float32)
     stand_in = weights_of(np.empty((len(weights), 0, 0), np.float32))._handle
-    _core.grouped_matmul(
-        (nothing, stand_in, None, np.empty((*whole.array.shape[:-1], 0), np.float32)), groups, int(are_ends), 0
-    )
+    _core.grouped_matmul((nothing, stand_in, None, nothing), groups, int(are_ends), 0)
 
     ends = (groups if are_ends else np.cumsum(groups)).tolist()
-    inputs = x.to_layout("rows") if isinstance(x, Tensor) else whole.operands[0]
+    inputs: Any = x.to_layout("rows") if isinstance(x, Tensor) else whole.operands[0]
     parts = zip([0, *ends], ends, weights, _each(bias, "bias", len(weights)), strict=False)
-    _run(
-        [Product(inputs[a:b], each, addend, activations, (b - a,), whole.array[a:b]) for a, b, each, addend in parts],
-        activations,
-    )  # type: ignore[index]
+    products = [Product(inputs[a:b], w, addend, activations, (b - a,), whole.array[a:b]) for a, b, w, addend in parts]
+    _run(products, activations)
     return whole.result()
+
+
+def _stacked(bias: Any, exact: bool) -> Any:
+    """A list of biases as one array. A gap becomes -0, which changes no sum."""
+    given = [each for each in bias if each is not None]
+    if not given:
+        return None
+    if all(isinstance(each, Tensor) for each in bias):
+        return stack(bias)
+    convert = _arrays.integers if exact else _arrays.floats
+    gap = np.full(convert(given[0], "bias").shape, -0.0, np.int64 if exact else np.float32)
+    return np.stack([gap if each is None else convert(each, "bias").astype(gap.dtype) for each in bias])
 
 
 def grouped_matmul(
@@ -106,6 +119,8 @@ def grouped_matmul(
     groups = _arrays.integers(given[0], "group_ends" if are_ends else "group_sizes")
     if _is_list(w):
         return _split(x, w, groups, are_ends, bias, activations, out, out_dtype)
+    if _is_list(bias):
+        bias = _stacked(bias, isinstance(x, Tensor))
     product = Product(x, w, bias, activations, _shape_of(x)[:-1], out, out_dtype)
     _core.grouped_matmul(product.operands, groups, int(are_ends), product.activations)
     return product.result()

@@ -56,6 +56,8 @@ class Product:
                     if isinstance(bias, Tensor)
                     else _arrays.narrowed(bias, "bias", np.int32)
                 )
+            if out_dtype is not None and _arrays.dtype_named(out_dtype) == np.int32:
+                out_dtype = None
             if out is None:
                 self.array = _arrays.destination(None, out_dtype, shape, np.int32, zeroed)
             else:

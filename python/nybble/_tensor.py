@@ -13,7 +13,7 @@ from nybble._formats import LAYOUTS, METHODS, format_info
 
 
 class Tensor:
-    """Weights in a format and a layout. Made by `quantize`, `zeros`, `frombuffer`, `from_affine`, `from_mnn` and `load`."""
+    """Weights in a format and a layout. Made by `quantize`, `zeros`, `frombuffer`, `load` and others."""
 
     __slots__ = ("__weakref__", "_desc", "_handle", "_shape")
 
@@ -119,7 +119,7 @@ class Tensor:
         return codes, scale, offset
 
     def to_mnn(self, dtype: object = np.float32) -> tuple[NDArray[np.uint8], NDArray[Any], float]:
-        """A matrix of int4 or int8 as MNN's `tiles, table, coef`. The table is float32, with a coef of 1, or float16."""
+        """A matrix of int4 or int8 as MNN's `tiles, table, coef`. The table is f32, with a coef of 1, or f16."""
         tile_bytes, entries = self._desc.mnn_sizes()
         tiles, table = np.empty(tile_bytes, np.uint8), np.empty(entries, _arrays.float_dtype(dtype, "dtype"))
         return tiles, table, self._handle.to_mnn(tiles.view(np.int8), table)
@@ -196,7 +196,7 @@ def zeros(
     scale: float | None = None,
     zero_point: int | None = None,
 ) -> Tensor:
-    """A writable tensor that decodes to zeros. A large one takes memory only as it is written. `scale` defaults to 1."""
+    """A writable tensor of zeros. A large one takes memory only as it is written. `scale` defaults to 1."""
     if scale is None and format_info(format).family == "per-tensor":
         scale = 1
     desc = describe(
@@ -217,6 +217,8 @@ def frombuffer(
     zero_point: int | None = None,
 ) -> Tensor:
     """A tensor over the bytes of `data`, which it keeps alive and does not copy. It is writable if they are."""
+    if data is None:
+        raise TypeError("data has type NoneType; it must be bytes, an array or another buffer")
     if layout == "packed":
         raise ValueError("the packed layout is never stored; read the 'rows' bytes, then call nybble.pack")
     if scale is None and format_info(format).family == "per-tensor":

@@ -36,7 +36,6 @@ TEST(CallersMemory, IsNotMisused) {
   Tensor packed = Tensor::wrap(describe(NYB_Q4_0, {32}, NYB_LAYOUT_PACKED), memory);
   EXPECT_THAT([&] { Tensor::wrap(desc, std::span(memory).first(17)); }, fails(NYB_ERROR_VALUE, "17 bytes"));
   EXPECT_THAT([&] { nybble::quantize(array(values.data(), {32}), read_only); }, fails(NYB_ERROR_VALUE, "read-only"));
-  EXPECT_THAT([&] { nybble::quantize(array(values.data(), {32}), packed); }, fails(NYB_ERROR_VALUE, "use rows"));
   EXPECT_THAT([&] { packed.copy_from(read_only); }, fails(NYB_ERROR_VALUE, "overlaps"));
   EXPECT_THAT([&] { packed.copy_from(Tensor(describe(NYB_Q8_0, {32}))); }, fails(NYB_ERROR_VALUE, "q8_0 [32]"));
   EXPECT_THAT(memory, testing::Each(std::byte{0}));

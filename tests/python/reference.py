@@ -67,7 +67,7 @@ def pack_codes(codes, bits):
     if bits > 4:
         return np.ascontiguousarray(codes.astype(f"<i{bits // 8}")).view(np.uint8)
     nibbles = np.pad(codes & 15, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)]).astype(np.uint8)
-    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+    return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
 
 
 def bits_of(format):

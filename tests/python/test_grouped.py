@@ -222,7 +222,7 @@ def test_per_tensor_operands_are_exact(left, right, threads):
 
 def test_per_tensor_weights_of_differing_scales_need_a_float_result():
     x, w = nb.quantize(normal(4, 32), "qint8"), [nb.quantize(normal(8, 32) * size, "qint8") for size in [1, 2]]
-    with pytest.raises(ValueError, match="differing scales.*floats"):
+    with pytest.raises(ValueError, match=r"differing scales.*floats"):
         nb.grouped_matmul(x, w, [1, 3])
     want = np.concatenate([nb.dequantize(nb.matmul(x[:1], w[0])), nb.dequantize(nb.matmul(x[1:], w[1]))])
     assert_same_bits(nb.grouped_matmul(x, w, [1, 3], out_dtype=np.float32), want)

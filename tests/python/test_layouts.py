@@ -81,6 +81,7 @@ def test_planar_ties_in_f16_go_to_the_first_as_in_ggml(threads):
 
 def test_planar_blocks_of_zeros_and_of_extreme_sizes():
     w = normal(6, 64).clip(-1, 1) * np.float32([[0], [1e-30], [1e-7], [1e-3], [65504], [8 * 65504]])
+    w += 0  # on a block that starts with -0, the gguf package and ggml give its zero scale opposite signs
     assert nb.quantize(w, "q4_0", layout="planar").tobytes() == ggml_planar(w)
 
 
@@ -174,7 +175,7 @@ def test_a_marker_past_2_to_the_31_elements_survives(format, layout):
     [
         ("q4_k", "x8", (256, 8), "multiple of 256.*K = 8;"),
         ("q4_k", "rows", (256, 8), "multiple of 256.*K = 8;"),
-        ("q4_k", "x8", (8, 896), "K = 896.*fit: q4_0"),
+        ("q4_k", "x8", (8, 896), "K = 896.*fit: .*q4_0"),
         ("q4_k", "x8", (12, 256), r"multiple of 8.*\[12, 256\].*rows"),
         ("q4_k", "x8", (2, 4, 256), r"multiple of 8.*\[2, 4, 256\]"),
         ("q4_k", "x8", (2048,), r"multiple of 8.*\[2048\]"),
@@ -240,7 +241,7 @@ def test_slices_count_as_pythons_do_and_x8_needs_whole_groups(start, stop):
     picked, want = range(24)[start:stop], decoded(rows)[start:stop]
     assert_same_bits(decoded(rows[start:stop]), want)
     if picked and (picked.start % 8 or picked.stop % 8):
-        with pytest.raises(ValueError, match="cannot share its memory.*8 rows"):
+        with pytest.raises(ValueError, match=r"cannot share its memory.*8 rows"):
             rows.to_layout("x8")[start:stop]
     else:
         assert_same_bits(decoded(rows.to_layout("x8")[start:stop]), want)

@@ -148,7 +148,7 @@ class Cell:
             want[key] = decoded(other)
             assert_same_bits(decoded(q), want)
         for source, key in cases[shared:]:
-            with pytest.raises(ValueError, match="cannot share its memory.*take copies"):
+            with pytest.raises(ValueError, match=r"cannot share its memory.*take copies"):
                 source[key]
 
     def nothing(self):
