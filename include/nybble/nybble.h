@@ -174,6 +174,8 @@ NYB_API nyb_status nyb_tensor_zeros(const nyb_tensor_desc* desc, const nyb_threa
 NYB_API nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor);
 NYB_API nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, size_t bytes,
                                          nyb_tensor** tensor);
+/* A read-only tensor over floats at any strides. Unless they are contiguous, it has no views and no nyb_tensor_data. */
+NYB_API nyb_status nyb_tensor_wrap_array(const nyb_array* values, nyb_tensor** tensor);
 /* Like every destroy and close function, accepts NULL. */
 NYB_API void nyb_tensor_destroy(nyb_tensor* tensor);
 NYB_API nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc);

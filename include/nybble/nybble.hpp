@@ -126,6 +126,9 @@ class Tensor {
   static Tensor wrap_const(const nyb_tensor_desc& desc, std::span<const std::byte> memory) {
     return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_wrap_const, &desc, memory.data(), memory.size()));
   }
+  static Tensor wrap(const nyb_array& values) {
+    return Tensor(detail::result_of<nyb_tensor*>(nyb_tensor_wrap_array, &values));
+  }
 
   nyb_tensor* get() { return handle_.get(); }
   const nyb_tensor* get() const { return handle_.get(); }

@@ -138,6 +138,9 @@ void bind_tensors(nb::module_& module) {
       .def("to_mnn", to_mnn);
 
   module.def("wrap", wrap);
+  module.def("wrap_array", [](nb::handle values) {
+    return Tensor(nybble::Tensor::wrap(Array(values).get()), false, std::make_shared<Buffer>(values, PyBUF_STRIDES));
+  });
   module.def("zeros", [](const Desc& desc) { return made([&] { return nybble::Tensor::zeros(desc); }); });
   module.def("join", join);
   module.def("quantize", quantize);

@@ -40,6 +40,8 @@ def _run(products: Sequence[Product], activations: str) -> None:
 def _separate(x: Any, w: Any, bias: Any, activations: str, out: Any, out_dtype: object) -> Any:
     """Lists of inputs and weights, and so of results."""
     count = len(w)
+    if isinstance(w, Tensor) and w.layout == "planar":
+        raise ValueError("a planar stack has no views of its matrices; give one x with group_sizes, or a list of w")
     listed = zip(_each(x, "x", count), w, _each(bias, "bias", count), _each(out, "out", count), strict=True)
     products = [Product(x, w, b, activations, _shape_of(x)[:-1], o, out_dtype) for x, w, b, o in listed]
     _run(products, activations)
@@ -78,11 +80,13 @@ def _split(
     return whole.result()
 
 
-def _stacked(bias: Any, exact: bool) -> Any:
+def _stacked(bias: Any, count: int, exact: bool) -> Any:
     """A list of biases as one array. A gap becomes -0, which changes no sum."""
-    given = [each for each in bias if each is not None]
+    given = [each for each in _each(bias, "bias", count) if each is not None]
     if not given:
         return None
+    if len(shapes := {_shape_of(each) for each in given}) > 1:
+        raise ValueError(f"the biases have the shapes {sorted(map(list, shapes))}; each must be [N]")
     if all(isinstance(each, Tensor) for each in bias):
         return stack(bias)
     convert = _arrays.integers if exact else _arrays.floats
@@ -120,7 +124,7 @@ def grouped_matmul(
     if _is_list(w):
         return _split(x, w, groups, are_ends, bias, activations, out, out_dtype)
     if _is_list(bias):
-        bias = _stacked(bias, isinstance(x, Tensor))
+        bias = _stacked(bias, len(w), isinstance(x, Tensor))
     product = Product(x, w, bias, activations, _shape_of(x)[:-1], out, out_dtype)
     _core.grouped_matmul(product.operands, groups, int(are_ends), product.activations)
     return product.result()

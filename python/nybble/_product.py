@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from nybble import _arrays, _core
 from nybble._arrays import Array
 from nybble._formats import ACTIVATIONS
-from nybble._tensor import Tensor, frombuffer, plain_tensor
+from nybble._tensor import Tensor, frombuffer
 
 _EXACT = len(ACTIVATIONS.names)  # The C API's number for it. In Python it follows from x.
 
 
 def weights_of(w: Tensor | Array) -> Tensor:
-    return w if isinstance(w, Tensor) else plain_tensor(_arrays.floats(w, "w"))
+    return w if isinstance(w, Tensor) else Tensor(_core.wrap_array(_arrays.floats(w, "w")))
 
 
 def exact_scale(x: Tensor, w: Tensor) -> float:
@@ -43,6 +43,7 @@ class Product:
         zeroed: bool = False,
     ) -> None:
         self._x, self._out, self._weights = x, out, weights_of(w)
+        self._model = out_dtype if isinstance(x, Tensor) else x
         self.activations = ACTIVATIONS.number(activations)
         shape = rows + self._weights.shape[-2:-1]
         inputs: NDArray[Any] | _core.Tensor
@@ -56,7 +57,7 @@ class Product:
                     if isinstance(bias, Tensor)
                     else _arrays.narrowed(bias, "bias", np.int32)
                 )
-            if out_dtype is not None and _arrays.dtype_named(out_dtype) == np.int32:
+            if out_dtype is not None and (str(out_dtype) == "qint32" or _arrays.dtype_named(out_dtype) == np.int32):
                 out_dtype = None
             if out is None:
                 self.array = _arrays.destination(None, out_dtype, shape, np.int32, zeroed)
@@ -75,4 +76,4 @@ class Product:
             return self._out
         if isinstance(self._x, Tensor) and self.array.dtype == np.int32:
             return frombuffer(self.array, "qint32", self.array.shape, scale=exact_scale(self._x, self._weights))
-        return _arrays.like(self._x, self.array)
+        return _arrays.like(self._model, self.array)

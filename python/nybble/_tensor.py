@@ -100,7 +100,7 @@ class Tensor:
             if picked.step != 1 and len(picked) > 1:
                 raise ValueError(f"a slice with a step of {picked.step} cannot share memory; take copies any rows")
             return Tensor(self._handle.slice(max(picked.start, 0), len(picked)))
-        if isinstance(key, bool) or not isinstance(key, int | np.integer):
+        if isinstance(key, bool) or not hasattr(key, "__index__") or np.ndim(key) > 0:
             raise TypeError(
                 f"the index is a {type(key).__name__}; it must be one integer or slice, and take copies any rows"
             )

@@ -32,6 +32,10 @@ nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, 
   return create(tensor, [&] { return wrap_tensor(to_desc(desc), {first, bytes}, Access::kReadOnly); });
 }
 
+nyb_status nyb_tensor_wrap_array(const nyb_array* values, nyb_tensor** tensor) {
+  return create(tensor, [&] { return wrap_array(to_array(values, "the weights")); });
+}
+
 void nyb_tensor_destroy(nyb_tensor* tensor) { delete tensor; }
 
 nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc) {
@@ -40,7 +44,8 @@ nyb_status nyb_tensor_describe(const nyb_tensor* tensor, nyb_tensor_desc* desc) 
 
 nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, size_t* bytes) {
   return guarded([&] {
-    required(data, "data") = required(tensor, "tensor").tensor.data();
+    required(tensor, "tensor").tensor.require_contiguous();
+    required(data, "data") = tensor->tensor.data();
     required(bytes, "bytes") = tensor->tensor.desc().bytes;
   });
 }

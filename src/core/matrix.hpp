@@ -37,6 +37,7 @@ struct Matrix {
   int64_t k;
   int64_t band_bytes;
   Coding coding;
+  int64_t column_gap_bytes = 0;  // between the floats of a strided array's row; may be negative
 };
 
 }  // namespace nyb

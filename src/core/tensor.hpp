@@ -32,9 +32,18 @@ class Tensor {
   // `storage` is null where the caller owns the memory.
   Tensor(const TensorDesc& desc, std::byte* data, Access access, std::shared_ptr<const Storage> storage = nullptr)
       : desc_(desc), data_(data), access_(access), storage_(std::move(storage)) {}
+  // Floats in the rows layout, read from wherever the array has them.
+  Tensor(const TensorDesc& desc, const Array& values) : Tensor(desc, values.at(0), Access::kReadOnly) {
+    if (!values.is_dense()) strided_ = std::make_shared<Array>(values);
+  }
 
   const TensorDesc& desc() const { return desc_; }
   const std::byte* data() const { return data_; }
+  // Null if the bytes follow data() as the layout says.
+  const Array* strided() const { return strided_.get(); }
+  void require_contiguous() const {
+    if (strided_) fail("the tensor (", desc_, ") is over a strided array, so it has no views or bytes; its copy does");
+  }
   // For a target, before anything is written.
   void require_writable() const {
     if (access_ == Access::kReadOnly) fail("the target (", desc_, ") is read-only; its copy is not");
@@ -42,11 +51,21 @@ class Tensor {
   std::byte* writable_data() const { return data_; }
 
   // Of those that the leading axes count.
-  Matrix matrix(int64_t index) const { return desc_.matrix(data_, index); }
+  Matrix matrix(int64_t index) const {
+    Matrix matrix = desc_.matrix(data_, index);
+    if (!strided_) return matrix;
+    matrix.data = strided_->at(index * matrix.n * matrix.k);
+    matrix.band_bytes = matrix.n > 1 ? strided_->at(matrix.k) - data_ : 0;
+    matrix.column_gap_bytes = strided_->column_stride_bytes() - desc_.format->block_bytes;
+    return matrix;
+  }
   Tensor view(const TensorDesc& desc, int64_t first_byte) const {
+    require_contiguous();
     return {desc, data_ + first_byte, access_, storage_};
   }
-  Array memory(const char* name) const { return {name, {data_, static_cast<size_t>(desc_.bytes)}}; }
+  Array memory(const char* name) const {
+    return strided_ ? *strided_ : Array(name, {data_, static_cast<size_t>(desc_.bytes)});
+  }
 
   void evict(int64_t first_byte, int64_t bytes) const {
     if (storage_) storage_->evict({data_ + first_byte, static_cast<size_t>(bytes)});
@@ -57,6 +76,7 @@ class Tensor {
   std::byte* data_;
   Access access_;
   std::shared_ptr<const Storage> storage_;
+  std::shared_ptr<const Array> strided_;
 };
 
 }  // namespace nyb

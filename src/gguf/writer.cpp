@@ -123,7 +123,7 @@ void Writer::write_data(const Tensor& tensor) {
   for (int64_t first = 0; first < blocks.end; first += step) {
     const Range part = blocks.from(first, step);
     const int64_t bytes = part.size() * format.block_bytes;
-    if (tensor.desc().layout == NYB_LAYOUT_ROWS) {
+    if (tensor.desc().layout == NYB_LAYOUT_ROWS && tensor.strided() == nullptr) {
       file_.write({tensor.data() + first * format.block_bytes, static_cast<size_t>(bytes)});
       tensor.evict(first * format.block_bytes, bytes);
     } else {

@@ -1,6 +1,5 @@
 #include "ops/quantize.hpp"
 
-#include <cfloat>
 #include <cmath>
 
 #include "backends/cpu/dequantize.hpp"
@@ -33,12 +32,7 @@ Culprit worst_of(const Array& values, Range positions) {
   return {worst, join("the value at index ", values.shape().index_of(position), " is ", worst)};
 }
 
-// The f32 nearest to `scale`, unless that is a subnormal so much smaller that the extreme would be clipped.
-float narrowed_scale(double scale) {
-  if (scale == 0) return 1;
-  const auto nearest = static_cast<float>(scale);
-  return nearest < FLT_MIN && nearest < scale ? std::nextafter(nearest, 1.0F) : nearest;
-}
+float narrowed_scale(double scale) { return scale == 0 ? 1 : cpu::scale_reaching(scale); }
 
 }  // namespace
 
@@ -69,6 +63,9 @@ Scaling choose_scaling(const Array& values, const Format& format, Scaling given,
   } else {
     const double zero = given.zero_point;  // a side that has no codes saturates at any scale
     given.scale = narrowed_scale(std::max(zero < top ? high / (top - zero) : 0, zero > 0 ? -low / zero : 0));
+  }
+  if (choose_scale && std::isinf(std::round(std::max(high, -low) / given.scale) * given.scale)) {
+    fail(worst_of(values, {0, values.shape().elements()}).words, ", whose nearest code would decode to infinity");
   }
   return given;
 }

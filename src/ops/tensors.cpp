@@ -71,6 +71,11 @@ Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access a
   return {desc, memory.data(), access};
 }
 
+Tensor wrap_array(const Array& values) {
+  values.require_floats();
+  return {describe_tensor(values.type(), NYB_LAYOUT_ROWS, values.shape(), {}), values};
+}
+
 Tensor slice_tensor(const Tensor& tensor, int64_t first, int64_t count) {
   const int64_t length = length_of(tensor.desc());
   if (first < 0 || count < 0 || first > length || count > length - first) {
@@ -91,7 +96,7 @@ void require_target(const Tensor& target, const Array& input) {
 }
 
 void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads) {
-  if (source.data() == target.data() && source.desc() == target.desc()) return;
+  if (source.data() == target.data() && source.desc() == target.desc() && source.strided() == nullptr) return;
   require_fit(source, target, source.desc().shape);
   cpu::copy(source, target, threads);
 }

@@ -12,6 +12,7 @@ namespace nyb {
 Tensor allocate_tensor(const TensorDesc& desc);
 Tensor zero_tensor(const TensorDesc& desc, const Threads& threads);
 Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access access);
+Tensor wrap_array(const Array& values);
 
 Tensor slice_tensor(const Tensor& tensor, int64_t first, int64_t count);
 Tensor index_tensor(const Tensor& tensor, int64_t index);

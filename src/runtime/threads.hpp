@@ -8,6 +8,9 @@
 
 namespace nyb {
 
+// For work that does little more than move bytes.
+constexpr int64_t kLeastBytesPerShare = 128 << 10;
+
 // How many of `threads` are worth waking for `work`, if each should get at least `least_per_share`.
 inline int useful_shares(int threads, int64_t work, int64_t least_per_share) {
   return static_cast<int>(std::clamp<int64_t>(work / least_per_share, 1, threads));

@@ -28,6 +28,19 @@ TEST(CallersMemory, IsSizedQuantizedIntoAndPackedIntoAtAnyAlignment) {
   EXPECT_TRUE(reference::same_bits(got, reference::Matrix(rows).multiply({values.data(), 64}, NYB_ACTIVATIONS_INT8)));
 }
 
+TEST(CallersMemory, AStridedArrayIsCopiedInOrderAndHasNoViews) {
+  const std::vector<float> values{0, 1, 2, 3, 4, 5};
+  nyb_array transposed = array(values.data(), {3, 2});
+  transposed.strides_bytes[0] = 4;
+  transposed.strides_bytes[1] = 12;
+  const Tensor strided = Tensor::wrap(transposed);
+  std::vector<float> got(6);
+  Tensor::wrap(strided.desc(), std::as_writable_bytes(std::span(got))).copy_from(strided);
+  EXPECT_THAT(got, testing::ElementsAre(0, 3, 1, 4, 2, 5));
+  EXPECT_THAT([&] { strided.bytes(); }, fails(NYB_ERROR_VALUE, "strided"));
+  EXPECT_THAT([&] { strided.slice(0, 1); }, fails(NYB_ERROR_VALUE, "strided"));
+}
+
 TEST(CallersMemory, IsNotMisused) {
   std::vector<std::byte> memory(1000);
   const std::vector<float> values(32);

@@ -86,10 +86,10 @@ def test_weights_of_any_size(bits, symmetric, magnitude):
 
 @every_variant
 @pytest.mark.parametrize("magnitude", [1e-44, 1e-40, 1e-38, 1e-36])
-def test_weights_whose_scale_is_subnormal_stay_near_zero(bits, symmetric, magnitude):
+def test_weights_whose_scale_is_subnormal_err_by_half_a_step(bits, symmetric, magnitude):
     w = normal(4, 64) * np.float32(magnitude)
     error = np.abs(nb.dequantize(quantize(w, bits, symmetric, 32)) - w).max()
-    assert error <= np.abs(w).max() / 2 ** (bits - 1) + 2**bits * np.finfo(np.float32).smallest_normal
+    assert error <= np.abs(w).max() / (2**bits - 2) + np.finfo(np.float32).smallest_subnormal
 
 
 @every_variant

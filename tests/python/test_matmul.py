@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -141,6 +143,27 @@ def test_plain_float_weights(dtype, n, k):
     assert nmse(got, product(x, w)) < 1e-10
     for view in views_of(w):
         assert_same_bits(nb.matmul(x[:1], view), got[:1])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_strided_float_weights_are_not_copied(dtype):
+    w, x = normal(3, 700, 130).astype(dtype).transpose(0, 2, 1)[::-1, ::-1], normal(4, 700)
+    ids = np.array([[2], [0], [0], [1]])
+    calls = [
+        lambda w: nb.matmul(x, w[1]),
+        lambda w: nb.gather(w[1], [129, 0]),
+        lambda w: nb.grouped_matmul(x, w, [1, 0, 3]),
+        lambda w: nb.expert_matmul(x, w, ids),
+    ]
+    for call in calls:
+        want = call(w.copy())
+        tracemalloc.start()
+        got = call(w)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert_same_bits(got, want)
+        assert peak < w[1].nbytes / 4
+    assert_same_bits(nb.gather(np.broadcast_to(x[0], (2**40, 700)), 2**39), x[0])
 
 
 @every_format

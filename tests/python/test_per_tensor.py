@@ -24,6 +24,7 @@ from reference import (
 )
 
 NARROW = ["quint8", "qint8", "quint4", "qint4"]
+FLT_MAX = np.finfo(np.float32).max
 every_type = pytest.mark.parametrize("format", CODE_RANGES)
 every_pair = pytest.mark.parametrize(("left", "right"), list(itertools.product(NARROW, NARROW)))
 
@@ -134,6 +135,12 @@ def test_one_of_scale_and_zero_point_is_chosen_to_suit_the_other(given):
     q = nb.quantize(w, "quint8", **given)
     assert {name: getattr(q, name) for name in given} == given
     assert np.abs(nb.dequantize(q) - w).max() <= q.scale / 2 + 1e-6
+
+
+@pytest.mark.parametrize(("format", "size"), [("quint4", 3.3e38), ("qint8", FLT_MAX), ("quint8", FLT_MAX)])
+def test_no_scale_is_chosen_under_which_a_value_would_decode_to_infinity(format, size):
+    with pytest.raises(ValueError, match=r"index \[1\].*infinity"):
+        nb.quantize(np.float32([0, -size, size]), format)
 
 
 def test_qint32_decodes_codes_that_its_quantizer_never_gives():

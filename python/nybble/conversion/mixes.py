@@ -139,7 +139,7 @@ _MIXES: Mapping[str, Mix] = {
 }
 
 # For rows that a format's blocks do not divide: one with smaller blocks and no more error. The last resort is f16.
-_FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_FALLBACKS = {"q2_k": "iq4_nl", "q3_k": "iq4_nl", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
 def format_names() -> list[str]:

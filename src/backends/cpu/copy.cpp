@@ -3,13 +3,13 @@
 #include <cstring>
 
 #include "backends/cpu/affine_matrix.hpp"
+#include "formats/array_io.hpp"
 
 namespace nyb::cpu {
 namespace {
 
 // A patch of a block format has rows of at most this many bytes.
 constexpr int64_t kStagedRowBytes = 2304;
-constexpr int64_t kLeastBytesPerShare = 128 << 10;
 // A copy lets go of its source after this many bytes, so that a mapped file and its copy are never both resident.
 constexpr int64_t kSlabBytes = 8 << 20;
 
@@ -72,6 +72,10 @@ void copy_patch(const Tensor& target, const Patch& patch, const std::function<So
 void get_blocks(const Tensor& tensor, Range blocks, std::byte* out) {
   const TensorDesc& desc = tensor.desc();
   const int64_t block_bytes = desc.format->block_bytes;
+  if (const Array* values = tensor.strided()) {
+    std::memmove(out, read_elements(*values, blocks, out), blocks.size() * block_bytes);
+    return;
+  }
   if (desc.layout == NYB_LAYOUT_ROWS) {
     std::memcpy(out, tensor.data() + blocks.begin * block_bytes, blocks.size() * block_bytes);
     return;
@@ -110,7 +114,7 @@ void copy_rows(const Tensor& target, const std::function<SourceRow(int64_t)>& so
 void copy(const Tensor& source, const Tensor& target, const Threads& threads) {
   const TensorDesc& desc = source.desc();
   if (desc.bytes == 0) return;
-  if (desc.layout == target.desc().layout) {
+  if (desc.layout == target.desc().layout && source.strided() == nullptr) {
     Range{0, desc.bytes}.for_each_piece(std::max(kSlabBytes, kLeastBytesPerShare * threads.count()), [&](Range slab) {
       threads.split(slab, 1, kLeastBytesPerShare, [&](Range part) {
         std::memcpy(target.writable_data() + part.begin, source.data() + part.begin, part.size());

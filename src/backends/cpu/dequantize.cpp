@@ -23,7 +23,7 @@ class Decoder {
   // Positions in row-major order.
   void add(Range elements) {
     if (format_.is_affine()) return add_affine(elements);
-    if (tensor_.desc().layout == NYB_LAYOUT_ROWS && elements.size() == kCodecRun) {
+    if (tensor_.desc().layout == NYB_LAYOUT_ROWS && tensor_.strided() == nullptr && elements.size() == kCodecRun) {
       return decode(tensor_.data() + format_.bytes(elements.begin), kCodecRun);
     }
     get_blocks(tensor_, {elements.begin / format_.block_size, elements.end / format_.block_size},

@@ -104,8 +104,13 @@ NYB_INLINE void multiply_decoded_rows(const Strip& strip, Decode decode) {
 
 template <PlainFormat Format>
 void multiply_plain(const Strip& strip) {
-  multiply_decoded_rows(strip, [](const std::byte* row, int64_t first, int count, float* values) {
-    decode_plain<Format>(row + first * kElementBytes<Format>, count, values);
+  constexpr int64_t kBytes = kElementBytes<Format>;
+  const int64_t stride = kBytes + strip.matrix->column_gap_bytes;
+  multiply_decoded_rows(strip, [stride](const std::byte* row, int64_t first, int count, float* values) {
+    if (stride == kBytes) return decode_plain<Format>(row + first * kBytes, count, values);
+    std::byte staged[kSliceDepth * kBytes];
+    for (int i = 0; i < count; ++i) std::memcpy(staged + i * kBytes, row + (first + i) * stride, kBytes);
+    decode_plain<Format>(staged, count, values);
   });
 }
 

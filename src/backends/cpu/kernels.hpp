@@ -23,7 +23,7 @@ struct Strip {
 
   const std::byte* weights;  // the first output's band
   int64_t stride_bytes;      // from band to band
-  int64_t bytes;             // from this strip's weights to the next one's
+  int64_t bytes;             // from this strip's weights to the next one's, or 0 if those lie anywhere
   int64_t k;
 
   const std::byte* activations;  // the first row's first chunk; the other rows' first chunks follow it

@@ -62,7 +62,7 @@ std::optional<Overflow> Multiplier::multiply(const BandWork& work, Range outputs
   strip.matrix = &matrix;
   strip.steps = &steps_;
   strip.stride_bytes = matrix.band_bytes;
-  strip.bytes = kStripOutputs / band_rows * matrix.band_bytes;
+  strip.bytes = work.operands.weights.strided() != nullptr ? 0 : kStripOutputs / band_rows * matrix.band_bytes;
   strip.k = k();
   strip.activations = work.activations;
   strip.chunk_stride_bytes = rows * planes_ * product_.chunk_bytes;

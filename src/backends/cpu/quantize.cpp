@@ -1,6 +1,7 @@
 #include "backends/cpu/quantize.hpp"
 
 #include <atomic>
+#include <cfloat>
 #include <cmath>
 #include <mutex>
 
@@ -91,10 +92,11 @@ Extremes from_keys(KeyRange keys) {
 std::optional<Line> line_for(const Coding& coding, Extremes range) {
   constexpr float kTooLarge = 0x1p126F;
   if (!(std::abs(range.low) < kTooLarge && std::abs(range.high) < kTooLarge)) return std::nullopt;
-  const auto top = static_cast<float>((1 << coding.bits) - 1);
+  const double top = (1 << coding.bits) - 1;
   const auto zero = static_cast<float>(coding.zero);
-  if (coding.table_width == 1) return Line{std::max({0.0F, range.high / (top - zero), -range.low / zero}), 0};
-  const float scale = (range.high - range.low) / top;
+  if (coding.table_width == 1)
+    return Line{scale_reaching(std::max({0.0, range.high / (top - zero), -double{range.low} / zero})), 0};
+  const float scale = scale_reaching((range.high - range.low) / top);
   return Line{scale, range.low + zero * scale};
 }
 
@@ -130,6 +132,11 @@ void quantize_affine(const Array& values, const Tensor& target, const Threads& t
 }
 
 }  // namespace
+
+float scale_reaching(double scale) {
+  const auto nearest = static_cast<float>(scale);
+  return nearest < FLT_MIN && nearest < scale ? std::nextafter(nearest, 1.0F) : nearest;
+}
 
 std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads) {
   const TensorDesc& desc = target.desc();

@@ -8,6 +8,9 @@
 
 namespace nyb::cpu {
 
+// The f32 nearest to `scale`, unless that is a subnormal so much smaller that the extreme would be clipped.
+float scale_reaching(double scale);
+
 // Gives the positions, in row-major order, of the first block or group that the format cannot hold.
 std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads);
 

@@ -8,7 +8,6 @@
 namespace nyb::cpu {
 
 void unary(nyb_unary_op op, const Array& x, const Array& out, const Threads& threads) {
-  constexpr int64_t kLeastBytesPerShare = 128 << 10;
   const auto& kernels = active<UnaryKernels>();
   const Format& type = x.type();
   const UnaryKernels::Map map = type.id == NYB_I32 ? kernels.relu_of_integers : kernels.by_op[op];

@@ -66,7 +66,10 @@ def test_llama_cpp_computes_the_original_logits(checkpoint, converted, llama_cpp
 def test_mixes_choose_as_llama_quantize_does(float_file, llama_cpp, tmp_path, shape, mix):
     ours = gguf.GGUFReader(nb.convert(float_file(shape), tmp_path / "out.gguf", type=mix).path)
     theirs = gguf.GGUFReader(llama_cpp.quantize(float_file(shape), mix))
-    assert {t.name: t.tensor_type.name for t in ours.tensors} == {t.name: t.tensor_type.name for t in theirs.tensors}
+    # Where it falls back to Q4_0, nybble takes IQ4_NL, which has the same size and less error.
+    instead = {} if mix == "q4_0" else {"Q4_0": "IQ4_NL"}
+    want = {t.name: instead.get(t.tensor_type.name, t.tensor_type.name) for t in theirs.tensors}
+    assert {t.name: t.tensor_type.name for t in ours.tensors} == want
     for key in ("general.file_type", "general.quantization_version"):
         assert ours.fields[key].contents() == theirs.fields[key].contents()
 
