@@ -43,6 +43,7 @@ add_library(nybble
   src/api/tensors.cpp
   src/backends/cpu/affine_exchange.cpp
   src/backends/cpu/affine_matrix.cpp
+  src/backends/cpu/ceilings.cpp
   src/backends/cpu/copy.cpp
   src/backends/cpu/dequantize.cpp
   src/backends/cpu/layouts.cpp

@@ -14,7 +14,7 @@ macro(nybble_add_target name)
   list(APPEND NYBBLE_TARGETS ${name})
   set(NYBBLE_FLAGS_${name} ${ARGN})
   nybble_objects_for(${name} nybble_${name} src/backends/cpu/kernels_target.cpp src/backends/cpu/affine_target.cpp
-    src/backends/cpu/unary_target.cpp src/formats/codec_target.cpp)
+    src/backends/cpu/unary_target.cpp src/backends/cpu/ceilings_target.cpp src/formats/codec_target.cpp)
   target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${name}>)
 endmacro()
 
@@ -22,9 +22,10 @@ nybble_add_target(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   nybble_add_target(avx2 -mavx2 -mfma -mf16c)
   nybble_add_target(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
-  nybble_add_target(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  # clang-tidy need not read the same kernels once more. It meets this set's primitives in the tests.
-  set_target_properties(nybble_avxvnni PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  nybble_add_target(avx512bw -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  nybble_add_target(avx512 ${NYBBLE_FLAGS_avx512bw} -mavx512vnni)
+  # clang-tidy need not read the same kernels again. It meets these sets' primitives in the tests.
+  set_target_properties(nybble_avxvnni nybble_avx512bw PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   # GCC 12's scheduling before register allocation doubles the spills in the kernels of formats with offsets.
   nybble_add_target(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

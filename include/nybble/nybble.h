@@ -58,6 +58,16 @@ typedef struct nyb_threads {
   void* context;
 } nyb_threads;
 
+/* The most that these threads can do with the instruction set in use. */
+typedef struct nyb_ceilings {
+  size_t struct_size;
+  double read_bytes_per_second; /* from main memory, which bounds a product of one row */
+  double int8_ops_per_second;   /* a multiply and an add count as two; this bounds a product of many rows */
+} nyb_ceilings;
+
+/* Takes about a second and 512 MiB. */
+NYB_API nyb_status nyb_measure_ceilings(const nyb_threads* threads, nyb_ceilings* ceilings);
+
 /* ---- Formats ---- */
 
 /* Element types and formats. Below 256 they are numbered as in GGUF, whose other numbers are valid too: such tensors

@@ -70,6 +70,9 @@ struct Extents : std::span<const int64_t> {
 inline const char* instruction_set() { return detail::result_of<const char*>(nyb_instruction_set); }
 inline void set_num_threads(int32_t count) { check(nyb_set_num_threads(count)); }
 inline int32_t get_num_threads() { return detail::result_of<int32_t>(nyb_get_num_threads); }
+inline nyb_ceilings measure_ceilings(const nyb_threads* threads = nullptr) {
+  return detail::result_of<nyb_ceilings>(nyb_measure_ceilings, threads);
+}
 
 inline nyb_format format_from_name(const std::string& name) {
   return detail::result_of<nyb_format>(nyb_format_from_name, name.c_str());

@@ -52,6 +52,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("instruction_set", nybble::instruction_set);
   module.def("set_num_threads", nybble::set_num_threads);
   module.def("get_num_threads", nybble::get_num_threads);
+  module.def("measure_ceilings", [] {
+    const nyb_ceilings ceilings = without_gil([] { return nybble::measure_ceilings(); });
+    return nb::make_tuple(ceilings.read_bytes_per_second, ceilings.int8_ops_per_second);
+  });
   module.def("formats", list_formats);
   module.def("format_from_name", nybble::format_from_name);
   bind_arrays(module);

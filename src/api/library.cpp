@@ -1,5 +1,6 @@
 // The C entry points for settings, formats and arrays.
 #include "api/boundary.hpp"
+#include "backends/cpu/ceilings.hpp"
 #include "formats/registry.hpp"
 #include "ops/describe.hpp"
 #include "runtime/isa.hpp"
@@ -19,6 +20,13 @@ nyb_status nyb_set_num_threads(int32_t count) {
 
 nyb_status nyb_get_num_threads(int32_t* count) {
   return guarded([&] { required(count, "count") = thread_pool::size(); });
+}
+
+nyb_status nyb_measure_ceilings(const nyb_threads* threads, nyb_ceilings* ceilings) {
+  return guarded([&] {
+    const Threads team = to_threads(threads);
+    give({0, cpu::measure_read_bytes_per_second(team), cpu::measure_int8_ops_per_second(team)}, ceilings, "ceilings");
+  });
 }
 
 size_t nyb_format_count(void) { return all_formats().size(); }

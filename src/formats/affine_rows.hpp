@@ -29,6 +29,26 @@ struct AffineRows : AdjacentLines<AffineRows<kBits>> {
     });
   }
 
+  // How many codes get_quads takes.
+  static constexpr int kCodesAtOnce = 128 / kBits;
+
+  // Of one row per lane, from a column that starts a byte.
+  NYB_INLINE static void get_quads(const Matrix& matrix, int64_t row, const LaneOffsets& rows, int64_t first,
+                                   U32* quads) {
+    const auto spread = [](U32 nibbles) NYB_INLINE_LAMBDA {
+      const U32 pairs = (nibbles | nibbles << 8) & 0x00ff00ffU;
+      return (pairs | pairs << 4) & 0x0f0f0f0fU;
+    };
+    const uint32_t flip = matrix.coding.flip * (kBits == 4 ? 0x11111111U : kEachByte);
+    U32 words[4];
+    load_columns(reinterpret_cast<const std::byte*>(byte_at(matrix, row, first)), rows.bytes, words);
+    NYB_UNROLL
+    for (const U32 word : words) {
+      *quads++ = kBits == 4 ? spread((word ^ flip) & 0xffffU) : word ^ flip;
+      if constexpr (kBits == 4) *quads++ = spread((word ^ flip) >> 16);
+    }
+  }
+
   static void put_codes(const Matrix& matrix, int64_t row, int64_t first, int64_t count, const uint8_t* codes) {
     uint8_t* stored = byte_at(matrix, row, first);
     const uint32_t flip = matrix.coding.flip * kEachByte;

@@ -54,10 +54,21 @@ struct Block {
   U32 factors[larger(kGeometry.factors(), 1)];  // the group scales, then the group offsets
   U16 halves[2];                                // the scale and the offset, as stored
 
-  // For a block whose quads have been through entries_of.
-  NYB_INLINE U32 entries(int index) const { return quads[index]; }
+  NYB_INLINE U32 quad(int index) const { return quads[index]; }
   NYB_INLINE U32 factor(int index) const { return factors[index]; }
   NYB_INLINE U16 half(int index) const { return halves[index]; }
+
+  // From anything that reads like a Block.
+  template <class Source>
+  NYB_INLINE void set(const Source& source) {
+    constexpr int kFactors = kGeometry.factors();  // GCC does not unroll a loop whose condition has a call
+    constexpr int kQuads = kGeometry.quads();
+    for (int i = 0; i < (kGeometry.has_offset() ? 2 : 1); ++i) halves[i] = source.half(i);
+    NYB_UNROLL
+    for (int i = 0; i < kFactors; ++i) factors[i] = source.factor(i);
+    NYB_UNROLL
+    for (int i = 0; i < kQuads; ++i) quads[i] = source.quad(i);
+  }
 
   // Sets `count` codes from `first` on, each to code_of(its index).
   template <class CodeOf>
@@ -106,27 +117,40 @@ NYB_INLINE CodedLevel nearest_level(F32 position) {
   }
 }
 
-// Calls emit(index, four weights) for `count` weights from `first` on, both multiples of the group size. Products are
-// exact in f32, and are taken in the order that gives a zero the same sign as ggml does.
+// What turns one group's entries into weights. Products are exact in f32, and are taken in the order that gives a zero
+// the same sign as ggml does.
+template <Geometry kGeometry>
+struct GroupLine {
+  F32 scale;
+  F32 offset;
+
+  NYB_INLINE static GroupLine of(const Block<kGeometry>& block, int group) {
+    GroupLine line{scale_of<kGeometry>(block.halves[0]), F32{}};
+    if constexpr (kGeometry.grouped()) line.scale *= to_float(block.factors[group]);
+    if constexpr (kGeometry.has_offset()) line.offset = from_half(block.halves[1]);
+    if constexpr (kGeometry.has_offset() && kGeometry.grouped()) {
+      line.offset = -(line.offset * to_float(block.factors[kGeometry.groups + group]));
+    }
+    return line;
+  }
+
+  NYB_INLINE F32 weight(U32 entry) const {
+    const F32 product = to_float(entry - uint32_t{kGeometry.zero}) * scale;
+    return kGeometry.has_offset() ? product + offset : product;
+  }
+};
+
+// Calls emit(index, four weights) for `count` weights from `first` on, both multiples of the group size.
 template <Geometry kGeometry, class Emit>
 NYB_INLINE void decode_weights(const Block<kGeometry>& block, int first, int count, Emit emit) {
   constexpr int kGroupSize = kGeometry.group_size();
   for (int group = first / kGroupSize; group < (first + count) / kGroupSize; ++group) {
-    F32 scale = scale_of<kGeometry>(block.halves[0]);
-    F32 offset{};
-    if constexpr (kGeometry.grouped()) scale *= to_float(block.factors[group]);
-    if constexpr (kGeometry.has_offset()) offset = from_half(block.halves[1]);
-    if constexpr (kGeometry.has_offset() && kGeometry.grouped()) {
-      offset = -(offset * to_float(block.factors[kGeometry.groups + group]));
-    }
+    const auto line = GroupLine<kGeometry>::of(block, group);
     for (int index = group * kGroupSize; index < (group + 1) * kGroupSize; index += 4) {
       const U32 entries = entries_of<kGeometry>(block.quads[index / 4]);
       F32 weights[4];
       NYB_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        weights[i] = to_float(byte_of(entries, i) - uint32_t{kGeometry.zero}) * scale;
-        if constexpr (kGeometry.has_offset()) weights[i] += offset;
-      }
+      for (int i = 0; i < 4; ++i) weights[i] = line.weight(byte_of(entries, i));
       emit(index, weights);
     }
   }

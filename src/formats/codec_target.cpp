@@ -6,6 +6,11 @@
 namespace nyb::NYB_TARGET {
 namespace {
 
+// How far ahead floats are asked for. Lanes read theirs out of order, which a processor's own prefetcher does not
+// follow.
+constexpr int kReadAheadBytes = 8192;
+constexpr int kWriteAheadBytes = 2048;
+
 // No f16 scale reaches this far, and below it no quantizer's arithmetic overflows.
 constexpr uint32_t kTooLargeBits = __builtin_bit_cast(uint32_t, 0x1p32F);
 
@@ -18,6 +23,10 @@ bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
     F32 columns[kGeometry.size];
     U32 largest{};
     for (int i = 0; i < kGeometry.size; i += 4) {
+      NYB_UNROLL
+      for (int line = 0; line < kLanes / 4; ++line) {
+        prefetch<2>(values + first * kGeometry.size + i * kLanes + 16 * line, kReadAheadBytes);
+      }
       U32 words[4];
       load_columns(reinterpret_cast<const std::byte*>(values + first * kGeometry.size + i), value_lanes.bytes, words);
       NYB_UNROLL
@@ -38,18 +47,38 @@ bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
   return true;
 }
 
+// Blocks are taken apart with one to a lane. Their entries are then turned back while they are still bytes, so that
+// floats are made along the row and written in order.
 template <class Format>
 void decode_blocks(const std::byte* blocks, int64_t count, float* values) {
   constexpr Geometry kGeometry = Format::kGeometry;
-  for (int64_t left = count / kGeometry.size; left > 0; left -= kLanes) {
-    const int64_t first = count / kGeometry.size - left;
+  const LaneOffsets entry_lanes(kGeometry.size, kLanes);
+  for (int64_t left = count / kGeometry.size; left > 0; left -= kLanes, blocks += kLanes * Format::kBytes) {
     Block<kGeometry> block;
-    Format::read({blocks + first * Format::kBytes, LaneOffsets(Format::kBytes, left)}, block);
-    const LaneOffsets value_lanes(kGeometry.size * sizeof(float), left);
-    decode_weights(block, 0, kGeometry.size, [&](int index, const F32* weights) {
-      const U32 words[4] = {to_bits(weights[0]), to_bits(weights[1]), to_bits(weights[2]), to_bits(weights[3])};
-      store_columns(reinterpret_cast<std::byte*>(values + first * kGeometry.size + index), value_lanes.bytes, words);
-    });
+    Format::read({blocks, LaneOffsets(Format::kBytes, left)}, block);
+    std::byte entries[kLanes][kGeometry.size];
+    for (int i = 0; i < kGeometry.quads(); i += 4) {
+      U32 words[4];
+      NYB_UNROLL
+      for (int j = 0; j < 4; ++j) words[j] = entries_of<kGeometry>(block.quads[i + j]);
+      store_columns(entries[0] + 4 * i, entry_lanes.bytes, words);
+    }
+    float scales[kGeometry.groups][kLanes];
+    float offsets[kGeometry.groups][kLanes];
+    for (int group = 0; group < kGeometry.groups; ++group) {
+      const auto line = GroupLine<kGeometry>::of(block, group);
+      store(scales[group], line.scale);
+      store(offsets[group], line.offset);
+    }
+    for (int lane = 0; lane < smaller<int64_t>(left, kLanes); ++lane, values += kGeometry.size) {
+      NYB_UNROLL
+      for (int i = 0; i < kGeometry.size; i += kLanes) {
+        const int group = i / kGeometry.group_size();
+        const GroupLine<kGeometry> line{splat(scales[group][lane]), splat(offsets[group][lane])};
+        if (i % 16 == 0) prefetch<1>(values + i, kWriteAheadBytes);
+        store(values + i, line.weight(load_bytes(entries[lane] + i)));
+      }
+    }
   }
 }
 

@@ -33,11 +33,12 @@ bool runs_avxvnni() {
   return runs_avx2() && (features & bit_AVXVNNI) != 0;
 }
 
-bool runs_avx512() {
+bool runs_avx512bw() {
   return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+bool runs_avx512() { return runs_avx512bw() && __builtin_cpu_supports("avx512vnni"); }
 #elif defined(__aarch64__)
 // Every such processor has NEON, but the kernels also need its dot products.
 bool runs_neon() {
@@ -55,13 +56,13 @@ bool runs_neon() {
 constexpr std::array kTargetNames{NYB_TARGETS(NYB_NAME)};
 
 // What NYBBLE_ISA may say, lowest first. A cap need not have kernels of its own.
-constexpr std::array kCaps{"scalar", "neon", "avx2", "avxvnni", "avx512"};
+constexpr std::array kCaps{"scalar", "neon", "avx2", "avxvnni", "avx512bw", "avx512"};
 
 size_t level_of(const char* name) {
   for (size_t level = 0; level < kCaps.size(); ++level) {
     if (strcasecmp(name, kCaps[level]) == 0) return level;
   }
-  fail("NYBBLE_ISA is ", quote(name), "; it must be scalar, avx2, avxvnni, avx512 or neon");
+  fail("NYBBLE_ISA is ", quote(name), "; it must be scalar, avx2, avxvnni, avx512bw, avx512 or neon");
 }
 
 int choose_target() {

@@ -3,10 +3,11 @@
 // The instruction sets that have kernels, from the slowest up: X(name, whether this processor runs it).
 // Each has primitives in simd/<name>.hpp and compiler flags in cmake/Targets.cmake.
 #if defined(__x86_64__)
-#define NYB_TARGETS(X)       \
-  X(scalar, true)            \
-  X(avx2, runs_avx2())       \
-  X(avxvnni, runs_avxvnni()) \
+#define NYB_TARGETS(X)         \
+  X(scalar, true)              \
+  X(avx2, runs_avx2())         \
+  X(avxvnni, runs_avxvnni())   \
+  X(avx512bw, runs_avx512bw()) \
   X(avx512, runs_avx512())
 #elif defined(__aarch64__)
 #define NYB_TARGETS(X) \

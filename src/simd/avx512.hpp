@@ -1,103 +1,12 @@
-// The primitives of scalar.hpp for AVX-512 F, BW, DQ, VL and VNNI.
+// The primitives of scalar.hpp for AVX-512 with VNNI.
 #pragma once
 
-// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
-#pragma GCC diagnostic push
-#if !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-
-#include <cstddef>
-#include <cstdint>
-
+#include "simd/avx512_common.hpp"
 #include "simd/tile.hpp"
 
 namespace nyb::avx512 {
 
-constexpr int kLanes = 16;
-using F32 = float __attribute__((vector_size(64)));
-using U32 = uint32_t __attribute__((vector_size(64)));
-using U16 = uint16_t __attribute__((vector_size(32)));
-
-constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .wide_grouped = {4, 2}, .floats = {6, 4}};
-
-inline __m512i raw(U32 value) { return __builtin_bit_cast(__m512i, value); }
-inline U32 lanes(__m512i value) { return __builtin_bit_cast(U32, value); }
-
-inline F32 splat(float value) { return _mm512_set1_ps(value); }
-inline U32 splat(uint32_t value) { return lanes(_mm512_set1_epi32(static_cast<int>(value))); }
-
-inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
-inline F32 sqrt(F32 value) { return _mm512_sqrt_ps(value); }
-inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
-inline F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
-
-inline F32 to_float(U32 signed_value) { return _mm512_cvtepi32_ps(raw(signed_value)); }
-inline U32 truncate(F32 value) { return lanes(_mm512_cvttps_epi32(value)); }
-
-inline U32 widen(U16 value) { return lanes(_mm512_cvtepu16_epi32(__builtin_bit_cast(__m256i, value))); }
-inline U16 narrow(U32 value) { return __builtin_bit_cast(U16, _mm512_cvtepi32_epi16(raw(value))); }
-inline __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i_u*>(from)); }
-inline U32 load_bytes(const void* from) { return lanes(_mm512_cvtepu8_epi32(load_16_bytes(from))); }
-inline void store_bytes(void* to, U32 value) {
-  _mm_storeu_si128(static_cast<__m128i_u*>(to), _mm512_cvtepi32_epi8(raw(value)));
-}
-
-inline F32 from_half(U16 half) { return _mm512_cvtph_ps(__builtin_bit_cast(__m256i, half)); }
-inline U16 to_half(F32 value) { return __builtin_bit_cast(U16, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
-
-inline U32 lookup(const uint8_t* table, U32 indices) {
-  return lanes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(table)), raw(indices)));
-}
-
-inline uint32_t max_of_lanes(U32 value) { return _mm512_reduce_max_epu32(raw(value)); }
-inline uint32_t sum_of_lanes(U32 value) { return _mm512_reduce_add_epi32(raw(value)); }
-
-// Transposes the 4 x 4 words in each 128 bits.
-inline void transpose(const U32* in, U32* out) {
-  const __m512i low01 = _mm512_unpacklo_epi32(raw(in[0]), raw(in[1]));
-  const __m512i low23 = _mm512_unpacklo_epi32(raw(in[2]), raw(in[3]));
-  const __m512i high01 = _mm512_unpackhi_epi32(raw(in[0]), raw(in[1]));
-  const __m512i high23 = _mm512_unpackhi_epi32(raw(in[2]), raw(in[3]));
-  out[0] = lanes(_mm512_unpacklo_epi64(low01, low23));
-  out[1] = lanes(_mm512_unpackhi_epi64(low01, low23));
-  out[2] = lanes(_mm512_unpacklo_epi64(high01, high23));
-  out[3] = lanes(_mm512_unpackhi_epi64(high01, high23));
-}
-
-[[gnu::always_inline]] inline void load_columns(const std::byte* base, const int64_t* offsets, U32* words) {
-  const auto at = [&](int lane) { return load_16_bytes(base + offsets[lane]); };
-  U32 rows[4];
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    __m512i row = _mm512_castsi128_si512(at(i));
-    row = _mm512_inserti32x4(row, at(i + 4), 1);
-    row = _mm512_inserti32x4(row, at(i + 8), 2);
-    rows[i] = lanes(_mm512_inserti32x4(row, at(i + 12), 3));
-  }
-  transpose(rows, words);
-}
-
-[[gnu::always_inline]] inline void store_columns(std::byte* base, const int64_t* offsets, const U32* words) {
-  const auto at = [&](int lane) { return reinterpret_cast<__m128i_u*>(base + offsets[lane]); };
-  U32 rows[4];
-  transpose(words, rows);
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    _mm_storeu_si128(at(i), _mm512_castsi512_si128(raw(rows[i])));
-    _mm_storeu_si128(at(i + 4), _mm512_extracti32x4_epi32(raw(rows[i]), 1));
-    _mm_storeu_si128(at(i + 8), _mm512_extracti32x4_epi32(raw(rows[i]), 2));
-    _mm_storeu_si128(at(i + 12), _mm512_extracti32x4_epi32(raw(rows[i]), 3));
-  }
-}
-
-inline U32 settled(U32 value) {
-  asm volatile("" : "+v"(value));
-  return value;
-}
+constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .wide_grouped = {6, 2}, .floats = {6, 4}};
 
 inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return lanes(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b))); }
 
@@ -110,6 +19,11 @@ struct Dot {
   static U32 add(U32 partial, U32 codes, U32 activations) {
     // With the intrinsic, GCC 12 copies each sum to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(activations));
+    return partial;
+  }
+
+  static U32 add_stored(U32 partial, U32 codes, const int8_t* quad) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(partial) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(quad)));
     return partial;
   }
 

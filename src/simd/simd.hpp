@@ -33,6 +33,13 @@ NYB_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof(value));
 }
 
+// Asks for the line `bytes` further on, into the cache of this level. It may lie anywhere: a prefetch never faults.
+template <int kCacheLevel>
+NYB_INLINE void prefetch(const void* from, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes), 0, 4 - kCacheLevel);
+}
+
 template <class T>
 NYB_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
@@ -96,6 +103,17 @@ NYB_INLINE U32 join_low_bytes(const U32* values) {
 // In each byte, the `width` bits from bit `from` on, moved to start at bit `to`.
 NYB_INLINE U32 move_bits(U32 quad, int from, int width, int to) {
   return (from > to ? quad >> (from - to) : quad << (to - from)) & (((1U << width) - 1) << to) * kEachByte;
+}
+
+// Dot::add with a quad of activations from memory, which `kUses` vectors will meet. A target may have a quicker way for
+// one use, Dot::add_stored.
+template <class Dot, int kUses>
+NYB_INLINE U32 add_quad(U32 partial, U32 codes, const int8_t* quad) {
+  if constexpr (kUses == 1 && requires { &Dot::add_stored; }) {
+    return Dot::add_stored(partial, codes, quad);
+  } else {
+    return Dot::add(partial, codes, splat(load<uint32_t>(quad)));
+  }
 }
 
 // Where each lane's data lies, for load_columns and store_columns. Lanes past the last real one repeat it, so ragged

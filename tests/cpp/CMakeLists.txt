@@ -24,8 +24,8 @@ if(NOT TARGET GTest::gmock)
 endif()
 
 # cpu_limits.cpp is built in again because a shared library does not export it.
-add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp cpu_limits_test.cpp gguf_test.cpp grouped_test.cpp
-  kernels_test.cpp plan_test.cpp primitives_test.cpp reference.cpp tensor_test.cpp
+add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp balance_test.cpp cpu_limits_test.cpp gguf_test.cpp
+  grouped_test.cpp kernels_test.cpp plan_test.cpp primitives_test.cpp reference.cpp tensor_test.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
 nybble_internal(nybble_tests_objects)
 target_link_libraries(nybble_tests_objects PUBLIC nybble GTest::gmock GTest::gtest_main)

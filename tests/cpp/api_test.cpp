@@ -89,6 +89,20 @@ TEST(Structs, FromALaterHeaderWorkUnlessTheyUseWhatIsNew) {
   EXPECT_THAT([&] { nybble::tensor_bytes(later.known); }, fails(NYB_ERROR_VALUE, "struct_size is 0"));
 }
 
+// No speed can be promised here, but the figures must be of this world and come from the caller's threads.
+TEST(Ceilings, AreMeasuredOnTheGivenThreads) {
+  int64_t jobs = 0;
+  const auto in_turn = [](void* context, int32_t tasks, nyb_task task, void* task_context) {
+    ++*static_cast<int64_t*>(context);
+    for (int32_t i = 0; i < tasks; ++i) task(task_context, i);
+  };
+  const nyb_threads threads{sizeof(nyb_threads), 3, in_turn, &jobs};
+  const nyb_ceilings ceilings = nybble::measure_ceilings(&threads);
+  EXPECT_GE(jobs, 3);
+  EXPECT_THAT(ceilings.read_bytes_per_second, testing::AllOf(testing::Gt(0), testing::Lt(1e13)));
+  EXPECT_THAT(ceilings.int8_ops_per_second, testing::AllOf(testing::Gt(0), testing::Lt(1e14)));
+}
+
 TEST(Errors, NullPointersAreRefused) {
   nyb_tensor* tensor = nullptr;
   EXPECT_EQ(nyb_tensor_create(nullptr, &tensor), NYB_ERROR_VALUE);

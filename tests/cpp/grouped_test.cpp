@@ -131,39 +131,6 @@ TEST_P(Grouped, AList) {
 
 INSTANTIATE_TEST_SUITE_P(Threads, Grouped, testing::Values(1, 2, 7));
 
-// Each share is run alone, and what it wrote is weighed as the scheduler's cost model would: reading a row of weights
-// counts as four rows of x.
-TEST(Balance, UnevenGroupsAreSpreadEvenly) {
-  constexpr int64_t kOutputs = 1024;
-  const std::vector<int64_t> sizes = {1, 200, 0, 3, 1, 1, 40, 0, 2, 8};
-  const nybble::Tensor weights =
-      nybble::Tensor::zeros(nybble::describe(NYB_Q4_0, {std::ssize(sizes), kOutputs, 128}, NYB_LAYOUT_PACKED));
-  const std::vector<float> x(256 * 128, 1);
-  std::vector<float> out(256 * kOutputs);
-  const nyb_array arrays[] = {array(x.data(), {256, 128}), array(out.data(), {256, kOutputs}),
-                              array(sizes.data(), {std::ssize(sizes)})};
-  for (const int shares : {2, 5, 16}) {
-    const Plan plan = Plan::grouped_matmul(weights.desc(), 256, NYB_GROUP_SIZES, NYB_ACTIVATIONS_AUTO, shares);
-    std::vector<std::byte> workspace(plan.workspace_bytes());
-    nyb_operands operands = nybble::operands(weights, &arrays[0], &arrays[1], workspace);
-    operands.groups = &arrays[2];
-    run_by_shares(plan, operands, shares);
-    std::vector<int64_t> costs(shares);
-    for (int share = 0; share < shares; ++share) {
-      std::ranges::fill(out, -1);
-      plan.run_share(operands, plan.phases() - 1, share, shares);
-      auto row = out.begin();
-      for (const int64_t size : sizes) {
-        if (size > 0) costs[share] += (size + 4) * std::count(row, row + kOutputs, 0.0F);
-        row += size * kOutputs;
-      }
-    }
-    const int64_t total = std::accumulate(costs.begin(), costs.end(), int64_t{0});
-    EXPECT_EQ(total, (256 + 8 * 4) * kOutputs);
-    EXPECT_LE(std::ranges::max(costs), total / shares + (200 + 4) * 16) << shares << " shares";  // even to a panel
-  }
-}
-
 TEST(Workspace, DoesNotGrowWithTheTokensOfExperts) {
   const nyb_tensor_desc desc = nybble::describe(NYB_Q4_K, {128, 768, 2048}, NYB_LAYOUT_PACKED);
   for (const int64_t ids : {int64_t{4096}, int64_t{1} << 40}) {

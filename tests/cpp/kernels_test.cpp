@@ -1,6 +1,9 @@
 // Every format's kernels in every layout against the plain reference, bit for bit. CTest runs this once per instruction
 // set.
+#include <sys/mman.h>
+
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <numeric>
 
@@ -47,6 +50,8 @@ class Kernels : public testing::TestWithParam<nyb_tensor_desc> {
 
 TEST_P(Kernels, SmallProducts) { check_products(19, ragged_depth(GetParam()), {1, 3}); }
 
+TEST_P(Kernels, SmallProductOfOneRowAndAWholeStrip) { check_products(67, block_size(), {1}); }
+
 TEST_P(Kernels, SmallProductsOfWholeEights) { check_products(24, block_size(), {2}); }
 
 TEST_P(Kernels, SmallRoundTripStaysNearTheValues) {
@@ -89,6 +94,32 @@ TEST_P(Kernels, SeveralPassesAndShares) {
     nybble::set_num_threads(threads);
     check_products(35, 256, {129, 530});
   }
+}
+
+// The weights start at the first byte that may be read, and then end at the last.
+TEST_P(Kernels, NothingIsReadOutsideTheWeights) {
+  constexpr size_t kRegionBytes = 64 << 10;  // whole pages on any system
+  void* mapping = mmap(nullptr, 3 * kRegionBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const std::span readable(static_cast<std::byte*>(mapping) + kRegionBytes, kRegionBytes);
+  ASSERT_EQ(mprotect(readable.data(), kRegionBytes, PROT_READ | PROT_WRITE), 0);
+  for (int64_t k = 0; (k += nybble::format_info(GetParam().format).block_size) <= 300;) {
+    const Matrix matrix(GetParam(), 3, k);
+    const std::vector<float> x = random_floats(k, 1);
+    for (const auto memory : {readable.first(matrix.bytes.size()), readable.last(matrix.bytes.size())}) {
+      std::memcpy(memory.data(), matrix.bytes.data(), memory.size());
+      const nybble::Tensor rows = nybble::Tensor::wrap_const(matrix.desc, memory);
+      std::vector<float> got(3);
+      nybble::matmul(array(x.data(), {k}), rows, array(got.data(), {3}), {.activations = NYB_ACTIVATIONS_FLOAT});
+      ASSERT_TRUE(same_bits(got, matrix.multiply(x, NYB_ACTIVATIONS_FLOAT))) << "k = " << k;
+      got.resize(3 * k);
+      nybble::dequantize(rows, array(got.data(), {3, k}));
+      ASSERT_TRUE(same_bits(got, matrix.decode())) << "k = " << k;
+      for (const nyb_layout layout : layouts_of(matrix.desc)) {
+        ASSERT_EQ(Matrix(rows.to_layout(layout).to_layout(NYB_LAYOUT_ROWS)).bytes, matrix.bytes) << "k = " << k;
+      }
+    }
+  }
+  munmap(mapping, 3 * kRegionBytes);
 }
 
 TEST_P(Kernels, SmallDecodingPackingAndGathering) {

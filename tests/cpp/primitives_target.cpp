@@ -120,8 +120,9 @@ void run_dot(const DotOperands& operands, DotSums& sums) {
 template <int kBits, int kZero>
 constexpr DotKind kDot{kBits, kZero, run_dot<kBits, kZero>};
 
-constexpr DotKind kDots[] = {kDot<1, 0>, kDot<2, 0>,  kDot<2, 1>,  kDot<2, 2>,  kDot<3, 4>, kDot<4, 0>,   kDot<4, 8>,
-                             kDot<5, 0>, kDot<5, 12>, kDot<5, 16>, kDot<6, 32>, kDot<8, 0>, kDot<8, 128>, {}};
+constexpr DotKind kDots[] = {kDot<1, 0>,  kDot<2, 0>, kDot<2, 1>, kDot<2, 2>,   kDot<3, 4>,
+                             kDot<4, 0>,  kDot<4, 8>, kDot<5, 0>, kDot<5, 12>,  kDot<5, 16>,
+                             kDot<6, 32>, kDot<7, 0>, kDot<8, 0>, kDot<8, 128>, {}};
 
 }  // namespace
 

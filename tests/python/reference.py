@@ -33,6 +33,7 @@ NEEDS = {
     "neon": {"asimddp"},
     "avx2": {"avx2", "fma", "f16c"},
     "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
+    "avx512bw": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
 }
 INSTRUCTION_SETS = [name for name, flags in NEEDS.items() if flags <= set(Path("/proc/cpuinfo").read_text().split())]

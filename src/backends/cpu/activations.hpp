@@ -1,15 +1,12 @@
 // Activations as 8-bit codes, with one f32 scale for each block of the weights that they will meet.
 #pragma once
 
+#include "backends/cpu/integer_weights.hpp"
 #include "backends/cpu/kernels.hpp"
-#include "formats/block.hpp"
 
 namespace nyb::NYB_TARGET {
 
 using cpu::kChunkDepth;
-
-template <Geometry kGeometry>
-using DotFor = Dot<kGeometry.entry_bits(), kGeometry.zero>;
 
 template <Geometry kGeometry>
 struct ActivationChunk {
@@ -18,9 +15,10 @@ struct ActivationChunk {
   // Each group's sum of codes, in the form that the kernel wants it.
   union {
     uint32_t starts[kChunkDepth / kGeometry.group_size()];  // with a zero: Dot::start
-    int16_t sums[kChunkDepth / kGeometry.group_size()];     // with group offsets
+    int16_t sums[kChunkDepth / kGeometry.group_size()];     // with group offsets, in pairs
     float float_sums[kChunkDepth / kGeometry.size];         // with one offset
   };
+  uint32_t folded_start;  // FoldedDot::start of the whole chunk
 };
 
 // The sums of the codes in the front half of each quad, and in the back half.
@@ -95,15 +93,20 @@ void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* plan
   constexpr int kGroupSize = kGeometry.group_size();
   for (int block = 0; block < count / kGeometry.size; ++block) {
     const Rounding rounding(x + block * kGeometry.size, kGeometry.size);
-    for (int plane = 0; plane < kPlanes; ++plane) planes[plane].scales[block] = rounding.scale(plane);
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      planes[plane].scales[block] = rounding.scale(plane);
+      planes[plane].folded_start = 0;
+    }
     for (int group = block * kGeometry.groups; group < (block + 1) * kGeometry.groups; ++group) {
       CodeSums sums[kPlanes];
       rounding.round<kPlanes>(x + group * kGroupSize, kGroupSize, planes, group * kGroupSize, sums);
       for (int plane = 0; plane < kPlanes; ++plane) {
+        if constexpr (kFolds<kGeometry>)
+          planes[plane].folded_start += FoldedDot<kGeometry>::start(sums[plane].front, sums[plane].back);
         if constexpr (!kGeometry.has_offset()) {
           planes[plane].starts[group] = DotFor<kGeometry>::start(sums[plane].front, sums[plane].back);
         } else if constexpr (kGeometry.grouped()) {
-          planes[plane].sums[group] = static_cast<int16_t>(sums[plane].total());
+          planes[plane].sums[place_in_pairs(group)] = static_cast<int16_t>(sums[plane].total());
         } else {
           planes[plane].float_sums[group] = static_cast<float>(sums[plane].total());
         }

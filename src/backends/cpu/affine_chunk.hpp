@@ -73,7 +73,7 @@ class StepWeights {
   };
 
   NYB_INLINE explicit StepWeights(const Strip& strip)
-      : strip_(strip), steps_(*strip.steps), lookahead_(Lookahead::next_strip(strip, steps_.chunks() * strip.outputs)) {
+      : strip_(strip), steps_(*strip.steps), lookahead_(strip, steps_.chunks() * strip.outputs) {
     if (!is_packed(strip)) std::memset(staged_, 0, sizeof(staged_));
   }
 
@@ -87,8 +87,10 @@ class StepWeights {
       const int rows = smaller(kLanes, strip_.outputs - vector * kLanes);
       if (is_packed(strip_)) {
         unpack(chunk, vector, row, rows);
+      } else if (can_transpose_in_place(chunk)) {
+        transpose_in_place(chunk, vector, row, rows);
       } else if (strip_.matrix->layout == NYB_LAYOUT_ROWS) {
-        transpose<AffineRows<kBits>>(chunk, vector, row, rows);
+        transpose<Rows>(chunk, vector, row, rows);
       } else {
         transpose<AffineTiles<kBits>>(chunk, vector, row, rows);
       }
@@ -96,6 +98,7 @@ class StepWeights {
   }
 
  private:
+  using Rows = AffineRows<kBits>;
   static constexpr int kStagedBytes = kChunkDepth + cpu::kLongestStep + 16;
 
   NYB_INLINE void unpack(int64_t chunk, int vector, int64_t row, int rows) {
@@ -111,6 +114,34 @@ class StepWeights {
     }
   }
 
+  // Whether the chunk's steps start at whole bytes, and whole loads of them end within the row's codes.
+  NYB_INLINE bool can_transpose_in_place(int64_t chunk) const {
+    const int64_t last = steps_.begin(chunk * steps_.per_chunk + steps_.in_chunk(chunk) - 1);
+    const int loads = (steps_.width + Rows::kCodesAtOnce - 1) / Rows::kCodesAtOnce;
+    return strip_.matrix->layout == NYB_LAYOUT_ROWS && steps_.group_size * kBits % 8 == 0 &&
+           last + loads * Rows::kCodesAtOnce <= steps_.k;
+  }
+
+  NYB_INLINE void transpose_in_place(int64_t chunk, int vector, int64_t row, int rows) {
+    const Matrix matrix = *strip_.matrix;
+    const Steps steps = steps_;
+    const LaneOffsets lanes(matrix.band_bytes, rows);
+    for (int i = 0; i < rows; ++i) lookahead_.step();
+    for (int i = 0, count = steps.in_chunk(chunk); i < count; ++i) {
+      const int64_t step = chunk * steps.per_chunk + i;
+      if (matrix.coding.table_width > 0) {
+        U32 words[4];  // those that end with the group's numbers
+        load_columns(Rows::line_at(matrix, row, steps.group_of(step) + 1) - 16, lanes.bytes, words);
+        lines_[vector][i][0] = from_bits(matrix.coding.table_width == 2 ? words[2] : words[3]);
+        lines_[vector][i][1] = from_bits(words[3]);
+      }
+      for (int done = 0; done < steps.width; done += Rows::kCodesAtOnce) {
+        Rows::get_quads(matrix, row, lanes, steps.begin(step) + done, quads_[vector] + (i * steps.width + done) / 4);
+      }
+    }
+  }
+
+  // Through a copy of each row's codes.
   template <class Layout>
   NYB_INLINE void transpose(int64_t chunk, int vector, int64_t row, int rows) {
     const Matrix& matrix = *strip_.matrix;
@@ -136,9 +167,9 @@ class StepWeights {
 
   const Strip& strip_;
   const Steps& steps_;
-  Lookahead lookahead_;
+  NextStrip lookahead_;
   F32 lines_[kStripVectors][kChunkSteps][2];
-  U32 quads_[kStripVectors][kChunkDepth / 4];  // steps whose width is no multiple of 16 leave room for two quads more
+  U32 quads_[kStripVectors][kChunkDepth / 4 + 8];  // with room for the last step's last load
   uint8_t staged_[kLanes][kStagedBytes];
 };
 

@@ -1,6 +1,6 @@
 // The packed layout of the affine formats.
 //
-// A matrix is a run of panels of 16 rows, and a panel is a run of steps (see steps.hpp), with zeros for padding. A step
+// A matrix is a run of panels of 16 rows, and a panel is a run of steps (see steps.hpp), padded with any codes. A step
 // holds each of these fields for the 16 rows side by side, so that a vector's lane is one output:
 //   f32 scale, and f32 offset, if the format has them
 //   u32 words of unsigned codes: a quad, or at 4 bits one quad in the low nibbles and the next in the high
@@ -25,6 +25,17 @@ struct AffinePanel {
     NYB_INLINE U32 quad(int64_t first, int index) const {
       const U32 word = load<U32>(words + first * (kFieldBytes * kBits / 8) + index * kBits / 8 * kFieldBytes);
       return kBits == 8 ? word : move_bits(word, index % 2 * 4, 4, 0);
+    }
+
+    // From anything that reads like a Step.
+    template <class Source>
+    NYB_INLINE void set(Source source, int lines, int width) const {
+      for (int i = 0; i < lines; ++i) store(table + i * kFieldBytes, source.line(i));
+      for (int first = 0; first < width / 4; first += 2) {
+        std::byte* word = words + first * (kFieldBytes * kBits / 8);
+        store(word, kBits == 8 ? source.quad(first, 0) : source.quad(first, 0) | source.quad(first, 1) << 4);
+        if constexpr (kBits == 8) store(word + kFieldBytes, source.quad(first, 1));
+      }
     }
   };
 

@@ -20,7 +20,7 @@ class StepTile {
   template <class Weights>
   NYB_INLINE StepTile(const StepActivations* x, int64_t step, int64_t width, const Weights* weights)
       : x_(x), step_(step) {
-    each([&](int r, int v) NYB_INLINE_LAMBDA { totals_[r][v] = splat(x[r].starts[step]); });
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA { totals_[r][v] = splat(x[r].starts[step]); });
     int64_t quad = 0;
 #pragma GCC unroll 1
     for (; quad + 8 <= width / 4; quad += 8) add_run<8>(weights, quad, step * width + 4 * quad);
@@ -34,10 +34,11 @@ class StepTile {
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v)
       scales[v] = coding.table_width > 0 ? weights[v].line(0) : splat(coding.scale);
-    each([&](int r, int v)
-             NYB_INLINE_LAMBDA { sums.add_product(r, v, to_float(totals_[r][v]), scales[v] * x_[r].scales[step_]); });
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+      sums.add_product(r, v, to_float(totals_[r][v]), scales[v] * x_[r].scales[step_]);
+    });
     if (coding.table_width < 2) return;
-    each([&](int r, int v) NYB_INLINE_LAMBDA {
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
       sums.add_product(r, v, splat(x_[r].sums[step_]), weights[v].line(1) * x_[r].scales[step_]);
     });
   }
@@ -45,36 +46,31 @@ class StepTile {
   // `sums` is the tile's first, among rows of kStripOutputs.
   NYB_INLINE void add_to(int64_t* sums) const {
     int32_t totals[kTile.rows][kTile.vectors * kLanes];
-    each([&](int r, int v) NYB_INLINE_LAMBDA { store(totals[r] + v * kLanes, totals_[r][v]); });
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA { store(totals[r] + v * kLanes, totals_[r][v]); });
     for (int r = 0; r < kTile.rows; ++r) {
       for (int i = 0; i < kTile.vectors * kLanes; ++i) sums[r * kStripOutputs + i] += totals[r][i];
     }
   }
 
  private:
-  template <class Visit>
-  NYB_INLINE static void each(Visit visit) {
-    NYB_UNROLL
-    for (int i = 0; i < kTile.rows * kTile.vectors; ++i) visit(i / kTile.vectors, i % kTile.vectors);
-  }
-
   template <int kQuads, class Weights>
   NYB_INLINE void add_run(const Weights* weights, int64_t first, int64_t column) {
     static_assert(kQuads <= Dot::kMostQuads);
     constexpr bool kWide = Dot::kMostQuads == 64;  // then the totals themselves serve as partial sums
     U32 partials[kTile.rows][kTile.vectors];
-    each([&](int r, int v) NYB_INLINE_LAMBDA { partials[r][v] = kWide ? totals_[r][v] : U32{}; });
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA { partials[r][v] = kWide ? totals_[r][v] : U32{}; });
     NYB_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       U32 codes[kTile.vectors];
       NYB_UNROLL
       for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].quad(first, quad);
-      each([&](int r, int v) NYB_INLINE_LAMBDA {
-        partials[r][v] = Dot::add(partials[r][v], codes[v], splat(load<uint32_t>(x_[r].codes + column + 4 * quad)));
+      for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+        partials[r][v] = add_quad<Dot, kTile.vectors>(partials[r][v], codes[v], x_[r].codes + column + 4 * quad);
       });
     }
-    each([&](int r, int v)
-             NYB_INLINE_LAMBDA { totals_[r][v] = (kWide ? U32{} : totals_[r][v]) + Dot::finish(partials[r][v]); });
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+      totals_[r][v] = (kWide ? U32{} : totals_[r][v]) + Dot::finish(partials[r][v]);
+    });
   }
 
   const StepActivations* x_;
@@ -96,12 +92,13 @@ template <int kBits, Tile kTile>
   NYB_UNROLL
   for (int v = 0; v < kTile.vectors; ++v)
     weights[v] = Panel::step_at(*strip.matrix, steps, strip.first_output + (vector + v) * kLanes, 0);
-  Lookahead lookahead = Lookahead::streaming(weights[0].table, step_bytes);
+  PanelStreams<kTile> streams(strip);
   TileSums<kTile> sums(strip, row, vector);
   for (int64_t chunk = 0, chunks = steps.chunks(); chunk < chunks; ++chunk) {
     const auto* x = chunk_at<StepActivations>(strip, chunk) + row;
     for (int64_t step = 0; step < steps.in_chunk(chunk); ++step) {
-      lookahead.step<1>();
+      for (int64_t at = 0; at < step_bytes; at += 64) streams.fetch(weights[0].table, at);
+      streams.advance(step_bytes);
       QuantizedTile<kBits, kTile>(x, step, steps.width, weights).add_to(coding, weights, sums);
       NYB_UNROLL
       for (auto& each : weights) each = {each.table + step_bytes, each.words + step_bytes};
@@ -128,9 +125,8 @@ template <int kBits, Tile kTile>
 template <int kBits>
 void multiply_steps(const Strip& strip) {
   if (is_packed(strip) && strip.rows <= kTiles.few_rows) {
-    return for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
-      multiply_steps_narrow<kBits, kTile>(strip, row, vector);
-    });
+    return for_each_narrow_tile(
+        strip, [&]<Tile kTile>(int row, int vector) { multiply_steps_narrow<kBits, kTile>(strip, row, vector); });
   }
   StepWeights<kBits> unpacked(strip);
   for (int64_t chunk = 0; chunk < strip.steps->chunks(); ++chunk) {

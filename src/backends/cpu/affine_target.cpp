@@ -8,6 +8,30 @@ namespace {
 template <class Layout>
 constexpr CodeAccess kAccess{Layout::get_codes, Layout::put_codes, Layout::get_lines, Layout::put_lines};
 
+// A product transposes a chunk of rows to unpack it. Here the same chunk is kept.
+template <int kBits>
+void pack_panel(const Matrix& packed, int64_t first_row, const Matrix& rows) {
+  const Steps steps(rows.k, rows.coding.group_size);
+  Strip strip{};
+  strip.matrix = &rows;
+  strip.steps = &steps;
+  strip.outputs = static_cast<int>(rows.n);
+  strip.weights = rows.data;
+  strip.bytes = cpu::kPanelRows * rows.band_bytes;
+  if (rows.n < cpu::kPanelRows)
+    std::memset(AffinePanel<kBits>::step_at(packed, steps, first_row, 0).table, 0, packed.band_bytes);
+  StepWeights<kBits> unpacked(strip);
+  for (int64_t chunk = 0; chunk < steps.chunks(); ++chunk) {
+    unpacked.fill(chunk);
+    for (int step = 0; step < steps.in_chunk(chunk); ++step) {
+      for (int vector = 0; vector < vectors_of(strip); ++vector) {
+        AffinePanel<kBits>::step_at(packed, steps, first_row + vector * kLanes, chunk * steps.per_chunk + step)
+            .set(unpacked.step(vector, step), rows.coding.table_width, steps.width);
+      }
+    }
+  }
+}
+
 template <int kBits>
 constexpr cpu::Kernels narrow_kernels() {
   cpu::Kernels kernels{
@@ -15,6 +39,7 @@ constexpr cpu::Kernels narrow_kernels() {
       .integers = {sizeof(StepActivations), quantize_steps<kBits>, multiply_steps<kBits>},
       .exact = {sizeof(StepActivations), copy_codes<kBits>, multiply_exactly<kBits>},
       .codec = kAffineCodec<kBits>,
+      .pack_panel = pack_panel<kBits>,
   };
   kernels.codes[NYB_LAYOUT_ROWS] = kAccess<AffineRows<kBits>>;
   kernels.codes[NYB_LAYOUT_PACKED] = kAccess<AffinePanel<kBits>>;

@@ -14,45 +14,49 @@ NYB_INLINE PackedBlock<kGeometry> packed_block(const Strip& strip, int vector, i
           output % kPanelRows};
 }
 
-// One chunk of a strip's weights with a byte for each code, from any layout. It stays in the first-level cache
-// while every activation row passes over it.
 template <Geometry kGeometry>
+NYB_INLINE int blocks_in_chunk(const Strip& strip, int64_t first) {
+  return kGeometry.size == kChunkDepth ? 1 : chunk_depth(strip, first) / kGeometry.size;
+}
+
+// One vector's blocks, from a layout other than the packed one.
+template <class Format>
+void read_stored(const Strip& strip, int vector, int64_t first_block, int count, Block<Format::kGeometry>* blocks) {
+  const auto read = [&]<class Layout>() NYB_INLINE_LAMBDA {
+    if (strip.matrix->layout != Layout::kId) return;
+    const int output = vector * kLanes;
+    const Layout stored(*strip.matrix, {strip.first_output + output, first_block, strip.outputs - output, false});
+    for (int i = 0; i < count; ++i) stored.read(i, blocks[i]);
+  };
+  read.template operator()<Rows<Format>>();
+  OtherLayouts::for_each_of<Format>(read);
+}
+
+// One chunk of a strip's weights with a byte for each code, from any layout, as Blocks or IntegerWeights. It stays in
+// the first-level cache while every activation row passes over it.
+template <class Format, template <Geometry> class Unpacked>
 struct UnpackedChunk {
-  Block<kGeometry> blocks[kChunkDepth / kGeometry.size][kStripVectors];
+  static constexpr Geometry kGeometry = Format::kGeometry;
+
+  Unpacked<kGeometry> blocks[kChunkDepth / kGeometry.size][kStripVectors];
 
   // Takes one step of `lookahead` per block and vector.
-  template <class Format>
-  void fill(const Strip& strip, int64_t first, Lookahead& lookahead) {
+  void fill(const Strip& strip, int64_t first, NextStrip& lookahead) {
     const int64_t first_block = first / kGeometry.size;
-    const int count = chunk_depth(strip, first) / kGeometry.size;
+    const int count = blocks_in_chunk<kGeometry>(strip, first);
     for (int vector = 0; vector < vectors_of(strip); ++vector) {
-      const auto read = [&]<class Layout>() NYB_INLINE_LAMBDA {
-        if (strip.matrix->layout != Layout::kId) return;
-        const int output = vector * kLanes;
-        const Layout stored(*strip.matrix, {strip.first_output + output, first_block, strip.outputs - output, false});
-        for (int i = 0; i < count; ++i) {
-          lookahead.step();
-          stored.read(i, blocks[i][vector]);
-        }
-      };
       if (is_packed(strip)) {
         for (int i = 0; i < count; ++i) {
           lookahead.step();
-          packed_block<kGeometry>(strip, vector, first_block + i).unpack(blocks[i][vector]);
+          blocks[i][vector].set(packed_block<kGeometry>(strip, vector, first_block + i));
         }
-      } else {
-        read.template operator()<Rows<Format>>();
-        OtherLayouts::for_each_of<Format>(read);
+        continue;
       }
-    }
-  }
-
-  // Replaces the codes by their entries in the format's table.
-  void look_up(const Strip& strip, int64_t first) {
-    for (int i = 0; i < chunk_depth(strip, first) / kGeometry.size; ++i) {
-      for (int vector = 0; vector < vectors_of(strip); ++vector) {
-        NYB_UNROLL
-        for (U32& quad : blocks[i][vector].quads) quad = entries_of<kGeometry>(quad);
+      Block<kGeometry> stored[kChunkDepth / kGeometry.size];
+      read_stored<Format>(strip, vector, first_block, count, stored);
+      for (int i = 0; i < count; ++i) {
+        lookahead.step();
+        blocks[i][vector].set(stored[i]);
       }
     }
   }

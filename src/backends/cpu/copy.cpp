@@ -52,6 +52,12 @@ void copy_block_patch(const Tensor& target, const Patch& patch, const SourceRows
 }
 
 void copy_affine_patch(const Tensor& target, const Patch& patch, const SourceRows& sources) {
+  if (target.desc().layout == NYB_LAYOUT_PACKED && are_successive_rows(sources, patch.rows.size())) {
+    Matrix rows = sources[0].tensor->matrix(0);
+    rows.data += sources[0].row * rows.band_bytes;
+    rows.n = patch.rows.size();
+    return kernels_for(*target.desc().format).pack_panel(target.matrix(patch.matrix), patch.rows.begin, rows);
+  }
   const auto reading = [&](auto get) {
     return [&, get](int64_t row, Range piece, auto* out) {
       const auto [tensor, source_row] = sources[row - patch.rows.begin];

@@ -56,11 +56,11 @@ template <class Format>
 void multiply_floats(const Strip& strip) {
   constexpr Geometry kGeometry = Format::kGeometry;
   constexpr int kStep = smaller(kGeometry.size, kSliceDepth);
-  Lookahead lookahead = Lookahead::next_strip(strip, strip.k / kGeometry.size * vectors_of(strip));
-  UnpackedChunk<kGeometry> chunk;
+  NextStrip lookahead(strip, strip.k / kGeometry.size * vectors_of(strip));
+  UnpackedChunk<Format, Block> chunk;
   FloatSlice slice;
   for (int64_t first = 0; first < strip.k; first += kSliceDepth) {
-    if (first % kChunkDepth == 0) chunk.template fill<Format>(strip, first, lookahead);
+    if (first % kChunkDepth == 0) chunk.fill(strip, first, lookahead);
     const SlicePlace place = slice_at(strip, first);
     for (int done = 0; done < place.depth; done += kStep) {
       const int in_chunk = place.column + done;
@@ -79,7 +79,7 @@ void multiply_floats(const Strip& strip) {
 // For weights in rows that decode(row, first, count, values) turns into floats.
 template <class Decode>
 NYB_INLINE void multiply_decoded_rows(const Strip& strip, Decode decode) {
-  Lookahead lookahead = Lookahead::next_strip(strip, (strip.k + kSliceDepth - 1) / kSliceDepth * strip.outputs);
+  NextStrip lookahead(strip, (strip.k + kSliceDepth - 1) / kSliceDepth * strip.outputs);
   float rows[kLanes][kSliceDepth] = {};
   FloatSlice slice;
   for (int64_t first = 0; first < strip.k; first += kSliceDepth) {

@@ -15,31 +15,41 @@
 
 namespace nyb::NYB_TARGET {
 
-// One block of a tile. `Weights` is a Block or a PackedBlock.
-template <Geometry kGeometry, Tile kTile>
+// One block of a tile. `Weights` is IntegerWeights or StreamedWeights.
+template <Geometry kGeometry, Tile kTile, class Weights>
 class IntegerTile {
  public:
-  // `x` is the tile's first row, and `block` counts within its chunk.
-  NYB_INLINE IntegerTile(const ActivationChunk<kGeometry>* x, int64_t block)
-      : x_(x), block_(kGeometry.size == kChunkDepth ? 0 : block) {}
+  static constexpr int kParts = kGeometry.quads() / kPartQuads;
 
-  template <class Weights>
-  NYB_INLINE void add_group(const Weights* weights, int group) {
-    NYB_UNROLL
-    for (int first = 0; first < kGroupQuads; first += kRunQuads) add_run(weights, group, first);
+  // `x` is the tile's first row, and `block` counts within its chunk.
+  NYB_INLINE IntegerTile(const ActivationChunk<kGeometry>* x, int64_t block, const Weights* weights)
+      : x_(x), block_(kGeometry.size == kChunkDepth ? 0 : block), weights_(weights) {
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA { totals_[r][v] = U32{}; });
   }
 
-  template <class Weights>
-  NYB_INLINE void add_to(const Weights* weights, TileSums<kTile>& sums) const {
+  // The loop over parts is not unrolled: a whole block of 256 would not fit in a processor's cache of decoded
+  // instructions.
+  NYB_INLINE void add_part(int64_t part) {
+    if constexpr (Weights::kFolded) {
+      add_quads<FoldedDot<kGeometry>, kPartQuads>(part, 0, totals_);
+    } else {
+      NYB_UNROLL
+      for (int first = 0; first < kPartQuads; first += kRunQuads) add_run(part, first);
+    }
+  }
+
+  NYB_INLINE void add_to(TileSums<kTile>& sums) const {
     NYB_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) {
-      const F32 scale = scale_of<kGeometry>(weights[v].half(0));
-      const F32 early = kGeometry.exponent_scale ? splat(1.0F) : scale;
-      const F32 late = kGeometry.exponent_scale ? scale : splat(1.0F);
+      const F32 early = kGeometry.exponent_scale ? splat(1.0F) : weights_[v].scale();
+      const F32 late = kGeometry.exponent_scale ? weights_[v].scale() : splat(1.0F);
       F32 terms[kTile.rows];
       NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) terms[r] = to_float(totals_[r][v]) * early;
-      if constexpr (kGeometry.has_offset()) add_offsets(weights[v], terms);
+      for (int r = 0; r < kTile.rows; ++r) {
+        const bool negated = Weights::kFolded && !kGeometry.has_offset();
+        terms[r] = to_float(negated ? -x_[r].folded_start - totals_[r][v] : totals_[r][v]) * early;
+      }
+      if constexpr (kGeometry.has_offset()) add_offsets(weights_[v], terms);
       NYB_UNROLL
       for (int r = 0; r < kTile.rows; ++r) sums.add_product(r, v, terms[r], late * splat(x_[r].scales[block_]));
     }
@@ -47,60 +57,53 @@ class IntegerTile {
 
  private:
   using Dot = DotFor<kGeometry>;
-  static constexpr int kGroupSize = kGeometry.group_size();
-  static constexpr int kGroupQuads = kGroupSize / 4;
+  using Sums = U32[kTile.rows][kTile.vectors];
+  static constexpr int kGroupQuads = kGeometry.group_size() / 4;
   static constexpr int kRunQuads = smaller(kGroupQuads, Dot::kMostQuads);
-  static_assert(kGroupQuads % kRunQuads == 0 && (kGeometry.has_offset() || kRunQuads == kGroupQuads),
-                "Dot::start covers a whole group");
+  static_assert(kPartQuads % kGroupQuads == 0 && kGroupQuads % kRunQuads == 0);
+  static_assert(kGeometry.has_offset() || kRunQuads == kGroupQuads, "Dot::start covers a whole group");
 
-  // As many of a group's quads as a partial sum can take.
-  template <class Weights>
-  NYB_INLINE void add_run(const Weights* weights, int group, int first) {
-    const int64_t chunk_group = block_ * kGeometry.groups + group;
-    U32 partials[kTile.rows][kTile.vectors];
+  template <class SomeDot, int kQuads>
+  NYB_INLINE void add_quads(int64_t part, int first, Sums& partials) const {
+    const int64_t column = block_ * kGeometry.size + 4 * kPartQuads * part;
     NYB_UNROLL
-    for (int r = 0; r < kTile.rows; ++r) {
-      NYB_UNROLL
-      for (int v = 0; v < kTile.vectors; ++v) {
-        partials[r][v] = kGeometry.has_offset() ? U32{} : splat(x_[r].starts[chunk_group]);
-      }
-    }
-    NYB_UNROLL
-    for (int quad = first; quad < first + kRunQuads; ++quad) {
+    for (int i = first; i < first + kQuads; ++i) {
       U32 codes[kTile.vectors];
       NYB_UNROLL
-      for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].entries(group * kGroupQuads + quad);
-      NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) {
-        const U32 activations = splat(load<uint32_t>(x_[r].codes + chunk_group * kGroupSize + 4 * quad));
-        NYB_UNROLL
-        for (int v = 0; v < kTile.vectors; ++v) partials[r][v] = Dot::add(partials[r][v], codes[v], activations);
-      }
-    }
-    NYB_UNROLL
-    for (int v = 0; v < kTile.vectors; ++v) {
-      NYB_UNROLL
-      for (int r = 0; r < kTile.rows; ++r) {
-        if constexpr (kGeometry.grouped()) {
-          totals_[r][v] = settled(totals_[r][v] + Dot::finish(partials[r][v], weights[v].factor(group)));
-        } else {
-          totals_[r][v] += Dot::finish(partials[r][v]);
-        }
-      }
+      for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights_[v].entries(part, i);
+      for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+        partials[r][v] = add_quad<SomeDot, kTile.vectors>(partials[r][v], codes[v], x_[r].codes + column + 4 * i);
+      });
     }
   }
 
-  template <class Weights>
+  // As many of a group's quads as a partial sum can take.
+  NYB_INLINE void add_run(int64_t part, int first) {
+    const int64_t group = part * (kPartQuads / kGroupQuads) + first / kGroupQuads;
+    Sums partials;
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+      partials[r][v] = kGeometry.has_offset() ? U32{} : splat(x_[r].starts[block_ * kGeometry.groups + group]);
+    });
+    add_quads<Dot, kRunQuads>(part, first, partials);
+    for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
+      if constexpr (kGeometry.grouped()) {
+        totals_[r][v] = settled(totals_[r][v] + Dot::finish(partials[r][v], weights_[v].factor(group)));
+      } else {
+        totals_[r][v] += Dot::finish(partials[r][v]);
+      }
+    });
+  }
+
   NYB_INLINE void add_offsets(const Weights& weights, F32* terms) const {
-    const F32 offset = from_half(weights.half(1));
+    const F32 offset = weights.offset();
     if constexpr (kGeometry.grouped()) {
       U32 totals[kTile.rows] = {};
       NYB_UNROLL
-      for (int group = 0; group < kGeometry.groups; group += 2) {
-        const U32 pair = weights.factor(kGeometry.groups + group) | weights.factor(kGeometry.groups + group + 1) << 16;
+      for (int i = 0; i < kGeometry.groups / 2; ++i) {
+        const U32 pair = weights.offset_pair(i);
         NYB_UNROLL
         for (int r = 0; r < kTile.rows; ++r) {
-          totals[r] = dot_pairs(totals[r], pair, splat(load<uint32_t>(x_[r].sums + block_ * kGeometry.groups + group)));
+          totals[r] = dot_pairs(totals[r], pair, splat(load<uint32_t>(x_[r].sums + 2 * i)));
         }
       }
       NYB_UNROLL
@@ -113,44 +116,66 @@ class IntegerTile {
 
   const ActivationChunk<kGeometry>* x_;
   int64_t block_;
-  U32 totals_[kTile.rows][kTile.vectors] = {};
+  const Weights* weights_;
+  Sums totals_;
 };
 
 // Few rows: the time goes to reading weights, so they stream once, in order, and are unpacked in registers.
 template <Geometry kGeometry, Tile kTile>
 [[gnu::noinline]] void multiply_narrow(const Strip strip, int row, int vector) {
-  constexpr int kChunkBlocks = kChunkDepth / kGeometry.size;
-  Lookahead lookahead = Lookahead::streaming(packed_block<kGeometry>(strip, vector, 0).block,
-                                             PanelLayout<kGeometry>::kBytes / kGeometry.groups);
+  using Weights = StreamedWeights<kGeometry>;
+  using BlockTile = IntegerTile<kGeometry, kTile, Weights>;
+  constexpr int kBytes = PanelLayout<kGeometry>::kBytes;
+  constexpr int kPartBytes = kBytes / BlockTile::kParts;
+  PanelStreams<kTile> streams(strip);
+  const PackedBlock<kGeometry> start = packed_block<kGeometry>(strip, vector, 0);
+  const int first_lane = kTile.vectors * kLanes < kPanelRows ? start.row : 0;  // a constant saves address registers
+  const std::byte* place = start.block;
   TileSums<kTile> sums(strip, row, vector);
-  for (int64_t block = 0; block < strip.k / kGeometry.size; ++block) {
-    PackedBlock<kGeometry> weights[kTile.vectors];
-    NYB_UNROLL
-    for (int v = 0; v < kTile.vectors; ++v) weights[v] = packed_block<kGeometry>(strip, vector + v, block);
-    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, block / kChunkBlocks) + row;
-    IntegerTile<kGeometry, kTile> tile(x, block % kChunkBlocks);
-    NYB_UNROLL
-    for (int group = 0; group < kGeometry.groups; ++group) {
-      lookahead.step<1>();
-      tile.add_group(weights, group);
+  for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
+    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first / kChunkDepth) + row;
+    const int64_t blocks = blocks_in_chunk<kGeometry>(strip, first);
+    for (int64_t block = 0; block < blocks; ++block) {
+      typename Weights::Factors factors[kTile.vectors];
+      Weights weights[kTile.vectors];
+      NYB_UNROLL
+      for (int v = 0; v < kTile.vectors; ++v) {
+        weights[v].set({place + v * kLanes / kPanelRows * strip.stride_bytes, first_lane + v * kLanes % kPanelRows},
+                       factors[v]);
+      }
+      BlockTile tile(x, block, weights);
+#pragma GCC unroll 1
+      for (int64_t part = 0; part < BlockTile::kParts; ++part) {
+        NYB_UNROLL
+        for (int at = 0; at < kPartBytes; at += 64) streams.fetch(place, part * kPartBytes + at);
+        tile.add_part(part);
+      }
+      tile.add_to(sums);
+      streams.advance(kBytes);
+      place += kBytes;
     }
-    tile.add_to(weights, sums);
   }
 }
 
 // Many rows: the time goes to arithmetic, so a chunk is unpacked once for all of them.
 template <Geometry kGeometry, Tile kTile>
-[[gnu::noinline]] void multiply_wide(const Strip& strip, const UnpackedChunk<kGeometry>& chunk, int64_t first, int row,
-                                     int vector) {
+[[gnu::noinline]] void multiply_wide(const Strip& strip, const IntegerWeights<kGeometry> (*chunk)[kStripVectors],
+                                     int64_t first, int row, int vector) {
+  using BlockTile = IntegerTile<kGeometry, kTile, IntegerWeights<kGeometry>>;
   const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first / kChunkDepth) + row;
-  const int blocks = kGeometry.size == kChunkDepth ? 1 : chunk_depth(strip, first) / kGeometry.size;
-  TileSums<kTile> sums(strip, row, vector);
-  for (int64_t block = 0; block < blocks; ++block) {
-    const Block<kGeometry>* weights = &chunk.blocks[block][vector];
-    IntegerTile<kGeometry, kTile> tile(x, block);
+  if constexpr (kGeometry.size == kChunkDepth) {  // the float sums stay out of the registers until the end
+    BlockTile tile(x, 0, chunk[0] + vector);
 #pragma GCC unroll 1
-    for (int group = 0; group < kGeometry.groups; ++group) tile.add_group(weights, group);
-    tile.add_to(weights, sums);
+    for (int64_t part = 0; part < BlockTile::kParts; ++part) tile.add_part(part);
+    TileSums<kTile> sums(strip, row, vector);
+    tile.add_to(sums);
+  } else {
+    TileSums<kTile> sums(strip, row, vector);
+    for (int64_t block = 0, blocks = blocks_in_chunk<kGeometry>(strip, first); block < blocks; ++block) {
+      BlockTile tile(x, block, chunk[block] + vector);
+      tile.add_part(0);
+      tile.add_to(sums);
+    }
   }
 }
 
@@ -158,18 +183,16 @@ template <class Format>
 void multiply_integers(const Strip& strip) {
   constexpr Geometry kGeometry = Format::kGeometry;
   if (is_packed(strip) && strip.rows <= kTiles.few_rows) {
-    return for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
-      multiply_narrow<kGeometry, kTile>(strip, row, vector);
-    });
+    return for_each_narrow_tile(
+        strip, [&]<Tile kTile>(int row, int vector) { multiply_narrow<kGeometry, kTile>(strip, row, vector); });
   }
   constexpr Tile kWide = kGeometry.grouped() ? kTiles.wide_grouped : kTiles.wide;
-  Lookahead lookahead = Lookahead::next_strip(strip, strip.k / kGeometry.size * vectors_of(strip));
-  UnpackedChunk<kGeometry> chunk;
+  NextStrip lookahead(strip, strip.k / kGeometry.size * vectors_of(strip));
+  UnpackedChunk<Format, IntegerWeights> chunk;
   for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
-    chunk.template fill<Format>(strip, first, lookahead);
-    if constexpr (kGeometry.has_table) chunk.look_up(strip, first);
+    chunk.fill(strip, first, lookahead);
     for_each_tile<kWide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
-      multiply_wide<kGeometry, kTile>(strip, chunk, first, row, vector);
+      multiply_wide<kGeometry, kTile>(strip, chunk.blocks, first, row, vector);
     });
   }
 }

@@ -68,6 +68,8 @@ struct Kernels {
   BlockAccess blocks[kLayoutCount]{};  // rows needs none
   CodeAccess codes[kLayoutCount]{};
   AffineCodec codec{};
+  // For an affine format: fills the panel from `first_row` on with `rows`, a matrix in the rows layout.
+  void (*pack_panel)(const Matrix& packed, int64_t first_row, const Matrix& rows) = nullptr;
 };
 
 // The tables of one instruction set.
@@ -86,6 +88,13 @@ struct UnaryKernels {
   using Map = void (*)(const std::byte* in, int64_t bytes, std::byte* out);
   Map by_op[NYB_LOGICAL_NOT + 1];  // on f32, or on bytes for the last
   Map relu_of_integers;
+};
+
+// For measuring the machine. Their results mean nothing.
+struct Probes {
+  uint32_t (*read)(const std::byte* data, int64_t bytes);
+  uint32_t (*multiply)(int64_t rounds);
+  int ops_per_round;
 };
 
 }  // namespace nyb::cpu

@@ -66,7 +66,6 @@ class MatmulSchedule final : public Schedule {
  public:
   MatmulSchedule(const MatmulSpec& spec, int threads) : grouping_(spec.grouping), zero_missing_(spec.zero_missing) {
     int64_t n = 0;
-    int64_t chunks = 0;
     int64_t planes = 1;
     int64_t sum_bytes = 0;
     double weights = 0;
@@ -74,7 +73,7 @@ class MatmulSchedule final : public Schedule {
     for (const TensorDesc& desc : spec.weights) {
       const Multiplier& added = multipliers_.emplace_back(desc, spec.activations_for(*desc.format));
       n = std::max(n, added.n());
-      chunks = std::max(chunks, added.chunks());
+      row_chunks_ = std::max(row_chunks_, added.chunks());
       planes = std::max<int64_t>(planes, added.planes());
       sum_bytes = std::max(sum_bytes, added.sum_bytes());
       row_bytes_ = std::max(row_bytes_, added.activation_bytes());
@@ -90,7 +89,7 @@ class MatmulSchedule final : public Schedule {
     shares_ = static_cast<int>(std::clamp<double>(work / kLeastWorkPerShare, 1, threads));
 
     const int64_t fitting_rows = std::max(kActivationBytes / std::max<int64_t>(row_bytes_, 1), kLeastBandRows);
-    const bool tiny = rows_ * chunks <= kMostPrivateChunks;
+    const bool tiny = rows_ * row_chunks_ <= kMostPrivateChunks;
     const bool many_groups = busy_groups >= 2 * shares_ && fitting_rows >= 2 * kLeastBandRows * shares_;
     private_activations_ = shares_ == 1 || tiny || many_groups;
     const int64_t slabs = divide_up(rows_, private_activations_ ? rows : std::min(rows, fitting_rows));
@@ -98,11 +97,13 @@ class MatmulSchedule final : public Schedule {
     phases_ = slabs * (private_activations_ ? 1 : 2);
 
     band_rows_ = std::min({slab_rows_, kPassRows / planes, many_groups ? fitting_rows / shares_ : fitting_rows});
-    // Few outputs leave only the rows to split.
+    // Few outputs leave only the rows to split. More pieces even out better, but thin bands unpack weights more often.
     const auto pieces = [&] {
       return std::max(divide_up(slab_rows_, band_rows_), busy_groups) * divide_up(n, kPanelRows);
     };
-    while (shares_ > 1 && band_rows_ > 1 && pieces() < 4 * shares_) band_rows_ = divide_up(band_rows_, 2);
+    while (shares_ > 1 && band_rows_ > 1 && pieces() < (band_rows_ >= 64 ? 16 : 4) * shares_) {
+      band_rows_ = divide_up(band_rows_, 2);
+    }
 
     routing_bytes_ = Routing::bytes(grouping_, groups_, slab_rows_);
     sums_bytes_ = band_rows_ * sum_bytes;
@@ -132,10 +133,11 @@ class MatmulSchedule final : public Schedule {
     };
 
     if (!private_activations_ && share.phase % 2 == 0) {
-      const Range mine = routing.places().part(share.index, share.count);
+      // Split by chunks, not rows, so that a few long rows keep every share busy.
+      const Range mine = chunks_of(routing.places()).part(share.index, share.count);
       for_each_band(routing, [&](const Band& band, const Multiplier& multiplier) {
-        const Range places = band.places.overlap(mine);
-        if (places.size() > 0) with_work(band, [&](const BandWork& work) { multiplier.prepare(work, places); });
+        const Range some = chunks_of(band.places).overlap(mine);
+        if (some.size() > 0) with_work(band, [&](const BandWork& work) { prepare(multiplier, work, some); });
       });
       return std::nullopt;
     }
@@ -146,7 +148,7 @@ class MatmulSchedule final : public Schedule {
     for_each_claim(routing, share, [&](const Band& band, const Multiplier& multiplier, Range outputs) {
       with_work(band, [&](const BandWork& work) {
         if (private_activations_ && std::exchange(prepared_place, band.places.begin) != band.places.begin) {
-          multiplier.prepare(work, band.places);
+          prepare(multiplier, work, chunks_of(band.places));
         }
         if (!overflow) overflow = multiplier.multiply(work, outputs, sums);
       });
@@ -155,6 +157,15 @@ class MatmulSchedule final : public Schedule {
   }
 
  private:
+  // The chunks of all the rows, numbered in order.
+  Range chunks_of(Range places) const { return {places.begin * row_chunks_, places.end * row_chunks_}; }
+
+  void prepare(const Multiplier& multiplier, const BandWork& work, Range chunks) const {
+    for (int64_t place = chunks.begin / row_chunks_; place * row_chunks_ < chunks.end; ++place) {
+      multiplier.prepare(work, place, (chunks + -place * row_chunks_).overlap({0, multiplier.chunks()}));
+    }
+  }
+
   template <class Visit>
   void for_each_band(const Routing& routing, Visit visit) const {
     for (int64_t group = 0; group < groups_; ++group) {
@@ -213,6 +224,7 @@ class MatmulSchedule final : public Schedule {
   std::vector<Multiplier> multipliers_;  // one for each group of a list, and otherwise one for all
   int64_t rows_;
   int64_t groups_ = 0;
+  int64_t row_chunks_ = 1;
   int64_t row_bytes_ = 0;
   int64_t slab_rows_ = 0;
   int64_t band_rows_ = 0;

@@ -32,25 +32,22 @@ Multiplier::Multiplier(const TensorDesc& weights, nyb_activations activations)
       planes_(activations == NYB_ACTIVATIONS_INT16 ? 2 : 1),
       exact_(activations == NYB_ACTIVATIONS_EXACT) {}
 
-void Multiplier::prepare(const BandWork& work, Range places) const {
+void Multiplier::prepare(const BandWork& work, int64_t place, Range chunks) const {
   const Operands& operands = work.operands;
   const Range& band = work.band.places;
   // A row of x serves all of its experts, unless each has one of its own.
   const int64_t outputs_per_row = operands.out.shape().rows() / operands.input_shape().rows();
+  const int64_t row = work.routing.row_at(work.band.group, place) / outputs_per_row;
   const int shift = input_shift(operands);
-  const int64_t chunk_count = chunks();
+  std::optional<AffineMatrix> codes;
+  if (exact_) codes.emplace(*operands.exact_input, row / operands.exact_input->desc().n());
   float buffer[kChunkDepth];
-  for (int64_t place = places.begin; place < places.end; ++place) {
-    const int64_t row = work.routing.row_at(work.band.group, place) / outputs_per_row;
-    std::optional<AffineMatrix> codes;
-    if (exact_) codes.emplace(*operands.exact_input, row / operands.exact_input->desc().n());
-    for (int64_t chunk = 0; chunk < chunk_count; ++chunk) {
-      const Range columns{steps_.chunk_begin(chunk), steps_.chunk_begin(chunk + 1)};
-      if (codes) codes->get_levels(row % operands.exact_input->desc().n(), columns, buffer);
-      const float* x = codes ? buffer : read_floats(operands.input, columns + row * k(), buffer);
-      product_.prepare({x, static_cast<int>(columns.size()), &steps_, chunk, planes_, weight_zero_, shift},
-                       work.activations + (chunk * band.size() + place - band.begin) * planes_ * product_.chunk_bytes);
-    }
+  for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+    const Range columns{steps_.chunk_begin(chunk), steps_.chunk_begin(chunk + 1)};
+    if (codes) codes->get_levels(row % operands.exact_input->desc().n(), columns, buffer);
+    const float* x = codes ? buffer : read_floats(operands.input, columns + row * k(), buffer);
+    product_.prepare({x, static_cast<int>(columns.size()), &steps_, chunk, planes_, weight_zero_, shift},
+                     work.activations + (chunk * band.size() + place - band.begin) * planes_ * product_.chunk_bytes);
   }
 }
 

@@ -33,8 +33,8 @@ class Multiplier {
     return kStripOutputs * (exact_ ? int64_t{sizeof(int64_t)} : planes_ * int64_t{sizeof(float)});
   }
 
-  // For some of the band's places.
-  void prepare(const BandWork& work, Range places) const;
+  // The activations at one of the band's places.
+  void prepare(const BandWork& work, int64_t place, Range chunks) const;
   // `outputs` starts at a panel.
   std::optional<Overflow> multiply(const BandWork& work, Range outputs, std::byte* sums) const;
 

@@ -86,9 +86,10 @@ struct PackedBlock {
   int row;
   Lanes lanes{};
 
-  NYB_INLINE U32 quad(int index) const { return assemble<typename Layout::Codes>(Layout::Factors::kWords, index); }
-
-  NYB_INLINE U32 entries(int index) const { return entries_of<kGeometry>(quad(index)); }
+  // `index` counts from a part of eight quads, which fill whole words of every plane. So only it must be a constant.
+  NYB_INLINE U32 quad(int index, int64_t part = 0) const {
+    return assemble<typename Layout::Codes>(Layout::Factors::kWords, index, part);
+  }
 
   NYB_INLINE U32 factor(int index) const {
     const U32 field = byte_of(assemble<typename Layout::Factors>(0, index / 4), index % 4);
@@ -101,19 +102,12 @@ struct PackedBlock {
     return lanes.template get<U16>(block + Layout::half_at(index, row));
   }
 
-  NYB_INLINE void unpack(Block<kGeometry>& out) const {
-    for (int i = 0; i < Layout::kHalves; ++i) out.halves[i] = half(i);
-    NYB_UNROLL
-    for (int i = 0; i < Layout::kFactors; ++i) out.factors[i] = factor(i);
-    NYB_UNROLL
-    for (int i = 0; i < Layout::kQuads; ++i) out.quads[i] = quad(i);
-  }
-
   template <class Planes>
-  NYB_INLINE U32 assemble(int first_word, int index) const {
+  NYB_INLINE U32 assemble(int first_word, int index, int64_t part = 0) const {
     U32 result{};
     Planes::for_each_piece(index, [&](int word, int from, int width, int to) NYB_INLINE_LAMBDA {
-      result |= move_bits(lanes.template get<U32>(block + Layout::word_at(first_word + word, row)), from, width, to);
+      const std::byte* field = block + Layout::word_at(first_word + word, row) + part * width * 4 * kPanelRows;
+      result |= move_bits(lanes.template get<U32>(field), from, width, to);
     });
     return result;
   }
@@ -159,7 +153,7 @@ class Packed {
 
   NYB_INLINE void read(int64_t further, Block<Format::kGeometry>& block) const {
     const LaneOffsets lanes(kBytes, count_);
-    PackedBlock<Format::kGeometry, AlongRow>{first_ + further * kBytes, row_, {lanes}}.unpack(block);
+    block.set(PackedBlock<Format::kGeometry, AlongRow>{first_ + further * kBytes, row_, {lanes}});
   }
 
   NYB_INLINE void write(int64_t further, const Block<Format::kGeometry>& block) const {

@@ -45,6 +45,13 @@ NYB_INLINE void for_each_tile(int rows, int vectors, Visit visit, int vector = 0
   if constexpr (kTile.vectors > 1) for_each_tile<Tile{kTile.rows, 1}>(rows, vectors, visit, vector);
 }
 
+// Calls visit(row, vector) for each sum of a tile, unrolled.
+template <Tile kTile, class Visit>
+NYB_INLINE void for_each_sum(Visit visit) {
+  NYB_UNROLL
+  for (int i = 0; i < kTile.rows * kTile.vectors; ++i) visit(i / kTile.vectors, i % kTile.vectors);
+}
+
 // A tile of a strip's sums, held in registers for as long as this lives.
 template <Tile kTile>
 class TileSums {
@@ -77,34 +84,58 @@ class TileSums {
   F32 sums_[kCount];
 };
 
-// Asks for weights ahead of their use, a few lines at a time, so that memory and arithmetic overlap.
-// The addresses may lie past the weights: a prefetch never faults.
-struct Lookahead {
-  uintptr_t next;
-  uintptr_t bytes_per_step;
+// Covers a strip of packed weights for few rows. A single row takes more vectors at a time: it is bound by memory,
+// which delivers more when several panels stream side by side.
+template <class Visit>
+NYB_INLINE void for_each_narrow_tile(const Strip& strip, Visit visit) {
+  if (strip.rows == 1) return for_each_tile<Tile{1, 4}>(1, vectors_of(strip), visit);
+  for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), visit);
+}
 
-  // The strip after this one, which follows it in every layout, spread over `steps` steps.
-  NYB_INLINE static Lookahead next_strip(const Strip& strip, int64_t steps) {
-    return {reinterpret_cast<uintptr_t>(strip.weights) + strip.bytes, static_cast<uintptr_t>(strip.bytes / steps + 1)};
+// Asks for weights a little ahead of a kernel that streams a tile's panels side by side, and near their end for the
+// start of the next tile's.
+template <Tile kTile>
+class PanelStreams {
+ public:
+  NYB_INLINE explicit PanelStreams(const Strip& strip)
+      : panel_bytes_(strip.stride_bytes), left_(panel_bytes_ - kAheadBytes) {}
+
+  // For the line `bytes` after `place`, which is where the first panel is being read.
+  NYB_INLINE void fetch(const std::byte* place, int64_t bytes) const {
+    NYB_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) prefetch<1>(place, ahead_ + panel * panel_bytes_ + bytes);
   }
 
-  // A little ahead of a kernel that reads on from `first`.
-  NYB_INLINE static Lookahead streaming(const std::byte* first, int64_t bytes_per_step) {
-    constexpr int kAheadBytes = 4096;
-    return {reinterpret_cast<uintptr_t>(first) + kAheadBytes, static_cast<uintptr_t>(bytes_per_step)};
+  NYB_INLINE void advance(int64_t bytes) {
+    left_ -= bytes;
+    ahead_ = kAheadBytes + (left_ < 0 ? (kPanels - 1) * panel_bytes_ : 0);
   }
 
-  // Into the first-level cache for what is needed within a few steps, and otherwise into the second.
-  template <int kCacheLevel = 2>
+ private:
+  static constexpr int kPanels = (kTile.vectors * kLanes + cpu::kPanelRows - 1) / cpu::kPanelRows;
+  static constexpr int kAheadBytes = 4096 / kPanels;
+
+  int64_t panel_bytes_;
+  int64_t left_;
+  int64_t ahead_ = kAheadBytes;
+};
+
+// Asks for the next strip's weights, which follow this one's in every layout, a few lines at a time, so that memory and
+// arithmetic overlap.
+class NextStrip {
+ public:
+  NYB_INLINE NextStrip(const Strip& strip, int64_t steps)
+      : weights_(strip.weights), next_(strip.bytes), bytes_per_step_(strip.bytes / steps + 1) {}
+
   NYB_INLINE void step() {
-    uintptr_t at = 0;
-    do {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 4 - kCacheLevel);
-      at += 64;
-    } while (at < bytes_per_step);
-    next += bytes_per_step;
+    for (int64_t at = 0; at < bytes_per_step_; at += 64) prefetch<2>(weights_, next_ + at);
+    next_ += bytes_per_step_;
   }
+
+ private:
+  const std::byte* weights_;
+  int64_t next_;
+  int64_t bytes_per_step_;
 };
 
 }  // namespace nyb::NYB_TARGET
