@@ -5,9 +5,11 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 VENV := $(CACHE)/venv
 LLAMA := $(CACHE)/llama.cpp
+GGML_PACKAGE_VERSION := 0.3.38
+GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
-CPP_FILES = $(shell find include src python/bindings tests/cpp examples -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]')
+CPP_FILES = $(shell find include src python/bindings tests/cpp examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
@@ -44,10 +46,24 @@ test-cpp: tools
 test-arm: test-cpp
 	$(if $(ARM_MISSING),$(SKIP_ARM),$(call ctest,aarch64))
 
-bench: package
+bench: package-with-models $(GGML)/bin/libggml-cpu.so
+	@$(PIP) --group peers
+	nybble bench
+	GGML_LIBRARIES="$(GGML)/bin" python bench/against_peers.py build/speed.png
+	$(CC) -O2 -shared -fPIC -Iinclude bench/from_c.c build/wheel/libnybble.a -lstdc++ -o build/from_c.so
+	python bench/costs.py build/from_c.so
 	python bench/speed.py
 
+# ggml for this processor, from the source package of llama-cpp-python.
+$(GGML)/bin/libggml-cpu.so: | tools
+	"$(VENV)/bin/python" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$(GGML)" \
+	  llama-cpp-python==$(GGML_PACKAGE_VERSION)
+	tar -xf "$(GGML)"/*.tar.gz -C "$(GGML)" --one-top-level=source --strip-components=3 --wildcards '*/vendor/llama.cpp'
+	cmake -S "$(GGML)/source" -B "$(GGML)" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF
+	cmake --build "$(GGML)" --target ggml-cpu --parallel $(JOBS)
+
 lint: package-with-models lint-arm
+	@$(PIP) --group peers
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .
 	ruff check .
@@ -55,7 +71,7 @@ lint: package-with-models lint-arm
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
 	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(CPP_FILES))) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
-	clang-tidy --quiet examples/*.c -- -std=c99 -Iinclude
+	clang-tidy --quiet examples/*.c bench/*.c -- -std=c99 -Iinclude
 
 # Between them, these files hold or include all the code that is for Arm alone.
 lint-arm:

@@ -98,5 +98,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 
+    bench = command("bench", "measure this machine's speed beside its ceilings, in about a minute")
+    bench.add_argument(
+        "--type", dest="types", action="append", metavar="FORMAT", help="only this format; may be repeated"
+    )
+    bench.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
     command("info", "show the instruction set, threads and what can be converted")
     return parser

@@ -1,0 +1,15 @@
+"""nybble itself, called from Python."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nybble as nb
+from peers import Product
+
+
+def products(q: nb.Tensor, x: NDArray[np.float32], copies: int, threads: int) -> Iterator[Product]:
+    nb.set_num_threads(threads)
+    weights, out = [nb.pack(q) for _ in range(copies)], np.empty((len(x), q.shape[0]), np.float32)
+    yield lambda: [nb.matmul(x, w, out=out) for w in weights][-1]

@@ -1,0 +1,92 @@
+"""Times operations as a model meets them, with weights that come from main memory."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nybble as nb
+
+ROTATION_BYTES = 512 << 20
+"""Copies of a weight take turns through this much memory, which is more than a cache holds."""
+
+N = K = 4096
+TABLE_ROWS = 32000
+EXPERTS, ACTIVE, EXPERT_N, EXPERT_K = 128, 8, 768, 2048
+
+
+@dataclass(frozen=True)
+class Timing:
+    operation: str
+    format: str
+    rows: int
+    n: int
+    k: int
+    seconds: float
+    nbytes: int
+    """The weights that a product reads, or the floats of any other operation."""
+    ops: int = 0
+
+
+def median_seconds(work: Callable[[], object], duration: float = 0.4) -> float:
+    """The first call only warms up, unless it takes the whole duration."""
+    times: list[float] = []
+    end = time.perf_counter() + duration
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:] or times)
+
+
+def normal(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def weights(format: str, n: int, k: int, group_size: int | None = None) -> nb.Tensor:
+    """Repeats a few rows, since their values do not change a product's speed."""
+    return nb.quantize(normal(64, k), format, group_size=group_size).take(np.arange(n) % 64)
+
+
+def in_turns(q: nb.Tensor) -> Callable[[], nb.Tensor]:
+    return cycle([q.copy() for _ in range(max(ROTATION_BYTES // q.nbytes, 2))]).__next__
+
+
+def time_matmul(turns: Callable[[], nb.Tensor], rows: int, activations: str = "auto") -> Timing:
+    q = turns()
+    n, k = q.shape
+    x, out = normal(rows, k), np.empty((rows, n), np.float32)
+    seconds = median_seconds(lambda: nb.matmul(x, turns(), activations=activations, out=out))
+    return Timing("matmul", q.format, rows, n, k, seconds, q.nbytes, 2 * rows * n * k)
+
+
+def time_experts(turns: Callable[[], nb.Tensor], tokens: int) -> Timing:
+    q = turns()
+    experts, n, k = q.shape
+    x, out = normal(tokens, k), np.empty((tokens, ACTIVE, n), np.float32)
+    picks = cycle(np.argsort(normal(31, tokens, experts))[..., :ACTIVE])
+    seconds = median_seconds(lambda: nb.expert_matmul(x, turns(), next(picks), out=out))
+    nbytes = q.nbytes // experts * min(experts, tokens * ACTIVE)
+    return Timing("expert_matmul", q.format, tokens, n, k, seconds, nbytes, 2 * tokens * ACTIVE * n * k)
+
+
+def time_gather(turns: Callable[[], nb.Tensor], rows: int) -> Timing:
+    q = turns()
+    n, k = q.shape
+    picks, out = cycle(np.random.default_rng(0).integers(n, size=(31, rows))), np.empty((rows, k), np.float32)
+    seconds = median_seconds(lambda: nb.gather(turns(), next(picks), out=out))
+    return Timing("gather", q.format, rows, n, k, seconds, out.nbytes)
+
+
+def time_quantize(values: NDArray[np.float32], format: str, layout: str = "rows") -> Timing:
+    n, k = values.shape
+    seconds = median_seconds(lambda: nb.quantize(values, format, layout=layout))
+    return Timing("quantize", format, n, n, k, seconds, values.nbytes)
+
+
+def stack_of_experts(format: str, count: int = EXPERTS) -> nb.Tensor:
+    return nb.stack([nb.pack(weights(format, EXPERT_N, EXPERT_K))] * count)
