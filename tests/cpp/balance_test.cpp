@@ -58,7 +58,8 @@ class Balance : public testing::TestWithParam<int> {
   nyb_operands operands{};
 };
 
-// An output costs its rows, and four more for reading its weights. Depth scales all costs alike, so it is kept small.
+// An output costs the rows that a share computes, and four more for reading its weights. Depth scales all costs alike,
+// so it is kept small.
 TEST_P(Balance, Products) {
   const Work works[] = {
       {"1 row, 4096 outputs", {1}, 4096, 2048, 1},
@@ -81,9 +82,11 @@ TEST_P(Balance, Products) {
       const float* row = out.data();
       for (const int64_t rows : work.rows) {
         for (int64_t i = 0; i < rows; ++i, row += work.n) {
-          const int64_t count = std::count(row, row + work.n, 0.0F);
-          costs[share] += count * (i == 0 ? 1 + 4 : 1);
-          written += count;
+          for (int64_t output = 0; output < work.n; ++output) {
+            if (row[output] != 0) continue;
+            costs[share] += i > 0 && row[output - work.n] == 0 ? 1 : 1 + 4;
+            ++written;
+          }
         }
       }
     }
