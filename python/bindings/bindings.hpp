@@ -37,11 +37,17 @@ class Array {
   explicit Array(nb::handle array, int flags = 0);
 
   const nyb_array& get() const { return array_; }
+  bool is_read_only() const { return buffer_.view().readonly != 0; }
 
  private:
   Buffer buffer_;
   nyb_array array_{};
 };
+
+// Exactly a NumPy array, and of f32.
+bool is_float32_array(nb::handle object);
+// Of the model's shape, but for the last axis.
+nb::object new_float32_array(const nyb_array& model, int64_t columns);
 
 // An Array, or None.
 class OptionalArray {

@@ -58,6 +58,19 @@ void matmul(nb::handle x, const Tensor& weights, nb::handle bias, nyb_activation
   });
 }
 
+// NumPy's f32 needs no conversion, and looking for one in Python takes as long as a small product does. Gives None, and
+// does nothing, for any other operands.
+nb::object usual_matmul(nb::handle x, const Tensor& weights, nb::handle out) {
+  if (!is_float32_array(x) || !(out.is_none() || is_float32_array(out))) return nb::none();
+  const Array input(x);
+  if (input.get().rank > NYB_MAX_ARRAY_RANK) return nb::none();
+  nb::object result = out.is_none() ? new_float32_array(input.get(), weights.tensor.desc().shape[0]) : nb::borrow(out);
+  const Array output(result);
+  if (output.is_read_only()) return nb::none();
+  without_gil([&] { nybble::matmul(input.get(), weights.tensor, output.get()); });
+  return result;
+}
+
 void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, OpenMpThreads* openmp,
             int32_t count) {
   const Array input(ids);
@@ -176,6 +189,7 @@ void bind_operations(nb::module_& module) {
   const auto openmp = arg("openmp") = nb::none();
   const auto count = arg("count") = 0;
   module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), openmp, count);
+  module.def("usual_matmul", usual_matmul, arg().none(), arg(), arg().none());
   module.def("gather", gather, arg(), arg(), arg(), arg(), openmp, count);
   module.def("exact_matmul", exact_matmul);
   module.def("grouped_matmul", grouped_matmul);

@@ -28,6 +28,10 @@ def matmul(
     If x and w are both tensors of per-tensor types, the product is exact, and a qint32 tensor unless floats are asked
     for. The bias is then int32 codes at the result's scale.
     """
+    if type(w) is Tensor and bias is None and activations == "auto" and out_dtype is None:
+        usual = _core.usual_matmul(x, w._handle, out)
+        if usual is not None:
+            return usual
     if isinstance(x, Tensor):
         product = Product(x, w, bias, activations, x.shape[:-1], out, out_dtype)
         _core.exact_matmul(product.operands)
