@@ -22,6 +22,18 @@ int input_shift(const Operands& operands) {
   return x != nullptr && x->desc().format->id == NYB_QUINT8 ? 128 - x->desc().scaling.zero_point : 0;
 }
 
+// A strip's outputs lie a row apart, which is too far for a processor's own prefetcher.
+constexpr int64_t kRowsAhead = 4;
+
+void prefetch_elements(const Array& array, Range run) {
+  const std::byte* first = elements_in_place(array, run);
+  if (first == nullptr) return;
+  const int64_t bytes = run.size() * array.type().block_bytes;
+  for (int64_t at = 0; at < bytes + kCacheLineBytes - 1; at += kCacheLineBytes) {
+    __builtin_prefetch(first + std::min(at, bytes - 1), 1);
+  }
+}
+
 }  // namespace
 
 Multiplier::Multiplier(const TensorDesc& weights, nyb_activations activations)
@@ -89,6 +101,9 @@ void Multiplier::finish(const BandWork& work, Range outputs, float* sums) const 
   float buffer[kStripOutputs];
   const float* bias = operands.bias ? read_floats(*operands.bias, outputs + work.matrix * n_, buffer) : nullptr;
   for (int64_t place = work.band.places.begin; place < work.band.places.end; ++place) {
+    if (place + kRowsAhead < work.band.places.end) {
+      prefetch_elements(operands.out, outputs + work.routing.row_at(work.band.group, place + kRowsAhead) * n_);
+    }
     if (planes_ == 2) std::transform(sums, sums + count, sums + kStripOutputs, sums, std::plus());
     if (bias != nullptr) std::transform(sums, sums + count, bias, sums, std::plus());
     write_floats(operands.out, outputs + work.routing.row_at(work.band.group, place) * n_, sums);
