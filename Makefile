@@ -21,6 +21,12 @@ cmake --build build/$1 --parallel $(JOBS)
 ctest --test-dir build/$1 --parallel $(JOBS) --output-on-failure
 endef
 
+TIDY_EACH := xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
+# Clang 14's analyzer cannot read a struct that is a template argument. In these files it supposes that loops over a
+# Geometry run no times, and then reports what they set as unset.
+GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.cpp
+BUT_FOR_UNSET_VALUES := '-clang-analyzer-core.uninitialized.*,-*.CallAndMessage,-*.UndefinedBinaryOperatorResult'
+
 # The Debian packages that the checks for Arm need and this machine lacks. In CI nothing is optional.
 ARM_MISSING := $(strip $(if $(shell command -v aarch64-linux-gnu-g++),,g++-aarch64-linux-gnu) \
   $(if $(shell command -v qemu-aarch64),,qemu-user) $(if $(wildcard /usr/src/googletest),,googletest))
@@ -69,7 +75,8 @@ lint: package-with-models lint-arm
 	ruff check .
 	mypy
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
-	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(CPP_FILES))) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
+	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
+	printf '%s\n' $(filter-out examples/% $(GEOMETRY_FILES),$(filter %.cpp,$(CPP_FILES))) | $(TIDY_EACH)
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
 	clang-tidy --quiet examples/*.c bench/*.c -- -std=c99 -Iinclude
 

@@ -62,7 +62,7 @@ T result_of(auto function, auto... arguments) {
 
 // Extents as an argument: {4, 256}, or any contiguous range of int64_t.
 struct Extents : std::span<const int64_t> {
-  using span::span;
+  using span::span;  // NOLINT(modernize-use-equals-default)
   Extents(std::initializer_list<int64_t> extents) : span(extents.begin(), extents.size()) {}
   Extents(std::span<const int64_t> extents) : span(extents) {}  // NOLINT(google-explicit-constructor)
 };

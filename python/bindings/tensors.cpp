@@ -31,7 +31,7 @@ Tensor wrap(nb::handle data, const Desc& desc) {
                                 " bytes; this format and shape take " + std::to_string(tensor.bytes().size());
     throw nb::value_error(message.c_str());
   }
-  return Tensor(std::move(tensor), writable, std::move(buffer));
+  return {std::move(tensor), writable, std::move(buffer)};
 }
 
 template <class Byte>

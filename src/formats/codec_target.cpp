@@ -17,18 +17,19 @@ constexpr uint32_t kTooLargeBits = __builtin_bit_cast(uint32_t, 0x1p32F);
 template <class Format>
 bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
   constexpr Geometry kGeometry = Format::kGeometry;
-  for (int64_t left = count / kGeometry.size; left > 0; left -= kLanes) {
-    const int64_t first = count / kGeometry.size - left;
-    const LaneOffsets value_lanes(kGeometry.size * sizeof(float), left);
-    F32 columns[kGeometry.size];
+  constexpr int kSize = kGeometry.size;
+  for (int64_t left = count / kSize; left > 0; left -= kLanes) {
+    const int64_t first = count / kSize - left;
+    const LaneOffsets value_lanes(kSize * sizeof(float), left);
+    F32 columns[kSize];
     U32 largest{};
-    for (int i = 0; i < kGeometry.size; i += 4) {
+    for (int i = 0; i < kSize; i += 4) {
       NYB_UNROLL
       for (int line = 0; line < kLanes / 4; ++line) {
-        prefetch<2>(values + first * kGeometry.size + i * kLanes + 16 * line, kReadAheadBytes);
+        prefetch<2>(values + first * kSize + i * kLanes + 16 * line, kReadAheadBytes);
       }
       U32 words[4];
-      load_columns(reinterpret_cast<const std::byte*>(values + first * kGeometry.size + i), value_lanes.bytes, words);
+      load_columns(reinterpret_cast<const std::byte*>(values + first * kSize + i), value_lanes.bytes, words);
       NYB_UNROLL
       for (int j = 0; j < 4; ++j) {
         columns[i + j] = from_bits(words[j]);
@@ -52,31 +53,33 @@ bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
 template <class Format>
 void decode_blocks(const std::byte* blocks, int64_t count, float* values) {
   constexpr Geometry kGeometry = Format::kGeometry;
-  const LaneOffsets entry_lanes(kGeometry.size, kLanes);
-  for (int64_t left = count / kGeometry.size; left > 0; left -= kLanes, blocks += kLanes * Format::kBytes) {
+  constexpr int kSize = kGeometry.size;
+  constexpr int kGroups = kGeometry.groups;
+  const LaneOffsets entry_lanes(kSize, kLanes);
+  for (int64_t left = count / kSize; left > 0; left -= kLanes, blocks += kLanes * Format::kBytes) {
     Block<kGeometry> block;
     Format::read({blocks, LaneOffsets(Format::kBytes, left)}, block);
-    std::byte entries[kLanes][kGeometry.size];
-    for (int i = 0; i < kGeometry.quads(); i += 4) {
+    std::byte entries[kLanes * kSize];
+    for (int i = 0; i < kSize / 4; i += 4) {
       U32 words[4];
       NYB_UNROLL
       for (int j = 0; j < 4; ++j) words[j] = entries_of<kGeometry>(block.quads[i + j]);
-      store_columns(entries[0] + 4 * i, entry_lanes.bytes, words);
+      store_columns(entries + 4 * i, entry_lanes.bytes, words);
     }
-    float scales[kGeometry.groups][kLanes];
-    float offsets[kGeometry.groups][kLanes];
-    for (int group = 0; group < kGeometry.groups; ++group) {
+    float scales[kGroups][kLanes];
+    float offsets[kGroups][kLanes];
+    for (int group = 0; group < kGroups; ++group) {
       const auto line = GroupLine<kGeometry>::of(block, group);
       store(scales[group], line.scale);
       store(offsets[group], line.offset);
     }
-    for (int lane = 0; lane < smaller<int64_t>(left, kLanes); ++lane, values += kGeometry.size) {
+    for (int lane = 0; lane < smaller<int64_t>(left, kLanes); ++lane, values += kSize) {
       NYB_UNROLL
-      for (int i = 0; i < kGeometry.size; i += kLanes) {
+      for (int i = 0; i < kSize; i += kLanes) {
         const int group = i / kGeometry.group_size();
         const GroupLine<kGeometry> line{splat(scales[group][lane]), splat(offsets[group][lane])};
         if (i % 16 == 0) prefetch<1>(values + i, kWriteAheadBytes);
-        store(values + i, line.weight(load_bytes(entries[lane] + i)));
+        store(values + i, line.weight(load_bytes(entries + lane * kSize + i)));
       }
     }
   }

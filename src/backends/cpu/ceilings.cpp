@@ -30,7 +30,7 @@ double best_seconds(const Threads& threads, Work work) {
 
 double measure_read_bytes_per_second(const Threads& threads) {
   constexpr int64_t kBytes = 512 << 20;
-  const Probes& probes = active<Probes>();
+  const auto& probes = active<Probes>();
   const WeightBuffer buffer(kBytes, WeightBuffer::Contents::kAny);
   const auto part = [&](int share) { return Range{0, kBytes}.part(share, threads.count(), kCacheLineBytes); };
   threads.run(threads.count(),
@@ -42,7 +42,7 @@ double measure_read_bytes_per_second(const Threads& threads) {
 
 double measure_int8_ops_per_second(const Threads& threads) {
   constexpr int64_t kRounds = 200'000;  // about a millisecond: on a busy machine, few longer runs go undisturbed
-  const Probes& probes = active<Probes>();
+  const auto& probes = active<Probes>();
   const double ops = static_cast<double>(kRounds) * probes.ops_per_round * threads.count();
   return ops / best_seconds(threads, [&](int /*share*/) { return probes.multiply(kRounds); });
 }

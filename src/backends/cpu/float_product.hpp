@@ -106,7 +106,7 @@ template <PlainFormat Format>
 void multiply_plain(const Strip& strip) {
   constexpr int64_t kBytes = kElementBytes<Format>;
   const int64_t stride = kBytes + strip.matrix->column_gap_bytes;
-  multiply_decoded_rows(strip, [stride](const std::byte* row, int64_t first, int count, float* values) {
+  multiply_decoded_rows(strip, [&](const std::byte* row, int64_t first, int count, float* values) {
     if (stride == kBytes) return decode_plain<Format>(row + first * kBytes, count, values);
     std::byte staged[kSliceDepth * kBytes];
     for (int i = 0; i < count; ++i) std::memcpy(staged + i * kBytes, row + (first + i) * stride, kBytes);

@@ -12,10 +12,10 @@ void unary(nyb_unary_op op, const Array& x, const Array& out, const Threads& thr
   const Format& type = x.type();
   const UnaryKernels::Map map = type.id == NYB_I32 ? kernels.relu_of_integers : kernels.by_op[op];
   const bool widened = type.is_float() && (type.id != NYB_F32 || out.type().id != NYB_F32);
-  const int64_t element_bytes = widened ? sizeof(float) : type.block_bytes;
+  const int64_t element_bytes = widened ? int64_t{sizeof(float)} : type.block_bytes;
   const Array from = x.ordered_as(out);
   const Array to = out.ordered_as(out);
-  const int64_t run_elements = sizeof(RunOfFloats) / element_bytes;
+  const int64_t run_elements = int64_t{sizeof(RunOfFloats)} / element_bytes;
   threads.split({0, x.shape().elements()}, run_elements, kLeastBytesPerShare / element_bytes, [&](Range part) {
     alignas(kCacheLineBytes) RunOfFloats buffer;
     auto* staged = reinterpret_cast<std::byte*>(buffer.data());
