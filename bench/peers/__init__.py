@@ -10,4 +10,4 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 Product: TypeAlias = Callable[[], NDArray[Any]]
-"""Multiplies by each copy of the weights in turn, and returns one of the results."""
+"""Multiplies by each copy of the weights in turn, and returns at least the first row of one result."""

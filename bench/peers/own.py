@@ -11,5 +11,5 @@ from peers import Product
 
 def products(q: nb.Tensor, x: NDArray[np.float32], copies: int, threads: int) -> Iterator[Product]:
     nb.set_num_threads(threads)
-    weights, out = [nb.pack(q) for _ in range(copies)], np.empty((len(x), q.shape[0]), np.float32)
-    yield lambda: [nb.matmul(x, w, out=out) for w in weights][-1]
+    copied = [(nb.pack(q), np.empty((len(x), q.shape[0]), np.float32)) for _ in range(copies)]
+    yield lambda: [nb.matmul(x, w, out=out) for w, out in copied][-1]

@@ -19,7 +19,7 @@ def products(q: nb.Tensor, x: NDArray[np.float32], copies: int, threads: int) ->
 
     def run(inputs: torch.Tensor, weights: list[tuple[torch.Tensor, torch.Tensor]]) -> NDArray[np.float32]:
         results = [torch.ops.aten._weight_int4pack_mm_for_cpu(inputs, w, q.group_size, t) for w, t in weights]
-        return np.asarray(results[-1].float())
+        return np.asarray(results[-1][:1].float())
 
     for dtype in (torch.bfloat16, torch.float32):
         weights = [(packed.clone(), table.to(dtype, copy=True)) for _ in range(copies)]

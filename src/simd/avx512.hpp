@@ -6,7 +6,7 @@
 
 namespace nyb::avx512 {
 
-constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .wide_grouped = {6, 2}, .floats = {6, 4}};
+constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .floats = {6, 4}};
 
 inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return lanes(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b))); }
 

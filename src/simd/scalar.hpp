@@ -14,7 +14,7 @@ using F32 = float;
 using U32 = uint32_t;  // wraps; signed values are two's complement
 using U16 = uint16_t;
 
-constexpr Tiles kTiles{.few_rows = 1, .narrow = {1, 1}, .wide = {1, 4}, .wide_grouped = {1, 4}, .floats = {1, 4}};
+constexpr Tiles kTiles{.few_rows = 1, .narrow = {1, 1}, .wide = {1, 4}, .floats = {1, 4}};
 
 inline F32 splat(float value) { return value; }
 inline U32 splat(uint32_t value) { return value; }
@@ -96,6 +96,8 @@ inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
 // A partial sum has a form of the target's choosing. It begins as start(), takes at most kMostQuads calls of add(),
 // and becomes an exact int32 through finish(). Below 8 bits with a kZero of 0, start() is 0. At 8 bits, and wherever
 // kMostQuads is 64, a partial sum is an int32, so start() may as well be added after finish().
+//
+// A target may also have add_stored(), which is add() with one quad of activations in memory for all lanes.
 template <int kBits, int kZero>
 struct Dot {
   static constexpr int kMostQuads = 64;

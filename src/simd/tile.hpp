@@ -10,10 +10,9 @@ struct Tile {
 
 // What suits one instruction set's registers.
 struct Tiles {
-  int few_rows;       // up to this many rows, unpacking codes in registers beats unpacking them to memory once
-  Tile narrow;        // for that case
-  Tile wide;          // for codes unpacked to bytes
-  Tile wide_grouped;  // the same with integer group scales, which take a second sum per output
+  int few_rows;  // up to this many rows, unpacking codes in registers beats unpacking them to memory once
+  Tile narrow;   // for that case
+  Tile wide;     // for codes unpacked to bytes
   Tile floats;
 };
 

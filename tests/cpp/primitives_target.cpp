@@ -97,8 +97,9 @@ void run_dot(const DotOperands& operands, DotSums& sums) {
       const int end = smaller(first + Sum::kMostQuads, kDotQuads);
       const auto add_quads = [&](U32 partial) {
         for (int quad = first; quad < end; ++quad) {
-          const U32 activations = splat(load<uint32_t>(operands.activations[quad]));
-          partial = Sum::add(partial, load<U32>(operands.codes[quad].words + i), activations);
+          const U32 codes = load<U32>(operands.codes[quad].words + i);
+          partial = quad % 2 == 0 ? add_quad<Sum, 1>(partial, codes, operands.activations[quad])
+                                  : add_quad<Sum, 2>(partial, codes, operands.activations[quad]);
         }
         return partial;
       };

@@ -29,7 +29,9 @@ def test_json_has_the_rates_that_follow_from_the_times(capsys):
     gb_per_s, gop_per_s = 4096 * 4096 / 32 * 18 / 0.002e9, 2 * 16 * 4096 * 4096 / 0.002e9
     nearer = max(gb_per_s / report["ceilings"]["gb_per_s"], gop_per_s / report["ceilings"]["gop_per_s"])
     product = results["matmul", 16]
-    assert [product[key] for key in ("gb_per_s", "gop_per_s", "of_ceiling")] == pytest.approx([gb_per_s, gop_per_s, nearer])
+    assert [product[key] for key in ("gb_per_s", "gop_per_s", "of_ceiling")] == pytest.approx(
+        [gb_per_s, gop_per_s, nearer]
+    )
     assert results["expert_matmul", 1]["nbytes"] == 8 * 16 * 2048 // 32 * 18
     assert (results["gather", 512]["nbytes"], results["gather", 512]["gop_per_s"]) == (512 * 4096 * 4, None)
 

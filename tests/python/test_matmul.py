@@ -236,3 +236,16 @@ def test_output_may_share_a_buffer_but_not_bytes_with_the_input():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         nb.matmul(**{"x": normal(2, 64), "w": random_blocks("q4_0", (3, 64)), **changes})
+
+
+@pytest.mark.parametrize("shape", [(64,), (3, 64), (2, 0, 64), (2, 1, 3, 64)])
+def test_the_shortcut_for_f32_arrays_agrees_with_the_general_path(shape):
+    q, x = nb.quantize(normal(5, 64), "q4_0"), normal(*shape)
+    want = nb.matmul(x, q, activations="int8")
+    out = np.empty_like(want)
+    assert nb.matmul(x, q, out=out) is out
+    for got in (out, nb.matmul(x, q)):
+        np.testing.assert_array_equal(got, want, strict=True)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        nb.matmul(x, q, out=out)

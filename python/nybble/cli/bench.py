@@ -33,7 +33,7 @@ def main(types: Sequence[str] | None, as_json: bool) -> None:
         timings = []
         for timing in _timings(chosen):
             timings.append(timing)
-            status.update(f"Measuring {timing.operation} on {timing.format}")
+            status.update(f"Measured {timing.operation} on {timing.format}")
         # Load comes and goes, and can only lower a ceiling.
         bytes_per_second, ops_per_second = map(max, before, _core.measure_ceilings())
     ceilings = {"gb_per_s": bytes_per_second / 1e9, "gop_per_s": ops_per_second / 1e9}

@@ -18,7 +18,7 @@ struct ActivationChunk {
     int16_t sums[kChunkDepth / kGeometry.group_size()];     // with group offsets, in pairs
     float float_sums[kChunkDepth / kGeometry.size];         // with one offset
   };
-  uint32_t folded_start;  // FoldedDot::start of the whole chunk
+  uint32_t folded_start;  // with a zero: FoldedDot::start of the whole chunk
 };
 
 // The sums of the codes in the front half of each quad, and in the back half.
@@ -101,7 +101,7 @@ void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* plan
       CodeSums sums[kPlanes];
       rounding.round<kPlanes>(x + group * kGroupSize, kGroupSize, planes, group * kGroupSize, sums);
       for (int plane = 0; plane < kPlanes; ++plane) {
-        if constexpr (kFolds<kGeometry>)
+        if constexpr (kFolds<kGeometry> && !kGeometry.has_offset())
           planes[plane].folded_start += FoldedDot<kGeometry>::start(sums[plane].front, sums[plane].back);
         if constexpr (!kGeometry.has_offset()) {
           planes[plane].starts[group] = DotFor<kGeometry>::start(sums[plane].front, sums[plane].back);

@@ -186,12 +186,11 @@ void multiply_integers(const Strip& strip) {
     return for_each_narrow_tile(
         strip, [&]<Tile kTile>(int row, int vector) { multiply_narrow<kGeometry, kTile>(strip, row, vector); });
   }
-  constexpr Tile kWide = kGeometry.grouped() ? kTiles.wide_grouped : kTiles.wide;
   NextStrip lookahead(strip, strip.k / kGeometry.size * vectors_of(strip));
   UnpackedChunk<Format, IntegerWeights> chunk;
   for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
     chunk.fill(strip, first, lookahead);
-    for_each_tile<kWide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
+    for_each_tile<kTiles.wide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
       multiply_wide<kGeometry, kTile>(strip, chunk.blocks, first, row, vector);
     });
   }
