@@ -50,7 +50,13 @@ inline U32 lookup(const uint8_t* table, U32 indices) {
 }
 
 inline uint32_t max_of_lanes(U32 value) { return _mm512_reduce_max_epu32(raw(value)); }
-inline uint32_t sum_of_lanes(U32 value) { return _mm512_reduce_add_epi32(raw(value)); }
+// GCC's _mm512_reduce_add_epi32 ends in a signed addition, which must not wrap.
+inline uint32_t sum_of_lanes(U32 value) {
+  const __m256i eight = _mm256_add_epi32(_mm512_castsi512_si256(raw(value)), _mm512_extracti64x4_epi64(raw(value), 1));
+  __m128i four = _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+  four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0b01001110));
+  return _mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0b10110001)));
+}
 
 // Transposes the 4 x 4 words in each 128 bits.
 inline void transpose(const U32* in, U32* out) {
