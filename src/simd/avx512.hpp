@@ -6,9 +6,13 @@
 
 namespace nyb::avx512 {
 
-constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 1}, .wide = {6, 2}, .floats = {6, 4}};
+constexpr Tiles kTiles{.few_rows = 32, .narrow = {8, 2}, .flat = {4, 4}, .wide = {6, 2}, .floats = {6, 4}};
 
-inline U32 dot_pairs(U32 sum, U32 a, U32 b) { return lanes(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b))); }
+// The dot products are assembly because, with the intrinsics, GCC 12 copies each sum to another register and back.
+inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 
 template <int kBits, int kZero>
 struct Dot {
@@ -17,7 +21,6 @@ struct Dot {
   static uint32_t start(uint32_t front_sum, uint32_t back_sum) { return -kZero * (front_sum + back_sum); }
 
   static U32 add(U32 partial, U32 codes, U32 activations) {
-    // With the intrinsic, GCC 12 copies each sum to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(activations));
     return partial;
   }

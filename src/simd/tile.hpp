@@ -10,9 +10,10 @@ struct Tile {
 
 // What suits one instruction set's registers.
 struct Tiles {
-  int few_rows;  // up to this many rows, unpacking codes in registers beats unpacking them to memory once
-  Tile narrow;   // for that case
-  Tile wide;     // for codes unpacked to bytes
+  int few_rows;        // up to this many rows, unpacking codes in registers beats unpacking them to memory once
+  Tile narrow;         // for that case
+  Tile flat = {1, 4};  // in its place, where one tile covers all the rows
+  Tile wide;           // for codes unpacked to bytes
   Tile floats;
 };
 

@@ -84,11 +84,11 @@ class TileSums {
   F32 sums_[kCount];
 };
 
-// Covers a strip of packed weights for few rows. A single row takes more vectors at a time: it is bound by memory,
+// Covers a strip of packed weights for few rows. The fewest take more vectors at a time: they are bound by memory,
 // which delivers more when several panels stream side by side.
 template <class Visit>
 NYB_INLINE void for_each_narrow_tile(const Strip& strip, Visit visit) {
-  if (strip.rows == 1) return for_each_tile<Tile{1, 4}>(1, vectors_of(strip), visit);
+  if (strip.rows <= kTiles.flat.rows) return for_each_tile<kTiles.flat>(strip.rows, vectors_of(strip), visit);
   for_each_tile<kTiles.narrow>(strip.rows, vectors_of(strip), visit);
 }
 
