@@ -25,11 +25,6 @@ struct Dot {
     return partial;
   }
 
-  static U32 add_stored(U32 partial, U32 codes, const int8_t* quad) {
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(partial) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(quad)));
-    return partial;
-  }
-
   static U32 finish(U32 partial) { return partial; }
   static U32 finish(U32 partial, U32 factor) { return partial * factor; }
 };

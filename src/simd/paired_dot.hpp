@@ -31,26 +31,37 @@ struct Dot {
   static U32 finish(U32 partial, U32 factor) { return multiply_halves(partial, low_half_twice(factor)); }
 };
 
-// maddubs would saturate on 8-bit codes, so they are centred and give their signs to the activations.
-template <>
-struct Dot<8, 128> {
+// 8-bit codes leave no room in an int16.
+struct Int32Partials {
   static constexpr int kMostQuads = 64;
 
   static uint32_t start(uint32_t /*front_sum*/, uint32_t /*back_sum*/) { return 0; }
-
-  static U32 add(U32 partial, U32 codes, U32 activations) {
-    const U32 centred = codes ^ 0x80808080;
-    const U32 pairs = multiply_bytes(abs_bytes(centred), with_signs_of(centred, activations));
-    return dot_pairs(partial, pairs, splat(0x00010001U));
-  }
 
   static U32 finish(U32 partial) { return partial; }
   static U32 finish(U32 partial, U32 factor) { return partial * factor; }
 };
 
+// maddubs would saturate on them, so they are centred and give their signs to the activations.
+template <>
+struct Dot<8, 128> : Int32Partials {
+  struct Prepared {
+    U32 signs;
+    U32 magnitudes;
+  };
+
+  static Prepared prepare(U32 codes) { return {codes ^ 0x80808080, abs_bytes(codes ^ 0x80808080)}; }
+
+  static U32 add(U32 partial, Prepared codes, U32 activations) {
+    const U32 pairs = multiply_bytes(codes.magnitudes, with_signs_of(codes.signs, activations));
+    return dot_pairs(partial, pairs, splat(0x00010001U));
+  }
+
+  static U32 add(U32 partial, U32 codes, U32 activations) { return add(partial, prepare(codes), activations); }
+};
+
 // -128 cannot change its sign, so here both sides are widened to int16: the even bytes, then the odd ones.
 template <>
-struct Dot<8, 0> : Dot<8, 128> {
+struct Dot<8, 0> : Int32Partials {
   static U32 add(U32 partial, U32 codes, U32 activations) {
     partial = dot_pairs(partial, codes & 0x00ff00ff, signed_high_bytes(activations << 8));
     return dot_pairs(partial, codes >> 8 & 0x00ff00ff, signed_high_bytes(activations));

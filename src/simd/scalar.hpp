@@ -97,7 +97,7 @@ inline U32 dot_pairs(U32 sum, U32 a, U32 b) {
 // and becomes an exact int32 through finish(). Below 8 bits with a kZero of 0, start() is 0. At 8 bits, and wherever
 // kMostQuads is 64, a partial sum is an int32, so start() may as well be added after finish().
 //
-// A target may also have add_stored(), which is add() with one quad of activations in memory for all lanes.
+// A target may also have prepare(), which turns codes into a type of its own that add() takes faster.
 template <int kBits, int kZero>
 struct Dot {
   static constexpr int kMostQuads = 64;

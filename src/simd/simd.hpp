@@ -105,14 +105,13 @@ NYB_INLINE U32 move_bits(U32 quad, int from, int width, int to) {
   return (from > to ? quad >> (from - to) : quad << (to - from)) & (((1U << width) - 1) << to) * kEachByte;
 }
 
-// Dot::add with a quad of activations from memory, which `kUses` vectors will meet. A target may have a quicker way for
-// one use, Dot::add_stored.
-template <class Dot, int kUses>
-NYB_INLINE U32 add_quad(U32 partial, U32 codes, const int8_t* quad) {
-  if constexpr (kUses == 1 && requires { &Dot::add_stored; }) {
-    return Dot::add_stored(partial, codes, quad);
+// Codes as Dot::add takes them fastest, which pays where they are kept for many rows.
+template <class Dot>
+NYB_INLINE auto prepared(U32 codes) {
+  if constexpr (requires { &Dot::prepare; }) {
+    return Dot::prepare(codes);
   } else {
-    return Dot::add(partial, codes, splat(load<uint32_t>(quad)));
+    return codes;
   }
 }
 

@@ -74,19 +74,21 @@ TEST_P(Kernels, SmallRoundTripStaysNearTheValues) {
 }
 
 TEST_P(Kernels, EveryRowCountAroundTheTiles) {
-  std::vector<int64_t> row_counts(42);
+  std::vector<int64_t> row_counts(17);
   std::iota(row_counts.begin(), row_counts.end(), 1);
+  row_counts.insert(row_counts.end(), {24, 25, 32, 33, 48, 49, 50, 51, 52, 53, 54});  // where the kernel may change
   nybble::set_num_threads(1);
   check_products(GetParam().format == NYB_Q4_K ? 88 : 83, ragged_depth(GetParam()), row_counts);
 }
 
 TEST_P(Kernels, EveryOutputCountAroundTheTiles) {
   nybble::set_num_threads(1);
-  for (const int64_t n : {1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65}) check_products(n, block_size(), {1, 35});
+  for (const int64_t n : {1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65})
+    check_products(n, block_size(), {1, 4, 51});
 }
 
 TEST_P(Kernels, EveryDepthAroundTheChunks) {
-  for (const int64_t blocks : {1, 2, 3, 7, 8, 9, 17}) check_products(17, blocks * block_size(), {2, 33});
+  for (const int64_t blocks : {1, 2, 3, 7, 8, 9, 17}) check_products(17, blocks * block_size(), {2, 49});
 }
 
 TEST_P(Kernels, SeveralPassesAndShares) {

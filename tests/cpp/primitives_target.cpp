@@ -98,8 +98,8 @@ void run_dot(const DotOperands& operands, DotSums& sums) {
       const auto add_quads = [&](U32 partial) {
         for (int quad = first; quad < end; ++quad) {
           const U32 codes = load<U32>(operands.codes[quad].words + i);
-          partial = quad % 2 == 0 ? add_quad<Sum, 1>(partial, codes, operands.activations[quad])
-                                  : add_quad<Sum, 2>(partial, codes, operands.activations[quad]);
+          const U32 x = splat(load<uint32_t>(operands.activations[quad]));
+          partial = quad % 2 == 0 ? Sum::add(partial, codes, x) : Sum::add(partial, prepared<Sum>(codes), x);
         }
         return partial;
       };

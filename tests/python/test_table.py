@@ -67,11 +67,11 @@ class Cell:
             assert_same_bits(got, np.where(known, self.values[1][ids % self.n], np.float32(missing)))
 
     def matmul(self):
-        x, bias = normal(41, self.k), normal(self.n)
+        x, bias = normal(51, self.k), normal(self.n)
         for mode in self.kind.modes:
             whole = nb.matmul(x, self.rows[1], None, mode)
             assert nmse(whole, product(x, self.values[1])) < ERROR_LIMITS[mode]
-            for m in [1, 2, 5, 9, 41]:
+            for m in [1, 2, 5, 9, 51]:
                 assert_same_bits(nb.matmul(x[-m:], self.matrix, bias, mode), whole[-m:] + bias)
 
     def grouped_matmul(self):

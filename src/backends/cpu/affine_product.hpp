@@ -65,7 +65,7 @@ class StepTile {
       NYB_UNROLL
       for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights[v].quad(first, quad);
       for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
-        partials[r][v] = add_quad<Dot, kTile.vectors>(partials[r][v], codes[v], x_[r].codes + column + 4 * quad);
+        partials[r][v] = Dot::add(partials[r][v], codes[v], splat(load<uint32_t>(x_[r].codes + column + 4 * quad)));
       });
     }
     for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
@@ -124,7 +124,7 @@ template <int kBits, Tile kTile>
 
 template <int kBits>
 void multiply_steps(const Strip& strip) {
-  if (is_packed(strip) && strip.rows <= kTiles.few_rows) {
+  if (is_packed(strip) && strip.rows <= kTiles.few_plain_rows) {
     return for_each_narrow_tile(
         strip, [&]<Tile kTile>(int row, int vector) { multiply_steps_narrow<kBits, kTile>(strip, row, vector); });
   }

@@ -68,11 +68,11 @@ class IntegerTile {
     const int64_t column = block_ * kGeometry.size + 4 * kPartQuads * part;
     NYB_UNROLL
     for (int i = first; i < first + kQuads; ++i) {
-      U32 codes[kTile.vectors];
+      decltype(weights_->entries(part, i)) codes[kTile.vectors];
       NYB_UNROLL
       for (int v = 0; v < kTile.vectors; ++v) codes[v] = weights_[v].entries(part, i);
       for_each_sum<kTile>([&](int r, int v) NYB_INLINE_LAMBDA {
-        partials[r][v] = add_quad<SomeDot, kTile.vectors>(partials[r][v], codes[v], x_[r].codes + column + 4 * i);
+        partials[r][v] = SomeDot::add(partials[r][v], codes[v], splat(load<uint32_t>(x_[r].codes + column + 4 * i)));
       });
     }
   }
@@ -127,7 +127,7 @@ template <Geometry kGeometry, Tile kTile>
   using BlockTile = IntegerTile<kGeometry, kTile, Weights>;
   constexpr int kBytes = PanelLayout<kGeometry>::kBytes;
   constexpr int kPartBytes = kBytes / BlockTile::kParts;
-  PanelStreams<kTile> streams(strip);
+  PanelStreams<kTile, 4 * kPanelRows * PanelLayout<kGeometry>::Codes::kWordsBeforeLastPlane> streams(strip);
   const PackedBlock<kGeometry> start = packed_block<kGeometry>(strip, vector, 0);
   const int first_lane = kTile.vectors * kLanes < kPanelRows ? start.row : 0;  // a constant saves address registers
   const std::byte* place = start.block;
@@ -182,7 +182,8 @@ template <Geometry kGeometry, Tile kTile>
 template <class Format>
 void multiply_integers(const Strip& strip) {
   constexpr Geometry kGeometry = Format::kGeometry;
-  if (is_packed(strip) && strip.rows <= kTiles.few_rows) {
+  constexpr bool kPlain = kGeometry.code_bits % 4 == 0 && !kGeometry.has_table;
+  if (is_packed(strip) && strip.rows <= (kPlain ? kTiles.few_plain_rows : kTiles.few_rows)) {
     return for_each_narrow_tile(
         strip, [&]<Tile kTile>(int row, int vector) { multiply_narrow<kGeometry, kTile>(strip, row, vector); });
   }

@@ -44,7 +44,7 @@ class IntegerWeights {
         const U32 entries = entries_of<kGeometry>(source.quad(i));
         // No byte of a result is out of range, so whole words can do the arithmetic.
         if constexpr (!kFolded) {
-          entries_[i] = entries;
+          entries_[i] = prepared<DotFor<kGeometry>>(entries);
         } else if constexpr (kGeometry.has_offset()) {
           entries_[i] = entries * factor;
         } else {
@@ -59,7 +59,7 @@ class IntegerWeights {
     }
   }
 
-  NYB_INLINE U32 entries(int64_t part, int index) const { return entries_[part * kPartQuads + index]; }
+  NYB_INLINE auto entries(int64_t part, int index) const { return entries_[part * kPartQuads + index]; }
   NYB_INLINE U32 factor(int64_t group) const { return factors_[group]; }
   NYB_INLINE U32 offset_pair(int index) const { return pairs_[index]; }
   NYB_INLINE F32 scale() const { return scale_; }
@@ -69,7 +69,7 @@ class IntegerWeights {
   static constexpr int kGroupQuads = kGeometry.group_size() / 4;
   static constexpr int kPairs = kGeometry.grouped() && kGeometry.has_offset() ? kGeometry.groups / 2 : 0;
 
-  U32 entries_[kGeometry.quads()];
+  decltype(prepared<DotFor<kGeometry>>(U32{})) entries_[kGeometry.quads()];
   F32 scale_;
   F32 offset_;
   U32 factors_[kFolded ? 1 : kGeometry.groups];

@@ -20,6 +20,7 @@ using cpu::kPanelRows;
 template <int kBits, int kQuads>
 struct BitPlanes {
   static constexpr int kWords = kQuads * kBits / 8;
+  static constexpr int kWordsBeforeLastPlane = kQuads * (kBits & (kBits - 1)) / 8;
 
   // visit(word, the bit in each of its bytes, width, the bit in the value) for each piece of a quad.
   template <class Visit>

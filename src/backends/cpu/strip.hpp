@@ -93,8 +93,8 @@ NYB_INLINE void for_each_narrow_tile(const Strip& strip, Visit visit) {
 }
 
 // Asks for weights a little ahead of a kernel that streams a tile's panels side by side, and near their end for the
-// start of the next tile's.
-template <Tile kTile>
+// start of the next tile's. The kernel itself reads up to kReachBytes ahead of its place.
+template <Tile kTile, int kReachBytes = 0>
 class PanelStreams {
  public:
   NYB_INLINE explicit PanelStreams(const Strip& strip)
@@ -113,7 +113,7 @@ class PanelStreams {
 
  private:
   static constexpr int kPanels = (kTile.vectors * kLanes + cpu::kPanelRows - 1) / cpu::kPanelRows;
-  static constexpr int kAheadBytes = 4096 / kPanels;
+  static constexpr int kAheadBytes = kReachBytes + (kPanels == 1 ? 2048 : 1024);
 
   int64_t panel_bytes_;
   int64_t left_;
