@@ -29,6 +29,10 @@ class Case:
     group_size: int | None
     peers: tuple[str, ...]
 
+    @property
+    def name(self) -> str:
+        return " ".join(self.label.split())
+
 
 CASES = (
     Case("Q4_0", "q4_0", None, ("ggml",)),
@@ -58,6 +62,7 @@ def measure(threads: int) -> Rounds:
     """Each library has a process of its own, since thread pools that spin on the same cores slow each other."""
     rounds: Rounds = defaultdict(list)
     for case in CASES:
+        print(f"Timing {case.name}", flush=True)
         pools = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in ("nybble", *case.peers)}
         for rows in ROW_COUNTS * ROUNDS:
             for library, pool in pools.items():
@@ -100,10 +105,11 @@ def main(chart: str) -> None:
     rounds = measure(threads)
     headers = ("times faster on", "than", *(f"at {rows}" for rows in ROW_COUNTS))
     table = (
-        [" ".join(case.label.split()), peer, *(f"{ratio(rounds, case, rows, peer):.2f}" for rows in ROW_COUNTS)]
+        [case.name, peer, *(f"{ratio(rounds, case, rows, peer):.2f}" for rows in ROW_COUNTS)]
         for case in CASES
         for peer in case.peers
     )
+    print()
     print_table(headers, table, right=headers[2:])
     draw(rounds, title, chart)
     print(f"\nThe chart is in {chart}.")
