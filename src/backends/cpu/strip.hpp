@@ -113,7 +113,8 @@ class PanelStreams {
 
  private:
   static constexpr int kPanels = (kTile.vectors * kLanes + cpu::kPanelRows - 1) / cpu::kPanelRows;
-  static constexpr int kAheadBytes = kReachBytes + (kPanels == 1 ? 2048 : 1024);
+  // A tile with fewer streams needs more of each under way.
+  static constexpr int kAheadBytes = kReachBytes + (kTile.vectors < kTiles.flat.vectors ? 3072 : 1024);
 
   int64_t panel_bytes_;
   int64_t left_;
