@@ -17,7 +17,7 @@ from nybble._timing import K, N
 from nybble.cli.bench import processor
 from nybble.cli.tables import print_table
 
-ROUNDS = 3
+ROUNDS = 7
 ROW_COUNTS = (1, 16, 512)
 MODULES = {"nybble": "own", "ggml": "ggml", "onnxruntime": "onnx_runtime", "PyTorch": "pytorch"}
 
