@@ -15,7 +15,7 @@ uint32_t read_streams(const std::byte* data, int64_t bytes) {
     NYB_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const std::byte* line = data + stream * stream_bytes + at;
-      prefetch<1>(line, kAheadBytes);
+      prefetch<2>(line, kAheadBytes);
       for (size_t i = 0; i < 64; i += sizeof(U32)) sum += load<U32>(line + i);
     }
   }

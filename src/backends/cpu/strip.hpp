@@ -93,7 +93,8 @@ NYB_INLINE void for_each_narrow_tile(const Strip& strip, Visit visit) {
 }
 
 // Asks for weights a little ahead of a kernel that streams a tile's panels side by side, and near their end for the
-// start of the next tile's. The kernel itself reads up to kReachBytes ahead of its place.
+// start of the next tile's. The kernel itself reads up to kReachBytes ahead of its place. They go to the second-level
+// cache, which can have more lines under way than the first: on Zen 4 that is worth a quarter of the bandwidth.
 template <Tile kTile, int kReachBytes = 0>
 class PanelStreams {
  public:
@@ -103,7 +104,7 @@ class PanelStreams {
   // For the line `bytes` after `place`, which is where the first panel is being read.
   NYB_INLINE void fetch(const std::byte* place, int64_t bytes) const {
     NYB_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) prefetch<1>(place, ahead_ + panel * panel_bytes_ + bytes);
+    for (int panel = 0; panel < kPanels; ++panel) prefetch<2>(place, ahead_ + panel * panel_bytes_ + bytes);
   }
 
   NYB_INLINE void advance(int64_t bytes) {
