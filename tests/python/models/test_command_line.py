@@ -208,7 +208,10 @@ def test_a_closed_pipe_is_silent(converted, arguments):
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
 
 
-def test_ctrl_c_while_writing_leaves_the_old_file(nybble, checkpoint, tmp_path, monkeypatch):
+def test_ctrl_c_while_writing_leaves_the_old_file(nybble, checkpoint, tmp_path, monkeypatch, request):
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     quantize, calls = nb.quantize, []
 
     def interrupt_the_fifth(*arguments, **options):
