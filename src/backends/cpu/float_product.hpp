@@ -41,6 +41,7 @@ template <Tile kTile>
     for (int r = 0; r < kTile.rows; ++r) {
       const F32 activation = splat(x[r].values[place.column + i]);
       NYB_UNROLL
+      // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): Clang 14 cannot read kTile, so it overruns filled vectors.
       for (int v = 0; v < kTile.vectors; ++v) sums.add_product(r, v, activation, slice.weights[i][vector + v]);
     }
   }
