@@ -74,9 +74,8 @@ TEST_P(Kernels, SmallRoundTripStaysNearTheValues) {
 }
 
 TEST_P(Kernels, EveryRowCountAroundTheTiles) {
-  std::vector<int64_t> row_counts(17);
+  std::vector<int64_t> row_counts(54);  // a whole tile past the last change of kernel
   std::iota(row_counts.begin(), row_counts.end(), 1);
-  row_counts.insert(row_counts.end(), {24, 25, 32, 33, 48, 49, 50, 51, 52, 53, 54});  // where the kernel may change
   nybble::set_num_threads(1);
   check_products(GetParam().format == NYB_Q4_K ? 88 : 83, ragged_depth(GetParam()), row_counts);
 }
