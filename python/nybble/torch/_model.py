@@ -156,5 +156,10 @@ def _fill_experts(model: PreTrainedModel, file: GgufFile, specs: list[TensorSpec
 
 
 def _fuse(gate: nb.Tensor, up: nb.Tensor) -> nb.Tensor:
-    """Puts each expert's `up` rows after its `gate` rows."""
-    return nb.stack([nb.concatenate([gate[expert], up[expert]]) for expert in range(gate.shape[0])])
+    """Puts each expert's `up` rows after its `gate` rows, with no small copies, which would stay in the heap."""
+    experts, rows, depth = gate.shape
+    whole = nb.zeros((experts, 2 * rows, depth), gate.format)
+    for expert in range(experts):
+        whole[expert][:rows].copy_from(gate[expert])
+        whole[expert][rows:].copy_from(up[expert])
+    return whole
