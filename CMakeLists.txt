@@ -6,6 +6,7 @@ project(nybble VERSION ${version} LANGUAGES C CXX DESCRIPTION "Quantized tensors
 
 option(NYBBLE_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(NYBBLE_BUILD_PYTHON "Build the Python extension (needs nanobind)" OFF)
+option(NYBBLE_EMULATE_CUDA "With the tests, run the CUDA kernels on an emulation" ON)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -37,6 +38,7 @@ endfunction()
 add_library(nybble
   src/api/affine.cpp
   src/api/boundary.cpp
+  src/api/devices.cpp
   src/api/gguf.cpp
   src/api/library.cpp
   src/api/operations.cpp
@@ -52,6 +54,8 @@ add_library(nybble
   src/backends/cpu/quantize.cpp
   src/backends/cpu/routing.cpp
   src/backends/cpu/unary.cpp
+  src/backends/device.cpp
+  src/backends/fault.cpp
   src/core/array.cpp
   src/core/error.cpp
   src/core/format.cpp
@@ -70,6 +74,7 @@ add_library(nybble
   src/ops/plan.cpp
   src/ops/quantize.cpp
   src/ops/tensors.cpp
+  src/ops/transfer.cpp
   src/ops/unary.cpp
   src/runtime/atomic_file.cpp
   src/runtime/cpu_limits.cpp
@@ -102,6 +107,7 @@ if(NOT BUILD_SHARED_LIBS)
 endif()
 
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 if(NYBBLE_BUILD_PYTHON)
   add_subdirectory(python/bindings)
@@ -112,4 +118,7 @@ endif()
 if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(tests/cuda)
+  endif()
 endif()

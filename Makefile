@@ -9,23 +9,28 @@ GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
-CPP_FILES = $(shell find include src python/bindings tests/cpp examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]')
+CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]' \
+  -o -name '*.cu' -o -name '*.cuh')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
 
-# $(call ctest,preset) builds a preset and runs its tests.
-define ctest
-cmake --preset $1 -D$(WERROR)
+# $(call build,preset,options for CMake)
+define build
+cmake --preset $1 -D$(WERROR) $2
 cmake --build build/$1 --parallel $(JOBS)
-ctest --test-dir build/$1 --parallel $(JOBS) --output-on-failure
 endef
+CTEST := ctest --parallel $(JOBS) --output-on-failure --test-dir
 
 TIDY_EACH := xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
 # Clang 14's analyzer cannot read a struct that is a template argument. In these files it supposes that loops over a
 # Geometry run no times, and then reports what they set as unset.
 GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.cpp
 BUT_FOR_UNSET_VALUES := '-clang-analyzer-core.uninitialized.*,-*.CallAndMessage,-*.UndefinedBinaryOperatorResult'
+
+# clang-tidy reads the CUDA code as the emulation compiles it, but for these, which need the toolkit's own headers.
+TOOLKIT_FILES := bench/gpu.cpp tests/cuda/nvcc/library_names.cu
+TOOLKIT := $(dir $(shell command -v nvcc))
 
 # The Debian packages that the checks for Arm need and this machine lacks. In CI nothing is optional.
 ARM_MISSING := $(strip $(if $(shell command -v aarch64-linux-gnu-g++),,g++-aarch64-linux-gnu) \
@@ -36,21 +41,33 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
-.PHONY: demo test test-cpp test-arm bench lint lint-arm format clean tools package package-with-models llama.cpp
+.PHONY: demo test test-cpp test-cuda test-arm gpu-check bench lint lint-arm format clean tools dev package package-with-models llama.cpp
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: package-with-models llama.cpp test-cpp test-arm
+test: package-with-models llama.cpp test-cpp test-cuda test-arm
 	pytest
 
-test-cpp: tools
-	$(call ctest,dev)
+dev: tools
+	$(call build,dev,-DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/bin/python")
+
+test-cpp: dev
+	$(CTEST) build/dev --label-exclude cuda
+
+# nvcc compiles the kernels, and the same source runs on an emulation. The package brings what the Python tests import.
+test-cuda: package dev
+	$(CTEST) build/dev --label-regex cuda
+
+# For a machine with a GPU. It installs and downloads nothing.
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py build/gpu-check.md
 
 # Its results are compared with the native build's.
 test-arm: test-cpp
-	$(if $(ARM_MISSING),$(SKIP_ARM),$(call ctest,aarch64))
+	$(if $(ARM_MISSING),$(SKIP_ARM),$(call build,aarch64))
+	$(if $(ARM_MISSING),,$(CTEST) build/aarch64)
 
 bench: package-with-models $(GGML)/bin/libggml-cpu.so
 	@$(PIP) --group peers
@@ -76,7 +93,9 @@ lint: package-with-models lint-arm
 	mypy
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
 	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
-	printf '%s\n' $(filter-out examples/% $(GEOMETRY_FILES),$(filter %.cpp,$(CPP_FILES))) | $(TIDY_EACH)
+	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu,$(CPP_FILES))) | $(TIDY_EACH)
+	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
+	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
 	clang-tidy --quiet examples/*.c bench/*.c -- -std=c99 -Iinclude
 

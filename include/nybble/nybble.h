@@ -26,12 +26,13 @@ extern "C" {
 typedef int32_t nyb_status;
 enum {
   NYB_OK = 0,
-  NYB_ERROR_VALUE = 1,   /* a wrong shape, name, size or number; a malformed file */
-  NYB_ERROR_TYPE = 2,    /* an array of an element type that the call does not take */
-  NYB_ERROR_INDEX = 3,   /* an id or index out of range */
-  NYB_ERROR_IO = 4,      /* the operating system refused; errno holds its reason */
-  NYB_ERROR_MEMORY = 5,  /* an allocation failed */
-  NYB_ERROR_INTERNAL = 6 /* a fault in nybble */
+  NYB_ERROR_VALUE = 1,    /* a wrong shape, name, size or number; a malformed file */
+  NYB_ERROR_TYPE = 2,     /* an array of an element type that the call does not take */
+  NYB_ERROR_INDEX = 3,    /* an id or index out of range */
+  NYB_ERROR_IO = 4,       /* the operating system refused; errno holds its reason */
+  NYB_ERROR_MEMORY = 5,   /* an allocation failed */
+  NYB_ERROR_INTERNAL = 6, /* a fault in nybble */
+  NYB_ERROR_DEVICE = 7    /* a device, its driver or its back end is missing, or has failed */
 };
 
 /* The message of this thread's last failed call, valid until its next one. */
@@ -48,14 +49,16 @@ NYB_API nyb_status nyb_get_num_threads(int32_t* count);
 
 typedef void (*nyb_task)(void* task_context, int32_t index);
 
-/* The caller's threads. Wherever a call takes these, NULL stands for the built-in pool. */
+/* The caller's threads and stream. Wherever a call takes these, NULL stands for the built-in pool and the default
+ * stream. */
 typedef struct nyb_threads {
   size_t struct_size;
-  int32_t count; /* how many tasks can run at once */
+  int32_t count; /* how many tasks can run at once; 0, with no parallel_for, stands for the built-in pool */
   /* Calls task(task_context, i) once for each i below `tasks`, in any order and on any threads, and returns when
    * all have returned. Tasks never wait for one another, and use up to 96 KiB of stack. */
   void (*parallel_for)(void* context, int32_t tasks, nyb_task task, void* task_context);
   void* context;
+  void* stream; /* a cudaStream_t, for work on a CUDA device; work on the CPU ignores it */
 } nyb_threads;
 
 /* The most that these threads can do with the instruction set in use. */
@@ -67,6 +70,34 @@ typedef struct nyb_ceilings {
 
 /* Takes about a second and 512 MiB. */
 NYB_API nyb_status nyb_measure_ceilings(const nyb_threads* threads, nyb_ceilings* ceilings);
+
+/* ---- Devices ----
+ * An operation runs where its weights are, or else its input. With every operand on a device, it is queued on the
+ * stream and does not wait. What it then finds wrong in the data (an id, group sizes, a value, an overflow) is reported
+ * by the next call that waits for the device. A one-call operation also takes arrays on the CPU beside weights on a
+ * device: it copies them, and waits. */
+
+typedef int32_t nyb_device;
+enum { NYB_CPU = 0, NYB_CUDA = 256 /* plus the device's index */ };
+
+/* Those that can be used, starting with the CPU. */
+NYB_API size_t nyb_device_count(void);
+NYB_API nyb_status nyb_device_at(size_t index, nyb_device* device);
+/* From "cpu", "cuda" or "cuda:1". The error for a device that cannot be used says what is missing. */
+NYB_API nyb_status nyb_device_from_name(const char* name, nyb_device* device);
+/* The name lives as long as the library. */
+NYB_API nyb_status nyb_device_name(nyb_device device, const char** name);
+/* Waits for all the work on a device, and reports the first thing that it found wrong. */
+NYB_API nyb_status nyb_synchronize(nyb_device device);
+
+/* Memory on a device, aligned to 256 bytes, for callers with no allocator of their own. Without `threads`, any stream
+ * may use it, and destroying it waits for the device. With them, it is taken and given back in the order of their
+ * stream, which must outlive it, and nothing waits. */
+typedef struct nyb_buffer nyb_buffer;
+
+NYB_API nyb_status nyb_buffer_create(nyb_device device, size_t bytes, const nyb_threads* threads, nyb_buffer** buffer);
+NYB_API void* nyb_buffer_data(const nyb_buffer* buffer);
+NYB_API void nyb_buffer_destroy(nyb_buffer* buffer);
 
 /* ---- Formats ---- */
 
@@ -136,23 +167,29 @@ enum { NYB_MAX_ARRAY_RANK = 8, NYB_MAX_TENSOR_RANK = 4 };
 
 typedef struct nyb_array {
   size_t struct_size;
-  void* data;      /* the element at index 0, at any alignment; written only where the array is an output */
+  void* data;      /* the element at index 0; written only where the array is an output */
   nyb_format type; /* NYB_F32, NYB_F16 or NYB_BF16 unless the call says otherwise; NYB_I32 or NYB_I64 for ids */
   int32_t rank;
   int64_t shape[NYB_MAX_ARRAY_RANK];
   int64_t strides_bytes[NYB_MAX_ARRAY_RANK]; /* may be negative, or zero in an input */
+  nyb_device device;                         /* the CPU takes any alignment, and a device needs that of one element */
+  int32_t reserved;                          /* 0 */
 } nyb_array;
 
-/* Describes contiguous row-major data. Set array->struct_size first. */
+/* Describes contiguous row-major data on the CPU. Set array->struct_size first. */
 NYB_API nyb_status nyb_array_dense(const void* data, nyb_format type, int32_t rank, const int64_t* shape,
                                    nyb_array* array);
+
+/* Copies between the CPU and a device, and waits for the device. Shapes and types must agree, and a target on the
+ * device must be contiguous. */
+NYB_API nyb_status nyb_array_transfer(const nyb_array* source, const nyb_array* target, const nyb_threads* threads);
 
 /* ---- Tensors: weights in a format and a layout ---- */
 
 typedef int32_t nyb_layout;
 enum {
   NYB_LAYOUT_ROWS = 0,   /* row after row; for a GGUF type, as in the file */
-  NYB_LAYOUT_PACKED = 1, /* the fastest for matmul; private to one build of the library, so never to be stored */
+  NYB_LAYOUT_PACKED = 1, /* the fastest for matmul; private to one build and device, so never to be stored */
   NYB_LAYOUT_PLANAR = 2, /* Q4_0 as Ascend kernels keep it: all the codes, then all the scales */
   NYB_LAYOUT_X8 = 3,     /* Q4_Kx8; N must be a multiple of 8 */
   NYB_LAYOUT_TILES = 4   /* int4 and int8 in MNN's tiles, each matrix followed by its table in f32 */
@@ -169,6 +206,8 @@ typedef struct nyb_tensor_desc {
   int64_t group_size; /* groups: any length, which need not divide K; 0 stands for 128 */
   float scale;        /* per-tensor types: positive and finite */
   int32_t zero_point; /* quint8 and quint4: a code. Asymmetric int4 may have -8, for offsets that go with codes + 8. */
+  nyb_device device;  /* CUDA has the rows and packed layouts */
+  int32_t reserved;   /* 0 */
 } nyb_tensor_desc;
 
 typedef struct nyb_tensor nyb_tensor;
@@ -179,8 +218,8 @@ NYB_API nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes);
 NYB_API nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor);
 /* A tensor that decodes to zeros. From 2 MiB up, memory is taken only as it is first written. */
 NYB_API nyb_status nyb_tensor_zeros(const nyb_tensor_desc* desc, const nyb_threads* threads, nyb_tensor** tensor);
-/* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. Any alignment works;
- * 64 bytes is the fastest. The const form gives a read-only tensor. */
+/* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. Any alignment works, and
+ * 64 bytes is the fastest; the packed layout on a device needs 16. The const form gives a read-only tensor. */
 NYB_API nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor);
 NYB_API nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, size_t bytes,
                                          nyb_tensor** tensor);
@@ -196,7 +235,9 @@ NYB_API nyb_status nyb_tensor_data(const nyb_tensor* tensor, const void** data, 
 NYB_API nyb_status nyb_tensor_slice(const nyb_tensor* tensor, int64_t first, int64_t count, nyb_tensor** view);
 NYB_API nyb_status nyb_tensor_index(const nyb_tensor* tensor, int64_t index, nyb_tensor** view);
 
-/* Lossless copies. Sources and target may differ in layout, and must agree in format, groups, scale and zero point. */
+/* Lossless copies. Sources and target may differ in layout and device, and must agree in format, groups, scale and
+ * zero point. A plain copy within one device is queued on the stream. The other copies, and the exchanges with arrays
+ * below, pass through the CPU and wait for the device. */
 NYB_API nyb_status nyb_tensor_copy(const nyb_tensor* source, nyb_tensor* target, const nyb_threads* threads);
 /* target[i] = source[indices[i]], where -1 is the last. */
 NYB_API nyb_status nyb_tensor_take(const nyb_tensor* source, const nyb_array* indices, nyb_tensor* target,
@@ -250,15 +291,15 @@ NYB_API nyb_status nyb_relative_error(const nyb_tensor* tensor, const nyb_array*
 
 typedef int32_t nyb_activations;
 enum {
-  NYB_ACTIVATIONS_AUTO = 0,  /* int8 for quantized weights, otherwise float */
-  NYB_ACTIVATIONS_INT8 = 1,  /* the fastest */
+  NYB_ACTIVATIONS_AUTO = 0,  /* int8 for quantized weights on the CPU, otherwise float */
+  NYB_ACTIVATIONS_INT8 = 1,  /* the fastest on the CPU; a device takes x as given for this and the next */
   NYB_ACTIVATIONS_INT16 = 2, /* for models with outlier channels */
   NYB_ACTIVATIONS_FLOAT = 3, /* x as given */
   NYB_ACTIVATIONS_EXACT = 4  /* x is a per-tensor tensor, as in nyb_exact_matmul */
 };
 
-/* out[..., N] = x[..., K] times the transposed weights[N, K], plus bias[N] unless it is NULL. A row of the output has
- * the same bits at any batch size, thread count, layout and instruction set. */
+/* out[..., N] = x[..., K] times the transposed weights[N, K], plus bias[N] unless it is NULL. On the CPU, a row of the
+ * output has the same bits at any batch size, thread count, layout and instruction set. */
 NYB_API nyb_status nyb_matmul(const nyb_array* x, const nyb_tensor* weights, const nyb_array* bias,
                               nyb_activations activations, const nyb_array* out, const nyb_threads* threads);
 
@@ -323,9 +364,8 @@ typedef struct nyb_operands {
   const nyb_array* input; /* x, or ids */
   const nyb_array* bias;  /* or NULL */
   const nyb_array* out;
-  void* workspace; /* any alignment and contents; concurrent runs need one each */
+  void* workspace; /* on the weights' device; any alignment and contents; concurrent runs need one each */
   size_t workspace_bytes;
-  void* stream;                  /* a device's stream; NULL on the CPU */
   const nyb_tensor* exact_input; /* x in place of `input`, for NYB_ACTIVATIONS_EXACT */
   const nyb_array* groups;       /* sizes, ends or expert ids, which may change from run to run */
   /* For a list, each product's weights, input, bias and out, in place of those above. */
@@ -348,10 +388,13 @@ NYB_API nyb_status nyb_plan_matmul_list(const nyb_tensor_desc* const* weights, s
                                         nyb_activations activations, int32_t max_threads, nyb_plan** plan);
 NYB_API void nyb_plan_destroy(nyb_plan* plan);
 NYB_API size_t nyb_plan_workspace_bytes(const nyb_plan* plan);
+/* Every operand is on the weights' device. There a run neither allocates nor waits, so a CUDA graph can capture it. */
 NYB_API nyb_status nyb_run(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads);
+/* As a one-call operation runs: with a workspace of its own, and with arrays on the CPU too. */
+NYB_API nyb_status nyb_run_once(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads);
 
-/* For threads that already run: for each phase in turn, thread `share` of `shares` calls nyb_run_share with the same
- * operands, and all wait for one another before the next phase. */
+/* For threads that already run, on the CPU: for each phase in turn, thread `share` of `shares` calls nyb_run_share with
+ * the same operands, and all wait for one another before the next phase. */
 NYB_API int64_t nyb_plan_phases(const nyb_plan* plan);
 NYB_API nyb_status nyb_run_share(const nyb_plan* plan, const nyb_operands* operands, int64_t phase, int32_t share,
                                  int32_t shares);

@@ -74,6 +74,33 @@ inline nyb_ceilings measure_ceilings(const nyb_threads* threads = nullptr) {
   return detail::result_of<nyb_ceilings>(nyb_measure_ceilings, threads);
 }
 
+inline std::vector<nyb_device> devices() {
+  std::vector<nyb_device> all(nyb_device_count());
+  for (size_t i = 0; i < all.size(); ++i) all[i] = detail::result_of<nyb_device>(nyb_device_at, i);
+  return all;
+}
+
+inline nyb_device device_from_name(const std::string& name) {
+  return detail::result_of<nyb_device>(nyb_device_from_name, name.c_str());
+}
+
+inline const char* device_name(nyb_device device) { return detail::result_of<const char*>(nyb_device_name, device); }
+inline void synchronize(nyb_device device) { check(nyb_synchronize(device)); }
+// The built-in pool, and this stream.
+inline nyb_threads on_stream(void* stream) { return {sizeof(nyb_threads), 0, nullptr, nullptr, stream}; }
+
+class Buffer {
+ public:
+  Buffer(nyb_device device, size_t bytes, const nyb_threads* threads = nullptr)
+      : handle_(detail::result_of<nyb_buffer*>(nyb_buffer_create, device, bytes, threads)), bytes_(bytes) {}
+
+  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(nyb_buffer_data(handle_.get())), bytes_}; }
+
+ private:
+  detail::Owned<nyb_buffer, nyb_buffer_destroy> handle_;
+  size_t bytes_;
+};
+
 inline nyb_format format_from_name(const std::string& name) {
   return detail::result_of<nyb_format>(nyb_format_from_name, name.c_str());
 }
@@ -89,8 +116,11 @@ inline std::vector<nyb_format> formats() {
 }
 
 // A view of contiguous row-major data. Change its strides_bytes for any other order.
-inline nyb_array array(const void* data, nyb_format type, Extents shape) {
-  return detail::result_of<nyb_array>(nyb_array_dense, data, type, static_cast<int32_t>(shape.size()), shape.data());
+inline nyb_array array(const void* data, nyb_format type, Extents shape, nyb_device device = NYB_CPU) {
+  auto result =
+      detail::result_of<nyb_array>(nyb_array_dense, data, type, static_cast<int32_t>(shape.size()), shape.data());
+  result.device = device;
+  return result;
 }
 inline nyb_array array(const float* data, Extents shape) { return array(data, NYB_F32, shape); }
 inline nyb_array array(const int8_t* data, Extents shape) { return array(data, NYB_I8, shape); }
@@ -98,7 +128,11 @@ inline nyb_array array(const bool* data, Extents shape) { return array(data, NYB
 inline nyb_array array(const int32_t* data, Extents shape) { return array(data, NYB_I32, shape); }
 inline nyb_array array(const int64_t* data, Extents shape) { return array(data, NYB_I64, shape); }
 
-// A rank that is too high is refused where the description is used. Set any group size or scale in the result.
+inline void transfer(const nyb_array& source, const nyb_array& target, const nyb_threads* threads = nullptr) {
+  check(nyb_array_transfer(&source, &target, threads));
+}
+
+// A rank that is too high is refused where the description is used. Set any group size, scale or device in the result.
 inline nyb_tensor_desc describe(nyb_format format, Extents shape, nyb_layout layout = NYB_LAYOUT_ROWS) {
   nyb_tensor_desc desc{};
   desc.struct_size = sizeof(desc);
@@ -157,7 +191,11 @@ class Tensor {
 
   // A copy in memory of its own.
   Tensor to_layout(nyb_layout layout, const nyb_threads* threads = nullptr) const {
+    return to(desc().device, layout, threads);
+  }
+  Tensor to(nyb_device device, nyb_layout layout, const nyb_threads* threads = nullptr) const {
     nyb_tensor_desc changed = desc();
+    changed.device = device;
     changed.layout = layout;
     Tensor result(changed);
     result.copy_from(*this, threads);
@@ -262,10 +300,12 @@ inline void quantize(const nyb_array& values, Tensor& target, const nyb_quantize
   check(nyb_quantize(&values, target.get(), options, threads));
 }
 
-// In the rows layout, with symmetric groups of 128, or a scale and zero point that span the values.
+// Where the values are, in the rows layout, with symmetric groups of 128, or a scale and zero point that span the
+// values.
 inline Tensor quantize(const nyb_array& values, nyb_format format, const nyb_quantize_options* options = nullptr,
                        const nyb_threads* threads = nullptr) {
   nyb_tensor_desc desc = describe(format, {values.shape, static_cast<size_t>(values.rank)});
+  desc.device = values.device;
   if (format_info(format).family == NYB_FAMILY_PER_TENSOR)
     choose_scale(values, desc, NYB_CHOOSE_SCALE | NYB_CHOOSE_ZERO_POINT, threads);
   Tensor result(desc);
@@ -371,6 +411,10 @@ class Plan {
 
   void run(const nyb_operands& operands, const nyb_threads* threads = nullptr) const {
     check(nyb_run(get(), &operands, threads));
+  }
+
+  void run_once(const nyb_operands& operands, const nyb_threads* threads = nullptr) const {
+    check(nyb_run_once(get(), &operands, threads));
   }
 
   void run_share(const nyb_operands& operands, int64_t phase, int32_t share, int32_t shares) const {

@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp gguf.cpp module.cpp operations.cpp tensors.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp devices.cpp gguf.cpp
+  module.cpp operations.cpp tensors.cpp)
 nybble_warnings(_core)
 target_link_libraries(_core PRIVATE nybble)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -12,4 +13,13 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION nybble)
+else()
+  # The package, for PYTHONPATH=<build folder>/package.
+  set(package ${PROJECT_BINARY_DIR}/package/nybble)
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/python/nybble ../nybble/*)
+  file(MAKE_DIRECTORY ${package})
+  foreach(module IN LISTS modules)
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python/nybble/${module} ${package}/${module} SYMBOLIC)
+  endforeach()
 endif()

@@ -17,7 +17,7 @@ nb::handle float32;  // NumPy's dtype, which is nearly every array's and so wort
 template <class... Access>
 nb::tuple view_dlpack(const nb::ndarray<Access...>& array) {
   if (array.device_type() != nb::device::cpu::value)
-    throw nb::value_error("the array is not on the CPU; move it there");
+    throw nb::value_error("the array is not on the CPU or a CUDA device; move it there");
   const bool bfloat16 = array.dtype().code == static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat);
   const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   const nb::capsule owner(new nb::ndarray<Access...>(array),
@@ -30,8 +30,12 @@ nb::tuple view_dlpack(const nb::ndarray<Access...>& array) {
 }  // namespace
 
 // Asking for no format string lets NumPy export any dtype, and its strides are in bytes, so any alignment.
-Array::Array(nb::handle array, int flags) : buffer_(array, PyBUF_STRIDES | flags) {
-  const Py_buffer& view = buffer_.view();
+Array::Array(nb::handle array, int flags) {
+  if (PyObject_CheckBuffer(array.ptr()) == 0 && nb::isinstance<DeviceView>(array)) {
+    array_ = nb::cast<const DeviceView&>(array).array;
+    return;
+  }
+  const Py_buffer& view = buffer_.emplace(array, PyBUF_STRIDES | flags).view();
   array_.struct_size = sizeof(array_);
   array_.data = view.buf;
   const nb::object dtype = array.attr(dtype_name);

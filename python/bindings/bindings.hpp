@@ -29,7 +29,17 @@ class Buffer {
   Py_buffer view_{};
 };
 
-// A NumPy array. The function given to the module's `set_type_lookup` turns its dtype into a format.
+inline void* to_pointer(uintptr_t address) {
+  return reinterpret_cast<void*>(address);
+}  // NOLINT(performance-no-int-to-ptr)
+inline nyb_threads on_stream(uintptr_t stream) { return nybble::on_stream(to_pointer(stream)); }
+
+// The base of Python's DeviceArray, which keeps the memory alive.
+struct DeviceView {
+  nyb_array array;
+};
+
+// A DeviceView, or a NumPy array, whose dtype the function given to the module's `set_type_lookup` turns into a format.
 class Array {
  public:
   static constexpr int kOutput = PyBUF_WRITABLE;
@@ -37,10 +47,10 @@ class Array {
   explicit Array(nb::handle array, int flags = 0);
 
   const nyb_array& get() const { return array_; }
-  bool is_read_only() const { return buffer_.view().readonly != 0; }
+  bool is_read_only() const { return buffer_ && buffer_->view().readonly != 0; }
 
  private:
-  Buffer buffer_;
+  std::optional<Buffer> buffer_;
   nyb_array array_{};
 };
 
@@ -63,10 +73,10 @@ class OptionalArray {
 };
 
 struct Tensor {
-  Tensor(nybble::Tensor wrapped, bool is_writable, std::shared_ptr<Buffer> borrowed = nullptr)
+  Tensor(nybble::Tensor wrapped, bool is_writable, std::shared_ptr<void> borrowed = nullptr)
       : memory(std::move(borrowed)), tensor(std::move(wrapped)), writable(is_writable) {}
 
-  std::shared_ptr<Buffer> memory;  // null unless Python owns it
+  std::shared_ptr<void> memory;  // null unless Python owns it
   nybble::Tensor tensor;
   bool writable;
 };
@@ -100,6 +110,7 @@ auto without_gil(Work work) {
 nb::tuple shape_of(const nyb_tensor_desc& desc);
 
 void bind_arrays(nb::module_& module);
+void bind_devices(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_gguf(nb::module_& module);

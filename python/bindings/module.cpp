@@ -59,6 +59,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("formats", list_formats);
   module.def("format_from_name", nybble::format_from_name);
   bind_arrays(module);
+  bind_devices(module);
   bind_tensors(module);
   bind_operations(module);
   bind_gguf(module);

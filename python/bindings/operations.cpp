@@ -16,7 +16,7 @@ class OpenMpThreads {
   explicit OpenMpThreads(uintptr_t gomp_parallel)
       : parallel_(reinterpret_cast<Parallel>(gomp_parallel)) {}  // NOLINT(performance-no-int-to-ptr)
 
-  nyb_threads team(int32_t count) { return {sizeof(nyb_threads), count, parallel_for, this}; }
+  nyb_threads team(int32_t count) { return {sizeof(nyb_threads), count, parallel_for, this, nullptr}; }
 
  private:
   using Parallel = void (*)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
@@ -41,19 +41,26 @@ class OpenMpThreads {
   Parallel parallel_;
 };
 
-// Calls work(threads) without the GIL: `count` of the OpenMP runtime's, or the built-in pool if there is none.
-template <class Work>
-void run_on(OpenMpThreads* openmp, int32_t count, Work work) {
-  const nyb_threads team = openmp == nullptr ? nyb_threads{} : openmp->team(count);
-  without_gil([&] { work(openmp == nullptr ? nullptr : &team); });
-}
+// `count` threads of the OpenMP runtime, or if there is none the built-in pool and the stream.
+struct Workers {
+  uintptr_t stream;
+  OpenMpThreads* openmp = nullptr;
+  int32_t count = 0;
+
+  // Calls work(threads) without the GIL.
+  template <class Work>
+  void run(Work work) const {
+    const nyb_threads team = openmp == nullptr ? on_stream(stream) : openmp->team(count);
+    without_gil([&] { work(&team); });
+  }
+};
 
 void matmul(nb::handle x, const Tensor& weights, nb::handle bias, nyb_activations activations, nb::handle out,
-            OpenMpThreads* openmp, int32_t count) {
+            uintptr_t stream, OpenMpThreads* openmp, int32_t count) {
   const Array input(x);
   const Array output(out, Array::kOutput);
   const OptionalArray addend(bias);
-  run_on(openmp, count, [&](const nyb_threads* threads) {
+  Workers{stream, openmp, count}.run([&](const nyb_threads* threads) {
     nybble::matmul(input.get(), weights.tensor, output.get(), {addend.get(), activations, threads});
   });
 }
@@ -71,11 +78,11 @@ nb::object usual_matmul(nb::handle x, const Tensor& weights, nb::handle out) {
   return result;
 }
 
-void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, OpenMpThreads* openmp,
-            int32_t count) {
+void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, uintptr_t stream,
+            OpenMpThreads* openmp, int32_t count) {
   const Array input(ids);
   const Array output(out, Array::kOutput);
-  run_on(openmp, count, [&](const nyb_threads* threads) {
+  Workers{stream, openmp, count}.run([&](const nyb_threads* threads) {
     nybble::gather(weights.tensor, input.get(), output.get(), out_of_range, threads);
   });
 }
@@ -117,47 +124,46 @@ class HeldProduct {
 
 // make(max_threads) gives the plan.
 template <class Make>
-void plan_and_run(nyb_operands operands, OpenMpThreads* openmp, int32_t count, Make make) {
-  run_on(openmp, count, [&](const nyb_threads* threads) {
-    const nybble::Plan plan = make(threads == nullptr ? nybble::get_num_threads() : threads->count);
-    const auto workspace = std::make_unique_for_overwrite<std::byte[]>(plan.workspace_bytes());
-    operands.workspace = workspace.get();
-    operands.workspace_bytes = plan.workspace_bytes();
-    plan.run(operands, threads);
+void plan_and_run(const nyb_operands& operands, const Workers& workers, Make make) {
+  workers.run([&](const nyb_threads* threads) {
+    make(threads->count == 0 ? nybble::get_num_threads() : threads->count).run_once(operands, threads);
   });
 }
 
 // make(weights, rows, max_threads) gives the plan.
 template <class Make>
-void run_stacked(const Product& product, nb::handle groups, OpenMpThreads* openmp, int32_t count, Make make) {
+void run_stacked(const Product& product, nb::handle groups, const Workers& workers, Make make) {
   const HeldProduct held(product);
   const Array routing(groups);
   nyb_operands operands = held.operands();
   operands.groups = &routing.get();
-  plan_and_run(operands, openmp, count, [&](int32_t threads) { return make(held.weights(), held.rows(), threads); });
+  plan_and_run(operands, workers, [&](int32_t threads) { return make(held.weights(), held.rows(), threads); });
 }
 
-void exact_matmul(const Product& product) {
+void exact_matmul(const Product& product, uintptr_t stream) {
   const HeldProduct held(product);
   const nyb_operands& given = held.operands();
-  without_gil(
-      [&] { nybble::check(nyb_exact_matmul(given.exact_input, given.weights, given.bias, given.out, nullptr)); });
+  Workers{stream}.run([&](const nyb_threads* threads) {
+    nybble::check(nyb_exact_matmul(given.exact_input, given.weights, given.bias, given.out, threads));
+  });
 }
 
-void grouped_matmul(const Product& product, nb::handle groups, nyb_grouping grouping, nyb_activations activations) {
-  run_stacked(product, groups, nullptr, 0, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+void grouped_matmul(const Product& product, nb::handle groups, nyb_grouping grouping, nyb_activations activations,
+                    uintptr_t stream) {
+  run_stacked(product, groups, {stream}, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
     return nybble::Plan::grouped_matmul(weights, rows, grouping, activations, threads);
   });
 }
 
 void expert_matmul(const Product& product, nb::handle ids, nyb_out_of_range out_of_range, nyb_activations activations,
-                   OpenMpThreads* openmp, int32_t count) {
-  run_stacked(product, ids, openmp, count, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
-    return nybble::Plan::expert_matmul(weights, rows, out_of_range, activations, threads);
-  });
+                   uintptr_t stream, OpenMpThreads* openmp, int32_t count) {
+  run_stacked(product, ids, {stream, openmp, count},
+              [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+                return nybble::Plan::expert_matmul(weights, rows, out_of_range, activations, threads);
+              });
 }
 
-void matmul_list(const std::vector<Product>& products, nyb_activations activations) {
+void matmul_list(const std::vector<Product>& products, nyb_activations activations, uintptr_t stream) {
   std::deque<HeldProduct> held;
   std::vector<const nyb_operands*> list;
   std::vector<nyb_tensor_desc> weights;
@@ -171,14 +177,14 @@ void matmul_list(const std::vector<Product>& products, nyb_activations activatio
   operands.struct_size = sizeof(operands);
   operands.list = list.data();
   operands.list_size = list.size();
-  plan_and_run(operands, nullptr, 0,
+  plan_and_run(operands, {stream},
                [&](int32_t threads) { return nybble::Plan::matmul_list(weights, rows, activations, threads); });
 }
 
-void unary(nyb_unary_op op, nb::handle x, nb::handle out) {
+void unary(nyb_unary_op op, nb::handle x, nb::handle out, uintptr_t stream) {
   const Array input(x);
   const Array output(out, Array::kOutput);
-  without_gil([&] { nybble::unary(op, input.get(), output.get()); });
+  Workers{stream}.run([&](const nyb_threads* threads) { nybble::unary(op, input.get(), output.get(), threads); });
 }
 
 }  // namespace
@@ -186,14 +192,15 @@ void unary(nyb_unary_op op, nb::handle x, nb::handle out) {
 void bind_operations(nb::module_& module) {
   using nb::arg;
   nb::class_<OpenMpThreads>(module, "OpenMpThreads").def(nb::init<uintptr_t>());
+  const auto stream = arg("stream") = 0;
   const auto openmp = arg("openmp") = nb::none();
   const auto count = arg("count") = 0;
-  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), openmp, count);
+  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), stream, openmp, count);
   module.def("usual_matmul", usual_matmul, arg().none(), arg(), arg().none());
-  module.def("gather", gather, arg(), arg(), arg(), arg(), openmp, count);
+  module.def("gather", gather, arg(), arg(), arg(), arg(), stream, openmp, count);
   module.def("exact_matmul", exact_matmul);
   module.def("grouped_matmul", grouped_matmul);
-  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), openmp, count);
+  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), stream, openmp, count);
   module.def("matmul_list", matmul_list);
   module.def("unary", unary);
 }

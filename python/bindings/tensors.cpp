@@ -11,20 +11,33 @@ namespace {
 using Desc = nyb_tensor_desc;
 
 void construct(Desc* desc, nyb_format format, const std::vector<int64_t>& shape, nyb_layout layout, int64_t group_size,
-               bool asymmetric, double scale, int32_t zero_point) {
+               bool asymmetric, double scale, int32_t zero_point, nyb_device device) {
   *desc = nybble::describe(format, shape, layout);
   desc->group_size = group_size;
   desc->asymmetric = asymmetric ? 1 : 0;
   desc->scale = static_cast<float>(scale);
   desc->zero_point = zero_point;
+  desc->device = device;
+}
+
+// What keeps an array's memory in place.
+std::shared_ptr<void> hold(nb::handle array) {
+  if (nb::isinstance<DeviceView>(array)) return std::make_shared<nb::object>(nb::borrow(array));
+  return std::make_shared<Buffer>(array, PyBUF_STRIDES);
 }
 
 Tensor wrap(nb::handle data, const Desc& desc) {
-  auto buffer = std::make_shared<Buffer>(data, PyBUF_STRIDES);
-  const Py_buffer& view = buffer->view();
-  if (PyBuffer_IsContiguous(&view, 'C') == 0) throw nb::value_error("the buffer is not contiguous; copy it");
-  const std::span bytes(static_cast<std::byte*>(view.buf), view.len);
-  const bool writable = view.readonly == 0;
+  std::shared_ptr<void> buffer = hold(data);
+  std::span<std::byte> bytes;
+  bool writable = true;
+  if (nb::isinstance<DeviceView>(data)) {
+    bytes = {static_cast<std::byte*>(Array(data).get().data), nb::cast<size_t>(data.attr("nbytes"))};
+  } else {
+    const Py_buffer& view = static_cast<const Buffer*>(buffer.get())->view();
+    if (PyBuffer_IsContiguous(&view, 'C') == 0) throw nb::value_error("the buffer is not contiguous; copy it");
+    bytes = {static_cast<std::byte*>(view.buf), static_cast<size_t>(view.len)};
+    writable = view.readonly == 0;
+  }
   nybble::Tensor tensor = writable ? nybble::Tensor::wrap(desc, bytes) : nybble::Tensor::wrap_const(desc, bytes);
   if (tensor.bytes().size() != bytes.size()) {
     const std::string message = "the buffer has " + std::to_string(bytes.size()) +
@@ -62,10 +75,33 @@ Tensor join(const std::vector<const Tensor*>& sources, bool stacking) {
   return made([&] { return stacking ? nybble::stack(tensors) : nybble::concatenate(tensors); });
 }
 
-Tensor quantize(nb::handle values, Desc desc, int32_t choices) {
+void choose_scale(Desc& desc, nb::handle values, int32_t choices, uintptr_t stream) {
   const Array input(values);
-  if (choices != 0) without_gil([&] { nybble::choose_scale(input.get(), desc, choices); });
-  return filled(desc, [&](nybble::Tensor& target) { nybble::quantize(input.get(), target); });
+  const nyb_threads threads = on_stream(stream);
+  without_gil([&] { nybble::choose_scale(input.get(), desc, choices, &threads); });
+}
+
+// Into `room`, unless that is None.
+Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t stream) {
+  const Array input(values);
+  const nyb_threads threads = on_stream(stream);
+  Tensor target = room.is_none() ? Tensor(nybble::Tensor(desc), true) : wrap(room, desc);
+  without_gil([&] { nybble::quantize(input.get(), target.tensor, nullptr, &threads); });
+  return target;
+}
+
+// It belongs to no stream, so it starts after the work on all of them, and ends before it returns.
+void copy_into(nybble::Tensor& target, const nybble::Tensor& source) {
+  nybble::synchronize(source.desc().device);
+  target.copy_from(source);
+  nybble::synchronize(target.desc().device);
+}
+
+Tensor copy(const Tensor& source, nyb_layout layout, nyb_device device) {
+  Desc desc = source.tensor.desc();
+  desc.layout = layout;
+  desc.device = device;
+  return filled(desc, [&](nybble::Tensor& target) { copy_into(target, source.tensor); });
 }
 
 Tensor from_affine(nb::handle codes, nb::handle scale, nb::handle offset, const Desc& desc) {
@@ -112,6 +148,8 @@ void bind_tensors(nb::module_& module) {
       .def_ro("asymmetric", &Desc::asymmetric)
       .def_ro("scale", &Desc::scale)
       .def_ro("zero_point", &Desc::zero_point)
+      .def_ro("device", &Desc::device)
+      .def("choose_scale", choose_scale)
       .def("mnn_sizes", [](const Desc& self) {
         const nybble::MnnSizes sizes = nybble::mnn_sizes(self);
         return std::pair(sizes.tile_bytes, sizes.table_entries);
@@ -121,10 +159,11 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("desc", [](const Tensor& self) { return self.tensor.desc(); })
       .def("memory",
            [](const Tensor& self) { return self.writable ? memory_as<uint8_t>(self) : memory_as<const uint8_t>(self); })
-      .def("copy",
-           [](const Tensor& self, nyb_layout layout) { return made([&] { return self.tensor.to_layout(layout); }); })
+      .def_prop_ro("address",
+                   [](const Tensor& self) { return reinterpret_cast<uintptr_t>(self.tensor.bytes().data()); })
+      .def("copy", copy)
       .def("copy_from",
-           [](Tensor& self, const Tensor& source) { without_gil([&] { self.tensor.copy_from(source.tensor); }); })
+           [](Tensor& self, const Tensor& source) { without_gil([&] { copy_into(self.tensor, source.tensor); }); })
       .def("slice", [](const Tensor& self, int64_t first,
                        int64_t count) { return Tensor(self.tensor.slice(first, count), self.writable, self.memory); })
       .def("index",
@@ -138,17 +177,17 @@ void bind_tensors(nb::module_& module) {
       .def("to_mnn", to_mnn);
 
   module.def("wrap", wrap);
-  module.def("wrap_array", [](nb::handle values) {
-    return Tensor(nybble::Tensor::wrap(Array(values).get()), false, std::make_shared<Buffer>(values, PyBUF_STRIDES));
-  });
+  module.def("wrap_array",
+             [](nb::handle values) { return Tensor(nybble::Tensor::wrap(Array(values).get()), false, hold(values)); });
   module.def("zeros", [](const Desc& desc) { return made([&] { return nybble::Tensor::zeros(desc); }); });
   module.def("join", join);
-  module.def("quantize", quantize);
+  module.def("quantize", quantize, arg(), arg(), arg().none(), arg());
   module.def("from_affine", from_affine, arg(), arg(), arg().none(), arg());
   module.def("from_mnn", from_mnn);
-  module.def("dequantize", [](const Tensor& tensor, nb::handle out) {
+  module.def("dequantize", [](const Tensor& tensor, nb::handle out, uintptr_t stream) {
     const Array output(out, Array::kOutput);
-    without_gil([&] { nybble::dequantize(tensor.tensor, output.get()); });
+    const nyb_threads threads = on_stream(stream);
+    without_gil([&] { nybble::dequantize(tensor.tensor, output.get(), &threads); });
   });
   module.def("relative_error", [](const Tensor& tensor, nb::handle values) {
     const Array input(values);

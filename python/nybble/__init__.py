@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING
 
 from nybble import _core
 from nybble._affine import from_affine, from_mnn
+from nybble._arrays import to_device
+from nybble._device import DeviceArray, devices, synchronize
 from nybble._gguf import GgufFile, load, save
 from nybble._grouped import expert_matmul, grouped_matmul
 from nybble._ops import gather, matmul
-from nybble._runtime import devices, get_num_threads, instruction_set, set_num_threads
+from nybble._runtime import get_num_threads, instruction_set, set_num_threads
 from nybble._tensor import Tensor, concatenate, dequantize, frombuffer, pack, quantize, stack, zeros
 from nybble._unary import log, logical_not, reciprocal, relu, rsqrt, sqrt
 
@@ -27,6 +29,7 @@ else:
 __version__: str = _core.version()
 
 __all__ = [
+    "DeviceArray",
     "GgufFile",
     "Tensor",
     "concatenate",
@@ -54,5 +57,7 @@ __all__ = [
     "set_num_threads",
     "sqrt",
     "stack",
+    "synchronize",
+    "to_device",
     "zeros",
 ]

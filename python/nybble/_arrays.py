@@ -1,49 +1,21 @@
-"""Brings NumPy, torch and DLPack arrays to the library as NumPy views, and results back in the caller's kind."""
+"""Brings NumPy, torch and DLPack arrays to the library as views, and results back in the caller's kind."""
 
 import operator
 import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nybble import _core
-from nybble._formats import format_id
+from nybble import _core, _device
+from nybble._device import CPU, DeviceArray
+from nybble._dtypes import FLOAT_FORMATS, PLAIN_FORMATS, dtype_of, format_of
 
 Array: TypeAlias = Any
-"""A NumPy array, a torch tensor or any other DLPack array, in the CPU's memory."""
+"""A NumPy array, a torch tensor or any other DLPack array, on the CPU or a CUDA device."""
 
-PLAIN_FORMATS = {
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "f64": "float64",
-    "i8": "int8",
-    "i16": "int16",
-    "i32": "int32",
-    "i64": "int64",
-}
-"""The GGUF types that are plain numbers, with their names in NumPy and torch."""
-
-FLOAT_FORMATS = ("f32", "f16", "bf16")
-
-
-@cache
-def dtype_of(format: str) -> np.dtype[Any]:
-    if format == "bf16":
-        import ml_dtypes  # noqa: F401  It gives NumPy the type, and takes most of a second to import.
-    return np.dtype(PLAIN_FORMATS[format])
-
-
-@cache
-def format_of(dtype: np.dtype[Any]) -> str | None:
-    """None unless GGUF has the type in this byte order."""
-    return next((format for format, name in PLAIN_FORMATS.items() if dtype.name == name and dtype.isnative), None)
-
-
-_core.set_type_lookup(cache(lambda dtype: format_id(format_of(dtype) or dtype.name)))
+View: TypeAlias = Any
+"""What the library reads and writes: a NumPy array, or a DeviceArray."""
 
 
 def is_torch(value: object) -> bool:
@@ -52,26 +24,29 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, (torch.Tensor, torch.dtype))
 
 
-def view(array: Array, name: str) -> NDArray[Any]:
-    """The same memory as a NumPy array; anything that is not an array is converted to one."""
-    if isinstance(array, np.ndarray):
+def view(array: Array, name: str) -> View:
+    """The same memory as a NumPy array or a DeviceArray; anything that is not an array is converted to one."""
+    if isinstance(array, np.ndarray | DeviceArray):
         return array
     if is_torch(array):
+        if array.is_cuda:
+            return _device.shared(array, name, True)
         if not array.is_cpu:
-            raise ValueError(f"{name} is on {array.device}; it must be on the CPU")
+            raise ValueError(f"{name} is on {array.device}; it must be on the CPU or a CUDA device")
         torch = sys.modules["torch"]
         plain = array.detach() if array.requires_grad else array
         bfloat16 = plain.dtype is torch.bfloat16
         result = (plain.view(torch.int16) if bfloat16 else plain).numpy(force=plain.is_neg())
     elif hasattr(array, "__dlpack__"):
+        if _device.is_on_cuda(array):
+            return _device.shared(array, name, False)
         result, bfloat16 = _core.view_dlpack(array)
     else:
         return np.asarray(array)
-    shared: NDArray[Any] = result.view(dtype_of("bf16")) if bfloat16 else result
-    return shared
+    return result.view(dtype_of("bf16")) if bfloat16 else result
 
 
-def floats(array: Array, name: str) -> NDArray[Any]:
+def floats(array: Array, name: str) -> View:
     """An input as f32, f16 or bf16. Only f64 and foreign byte orders are copied."""
     result = array if type(array) is np.ndarray else view(array, name)
     if format_of(result.dtype) in FLOAT_FORMATS:
@@ -85,11 +60,13 @@ def floats(array: Array, name: str) -> NDArray[Any]:
     raise TypeError(f"{name} has type {found}; it must be an array of float32, float16, bfloat16 or float64")
 
 
-def integers(array: Array, name: str) -> NDArray[Any]:
+def integers(array: Array, name: str) -> View:
     """An input as i32 or i64."""
     result = view(array, name)
     if format_of(result.dtype) in ("i32", "i64"):
         return result
+    if isinstance(result, DeviceArray):
+        raise TypeError(f"{name} has type {result.dtype}; on a device it must be int32 or int64")
     if result.dtype.kind not in "iu" and result.size > 0:
         raise TypeError(f"{name} has type {result.dtype}; it must hold integers")
     if result.dtype.kind == "u" and result.size > 0 and int(result.max()) >= 2**63:
@@ -97,11 +74,13 @@ def integers(array: Array, name: str) -> NDArray[Any]:
     return result.astype(np.int64)
 
 
-def narrowed(array: Array, name: str, dtype: type[np.signedinteger[Any]]) -> NDArray[Any]:
+def narrowed(array: Array, name: str, dtype: type[np.signedinteger[Any]]) -> View:
     """Integers as `dtype`, which must hold them all."""
     result = view(array, name)
     if result.dtype == dtype:
         return result
+    if isinstance(result, DeviceArray):
+        raise TypeError(f"{name} has type {result.dtype}; on a device it must be {np.dtype(dtype)}")
     wide, limits = integers(result, name), np.iinfo(dtype)
     for extreme in (int(wide.min(initial=0)), int(wide.max(initial=0))):
         if not limits.min <= extreme <= limits.max:
@@ -141,7 +120,7 @@ def float_dtype(dtype: object, name: str) -> np.dtype[Any]:
     return result
 
 
-def output(out: Array, dtype: object, other: type | None = None) -> NDArray[Any]:
+def output(out: Array, dtype: object, other: type | None = None) -> View:
     """The caller's `out`, of a float type or `other`, which must agree with `dtype` unless that is None."""
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"out has type {type(out).__name__}; it must be an array")
@@ -151,7 +130,9 @@ def output(out: Array, dtype: object, other: type | None = None) -> NDArray[Any]
         raise TypeError(f"out has type {result.dtype}; it must be {accepted}")
     if dtype is not None and float_dtype(dtype, "the output type") != result.dtype:
         raise TypeError(f"out has type {result.dtype}, but {dtype} was asked for")
-    if not result.flags.writeable:
+    if isinstance(result, DeviceArray):
+        _device.written(result)
+    elif not result.flags.writeable:
         raise ValueError("out is read-only; it must be writable")
     if result is not out and is_torch(out):
         if out.is_neg():
@@ -160,22 +141,38 @@ def output(out: Array, dtype: object, other: type | None = None) -> NDArray[Any]
     return result
 
 
+def empty(shape: tuple[int, ...], dtype: Any, device: int, model: object) -> View:
+    """Room for a result that `like(model, ...)` will return."""
+    return np.empty(shape, dtype) if device == CPU else _device.empty(shape, np.dtype(dtype), device, is_torch(model))
+
+
 def destination(
-    out: Array | None, out_dtype: object, shape: tuple[int, ...], default: Any, zeroed: bool = False
-) -> NDArray[Any]:
+    out: Array | None, out_dtype: object, shape: tuple[int, ...], default: Any, device: int, model: object
+) -> View:
     """Where an operation on floats writes: `out`, or a new array."""
     if out is not None:
         return output(out, out_dtype)
-    return (np.zeros if zeroed else np.empty)(
-        shape, default if out_dtype is None else float_dtype(out_dtype, "out_dtype")
-    )
+    return empty(shape, default if out_dtype is None else float_dtype(out_dtype, "out_dtype"), device, model)
 
 
-def like(model: object, result: NDArray[Any]) -> Array:
+def like(model: object, result: View) -> Array:
     """`result` as a torch tensor if `model` is torch's."""
     if not is_torch(model):
         return result
+    if isinstance(result, DeviceArray):
+        return _device.torch_tensor_of(result)
     torch = sys.modules["torch"]
     if format_of(result.dtype) == "bf16":
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
+
+
+def to_device(x: Array, device: object) -> View:
+    """`x` as a plain array on a device, or as a NumPy array for "cpu". It is copied unless it is there already."""
+    values, number = view(x, "x"), _device.device_number(device)
+    if _device.place_of(values) == number:
+        return values
+    host = np.asarray(values)
+    if number == CPU:
+        return host
+    return _device.upload(floats(host, "x") if host.dtype.kind == "f" else host, device)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nybble import _arrays, _core
+from nybble._device import CPU
 from nybble._formats import LAYOUTS, format_info
 
 
@@ -15,6 +16,7 @@ def describe(
     symmetric: bool | None = None,
     scale: float | None = None,
     zero_point: int | None = None,
+    device: int = CPU,
 ) -> _core.Desc:
     """None leaves an option to the library. One that the format has no use for is refused, whatever its value."""
     info = format_info(format)
@@ -33,4 +35,5 @@ def describe(
         symmetric is not None and not symmetric,
         0 if scale is None else float(scale),
         0 if zero_point is None else _arrays.integer(zero_point, "zero_point", bits=32),
+        device,
     )

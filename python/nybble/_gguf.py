@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from nybble import _arrays, _core
+from nybble import _arrays, _core, _dtypes
 from nybble._arrays import Array
 from nybble._describe import describe
 from nybble._formats import format_id, format_info
@@ -61,9 +61,9 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
 
     def __getitem__(self, name: str) -> Tensor | NDArray[Any]:
         tensor = Tensor(self._file.tensor(self._indices[name]))
-        if tensor.format not in _arrays.PLAIN_FORMATS:
+        if tensor.format not in _dtypes.PLAIN_FORMATS:
             return tensor
-        return tensor._handle.memory().view(_arrays.dtype_of(tensor.format)).reshape(tensor.shape)
+        return tensor._handle.memory().view(_dtypes.dtype_of(tensor.format)).reshape(tensor.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._indices
@@ -84,8 +84,8 @@ def _stored_form(name: str, value: Tensor | Array) -> tuple[str, Tensor | NDArra
         return value.format, value
     array = _arrays.view(value, name)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    if (format := _arrays.format_of(array.dtype)) is None:
-        raise TypeError(f"{name} has type {array.dtype}; GGUF holds {', '.join(_arrays.PLAIN_FORMATS)}")
+    if (format := _dtypes.format_of(array.dtype)) is None:
+        raise TypeError(f"{name} has type {array.dtype}; GGUF holds {', '.join(_dtypes.PLAIN_FORMATS)}")
     return format, array
 
 

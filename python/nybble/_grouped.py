@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble import _arrays, _core
+from nybble import _arrays, _core, _device
 from nybble._arrays import Array
-from nybble._formats import ACTIVATIONS, OUT_OF_RANGE
-from nybble._product import Product, exact_scale, weights_of
+from nybble._formats import ACTIVATIONS
+from nybble._product import Product, exact_scale, out_of_range_number, weights_of
 from nybble._tensor import Tensor, stack
 
 
@@ -34,7 +34,7 @@ def _run(products: Sequence[Product], activations: str) -> None:
     if len({product.activations for product in products}) > 1:
         raise TypeError("x mixes arrays and quantized tensors; its entries must be all of one kind")
     number = products[0].activations if products else ACTIVATIONS.number(activations)
-    _core.matmul_list([product.operands for product in products], number)
+    _core.matmul_list([product.operands for product in products], number, products[0].stream if products else 0)
 
 
 def _separate(x: Any, w: Any, bias: Any, activations: str, out: Any, out_dtype: object) -> Any:
@@ -70,7 +70,7 @@ def _split(
     # A product with no columns has the groups checked as a stack's are.
     nothing = np.empty((shape[0], 0), np.float32)
     stand_in = weights_of(np.empty((len(weights), 0, 0), np.float32))._handle
-    _core.grouped_matmul((nothing, stand_in, None, nothing), groups, int(are_ends), 0)
+    _core.grouped_matmul((nothing, stand_in, None, nothing), groups, int(are_ends), 0, 0)
 
     ends = (groups if are_ends else np.cumsum(groups)).tolist()
     inputs: Any = x.to_layout("rows") if isinstance(x, Tensor) else whole.operands[0]
@@ -91,7 +91,7 @@ def _stacked(bias: Any, count: int, exact: bool) -> Any:
         return stack(bias)
     convert = _arrays.integers if exact else _arrays.floats
     gap = np.full(convert(given[0], "bias").shape, -0.0, np.int64 if exact else np.float32)
-    return np.stack([gap if each is None else convert(each, "bias").astype(gap.dtype) for each in bias])
+    return np.stack([gap if each is None else np.asarray(convert(each, "bias"), gap.dtype) for each in bias])
 
 
 def grouped_matmul(
@@ -104,6 +104,7 @@ def grouped_matmul(
     *,
     out: Any = None,
     out_dtype: object = None,
+    stream: object = None,
 ) -> Any:
     """`matmul` of each group of rows with its own weights and bias, balanced over the threads as one job.
 
@@ -112,22 +113,23 @@ def grouped_matmul(
 
     If x is a list too, there are no sizes, shapes and formats may differ, and the result is a list.
     """
-    given = [groups for groups in (group_sizes, group_ends) if groups is not None]
-    if _is_list(x):
-        if given:
-            raise ValueError("x is a list, whose entries are the groups; leave out group_sizes and group_ends")
-        return _separate(x, w, bias, activations, out, out_dtype)
-    if len(given) != 1:
-        raise ValueError("give either group_sizes or group_ends, or give x as a list")
-    are_ends = group_ends is not None
-    groups = _arrays.integers(given[0], "group_ends" if are_ends else "group_sizes")
-    if _is_list(w):
-        return _split(x, w, groups, are_ends, bias, activations, out, out_dtype)
-    if _is_list(bias):
-        bias = _stacked(bias, len(w), isinstance(x, Tensor))
-    product = Product(x, w, bias, activations, _shape_of(x)[:-1], out, out_dtype)
-    _core.grouped_matmul(product.operands, groups, int(are_ends), product.activations)
-    return product.result()
+    with _device.using(stream):
+        given = [groups for groups in (group_sizes, group_ends) if groups is not None]
+        if _is_list(x):
+            if given:
+                raise ValueError("x is a list, whose entries are the groups; leave out group_sizes and group_ends")
+            return _separate(x, w, bias, activations, out, out_dtype)
+        if len(given) != 1:
+            raise ValueError("give either group_sizes or group_ends, or give x as a list")
+        are_ends = group_ends is not None
+        groups = _arrays.integers(given[0], "group_ends" if are_ends else "group_sizes")
+        if _is_list(w):
+            return _split(x, w, np.asarray(groups), are_ends, bias, activations, out, out_dtype)
+        if _is_list(bias):
+            bias = _stacked(bias, len(w), isinstance(x, Tensor))
+        product = Product(x, w, bias, activations, _shape_of(x)[:-1], out, out_dtype)
+        _core.grouped_matmul(product.operands, groups, int(are_ends), product.activations, product.stream)
+        return product.result()
 
 
 def expert_matmul(
@@ -140,12 +142,16 @@ def expert_matmul(
     *,
     out: Tensor | Array | None = None,
     out_dtype: object = None,
+    stream: object = None,
 ) -> Array:
     """`[M, A, N]`: `x[M, K]`, or `x[M, A, K]`, through the experts `expert_ids[M, A]` of `w[G, N, K]` and `bias[G, N]`.
 
     An id below 0 or from G up is an "error", gives a row of "zero"s, or makes it "skip" that row of `out`.
     """
-    ids = _arrays.integers(expert_ids, "expert_ids")
-    product = Product(x, w, bias, activations, ids.shape, out, out_dtype, zeroed=out_of_range == "skip")
-    _core.expert_matmul(product.operands, ids, OUT_OF_RANGE.number(out_of_range), product.activations)
-    return product.result()
+    with _device.using(stream):
+        ids = _arrays.integers(expert_ids, "expert_ids")
+        product = Product(x, w, bias, activations, ids.shape, out, out_dtype)
+        _core.expert_matmul(
+            product.operands, ids, out_of_range_number(out_of_range, out), product.activations, product.stream
+        )
+        return product.result()

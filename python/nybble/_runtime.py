@@ -1,12 +1,8 @@
-"""What the library runs on."""
+"""The CPU's instruction set and threads."""
 
 import operator
 
 from nybble import _core
-
-
-def devices() -> list[str]:
-    return ["cpu"]
 
 
 def instruction_set() -> str:

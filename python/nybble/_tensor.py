@@ -6,21 +6,22 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble import _arrays, _core
+from nybble import _arrays, _core, _device, _dtypes
 from nybble._arrays import Array
 from nybble._describe import describe
+from nybble._device import CPU, DeviceArray
 from nybble._formats import LAYOUTS, METHODS, format_info
 
 
 class Tensor:
     """Weights in a format and a layout. Made by `quantize`, `zeros`, `frombuffer`, `load` and others."""
 
-    __slots__ = ("__weakref__", "_desc", "_handle", "_shape")
+    __slots__ = ("__weakref__", "_desc", "_device", "_handle", "_shape")
 
     def __init__(self, handle: _core.Tensor) -> None:
         self._handle = handle
         self._desc = handle.desc
-        self._shape = self._desc.shape
+        self._shape, self._device = self._desc.shape, self._desc.device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,7 +37,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return "cpu"
+        return _core.device_name(self._device)
 
     @property
     def nbytes(self) -> int:
@@ -73,11 +74,11 @@ class Tensor:
 
     def tobytes(self) -> bytes:
         """The bytes of its layout. The packed layout is private, and gives those of rows."""
-        return self.to_layout(self._stored_layout())._handle.memory().tobytes()
+        return self.to("cpu", self._stored_layout())._handle.memory().tobytes()
 
     def copy(self) -> "Tensor":
         """The same tensor in writable memory of its own."""
-        return Tensor(self._handle.copy(self._desc.layout))
+        return Tensor(self._handle.copy(self._desc.layout, self._device))
 
     def copy_from(self, other: "Tensor | object") -> None:
         """Overwrites this tensor with one that differs at most in layout, or with bytes such as `tobytes` gives."""
@@ -87,8 +88,19 @@ class Tensor:
 
     def to_layout(self, layout: str) -> "Tensor":
         """A lossless copy in another layout, or this tensor if it has that layout already."""
-        number = LAYOUTS.number(layout)
-        return self if number == self._desc.layout else Tensor(self._handle.copy(number))
+        return self.to(self.device, layout)
+
+    def to(self, device: object, layout: str | None = None) -> "Tensor":
+        """A lossless copy on another device, or this tensor if it is there already.
+
+        Unless `layout` says otherwise, weights are packed on their way to a GPU, and keep their layout on the way back.
+        """
+        number = _device.device_number(device)
+        if layout is None:
+            layout = self.layout if number in (CPU, self._device) else _fastest_layout(self.format, number)
+        if (number, layout) == (self._device, self.layout):
+            return self
+        return Tensor(self._handle.copy(LAYOUTS.number(layout), number))
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -130,18 +142,36 @@ class Tensor:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.tobytes(), self.format, self.shape, self._stored_layout(), self._options(), self.layout)
+        stored = (self.tobytes(), self.format, self.shape, self._stored_layout(), self._options())
+        return _restore, (*stored, self.layout, self.device)
 
     def __repr__(self) -> str:
         fields = {"shape": self.shape, "format": self.format, "layout": self.layout, **self._options()}
+        if self._device != CPU:
+            fields["device"] = self.device
         return f"nybble.Tensor({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
+def _fastest_layout(format: str, device: int) -> str:
+    """qint32 has no packed layout on a device, and a format that is only listed has none anywhere."""
+    return "packed" if "packed" in format_info(format).layouts and (device == CPU or format != "qint32") else "rows"
+
+
 def _restore(
-    data: bytes, format: str, shape: tuple[int, ...], stored: str, options: dict[str, Any], layout: str
+    data: bytes,
+    format: str,
+    shape: tuple[int, ...],
+    stored: str,
+    options: dict[str, Any],
+    layout: str,
+    device: str = "cpu",
 ) -> Tensor:
     """Pickles name this function, so it keeps its name and arguments."""
-    return Tensor(frombuffer(data, format, shape, stored, **options)._handle.copy(LAYOUTS.number(layout)))
+    return Tensor(
+        frombuffer(data, format, shape, stored, **options)._handle.copy(
+            LAYOUTS.number(layout), _device.device_number(device)
+        )
+    )
 
 
 def _handle_of(q: object) -> _core.Tensor:
@@ -161,8 +191,9 @@ def quantize(
     symmetric: bool | None = None,
     scale: float | None = None,
     zero_point: int | None = None,
+    stream: object = None,
 ) -> Tensor:
-    """Quantizes `w`, of rank 1 to 4, along its last axis and straight into `layout`.
+    """Quantizes `w`, of rank 1 to 4, along its last axis and straight into `layout`, on the device where it is.
 
     int4 and int8 take `group_size` (128) and `symmetric` (True). The per-tensor types take `scale` and `zero_point`,
     which otherwise span the range of `w` and zero.
@@ -170,19 +201,31 @@ def quantize(
     METHODS.number(method)
     if importance is not None:
         raise ValueError("this version cannot weight the error by importance; leave it as None")
-    values = _arrays.floats(w, "w")
-    desc = describe(
-        format, values.shape, layout, group_size=group_size, symmetric=symmetric, scale=scale, zero_point=zero_point
-    )
-    choices = (scale is None) + 2 * (zero_point is None) if format_info(format).family == "per-tensor" else 0
-    return Tensor(_core.quantize(values, desc, choices))
+    with _device.using(stream):
+        values = _arrays.floats(w, "w")
+        device = _device.place_of(values)
+        desc = describe(
+            format,
+            values.shape,
+            layout,
+            group_size=group_size,
+            symmetric=symmetric,
+            scale=scale,
+            zero_point=zero_point,
+            device=device,
+        )
+        if format_info(format).family == "per-tensor":
+            desc.choose_scale(values, (scale is None) + 2 * (zero_point is None), _device.stream_on(device))
+        room = None if device == CPU else _arrays.empty((desc.nbytes,), np.int8, device, w)
+        return Tensor(_core.quantize(values, desc, room, _device.stream_on(device)))
 
 
-def dequantize(q: Tensor, dtype: object = np.float32) -> Array:
-    """The values that `q` stands for. A torch dtype gives a torch tensor."""
+def dequantize(q: Tensor, dtype: object = np.float32, *, stream: object = None) -> Array:
+    """The values that `q` stands for, on its device. A torch dtype gives a torch tensor."""
     handle = _handle_of(q)
-    result = np.empty(q.shape, _arrays.float_dtype(dtype, "dtype"))
-    _core.dequantize(handle, result)
+    with _device.using(stream):
+        result = _arrays.empty(q.shape, _arrays.float_dtype(dtype, "dtype"), q._device, dtype)
+        _core.dequantize(handle, result, _device.stream_on(q._device))
     return _arrays.like(dtype, result)
 
 
@@ -227,17 +270,25 @@ def frombuffer(
         )
     if hasattr(data, "__dlpack__"):
         data = _arrays.view(data, "data")
+    if isinstance(data, DeviceArray) and not data._dense:
+        raise ValueError("the buffer is not contiguous; copy it")
     desc = describe(
-        format, shape, layout, group_size=group_size, symmetric=symmetric, scale=scale, zero_point=zero_point
+        format,
+        shape,
+        layout,
+        group_size=group_size,
+        symmetric=symmetric,
+        scale=scale,
+        zero_point=zero_point,
+        device=_device.place_of(data),
     )
     return Tensor(_core.wrap(data, desc))
 
 
 def pack(q: Tensor) -> Tensor:
-    """`q` in this machine's fastest layout for matmul."""
+    """`q` in its device's fastest layout for matmul."""
     _handle_of(q)
-    info = format_info(q.format)
-    return q if info.computable and "packed" not in info.layouts else q.to_layout("packed")
+    return q.to_layout(_fastest_layout(q.format, q._device) if format_info(q.format).computable else "packed")
 
 
 def concatenate(qs: Iterable[Tensor]) -> Tensor:
@@ -257,4 +308,4 @@ def relative_error(q: Tensor, w: Array) -> float:
 
 def plain_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     """An array of a GGUF type as a tensor. Only an array that is not contiguous is copied."""
-    return frombuffer(np.ascontiguousarray(array), _arrays.format_of(array.dtype) or array.dtype.name, array.shape)
+    return frombuffer(np.ascontiguousarray(array), _dtypes.format_of(array.dtype) or array.dtype.name, array.shape)

@@ -40,14 +40,17 @@ Shape to_shape(int32_t rank, const int64_t* extents, int32_t highest_rank, const
   return Shape({extents, static_cast<size_t>(rank)});
 }
 
-Array to_array(const nyb_array* array, const char* name) {
+Array to_array(const nyb_array* array, const char* name, Where where) {
   const nyb_array& given = sized(array, name);
-  return {name, static_cast<std::byte*>(given.data), format_of(given.type),
-          to_shape(given.rank, given.shape, NYB_MAX_ARRAY_RANK, name), given.strides_bytes};
+  require_unreserved(given.reserved, name);
+  const Array result(name, static_cast<std::byte*>(given.data), format_of(given.type),
+                     to_shape(given.rank, given.shape, NYB_MAX_ARRAY_RANK, name), given.strides_bytes, given.device);
+  if (where == Where::kCpu) result.require_on(NYB_CPU);
+  return result;
 }
 
-std::optional<Array> to_optional_array(const nyb_array* array, const char* name) {
-  return array == nullptr ? std::nullopt : std::optional(to_array(array, name));
+std::optional<Array> to_optional_array(const nyb_array* array, const char* name, Where where) {
+  return array == nullptr ? std::nullopt : std::optional(to_array(array, name, where));
 }
 
 Scaling to_scaling(const nyb_tensor_desc& desc) {
@@ -56,24 +59,28 @@ Scaling to_scaling(const nyb_tensor_desc& desc) {
 
 TensorDesc to_desc(const nyb_tensor_desc* desc) {
   const nyb_tensor_desc& given = sized(desc, "the description");
+  require_unreserved(given.reserved, "the description");
   return describe_tensor(format_of(given.format), given.layout,
-                         to_shape(given.rank, given.shape, NYB_MAX_TENSOR_RANK, "the tensor"), to_scaling(given));
+                         to_shape(given.rank, given.shape, NYB_MAX_TENSOR_RANK, "the tensor"), to_scaling(given),
+                         given.device);
 }
 
 void give_desc(const TensorDesc& desc, nyb_tensor_desc* out) {
   const auto [group_size, asymmetric, scale, zero_point] = desc.scaling;
   nyb_tensor_desc value{0,  desc.format->id, desc.layout, desc.shape.rank(), int32_t{asymmetric},
-                        {}, group_size,      scale,       zero_point};
+                        {}, group_size,      scale,       zero_point,        desc.device,
+                        0};
   std::ranges::copy(desc.shape.extents(), value.shape);
   give(value, out, "the description");
 }
 
 Threads to_threads(const nyb_threads* threads) {
-  if (threads == nullptr) return {};
+  if (threads == nullptr) return Threads();
   const nyb_threads& given = sized(threads, "threads");
+  if (given.count == 0 && given.parallel_for == nullptr) return Threads(given.stream);
   if (given.count < 1) fail("the thread count is ", given.count, "; it must be at least 1");
   if (given.count > 1 && given.parallel_for == nullptr) fail("parallel_for is NULL, for ", given.count, " threads");
-  return {given.count, given.parallel_for, given.context};
+  return {given.count, given.parallel_for, given.context, given.stream};
 }
 
 }  // namespace nyb::api

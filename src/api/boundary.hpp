@@ -56,6 +56,10 @@ Struct& sized(Struct* pointer, const char* name) {
   return *pointer;
 }
 
+inline void require_unreserved(int32_t reserved, const char* name) {
+  if (reserved != 0) fail("the reserved field of ", name, " is ", reserved, "; it must be 0");
+}
+
 // Fills an output struct, with zeros in the fields of a later header.
 template <class Struct>
 void give(Struct value, Struct* pointer, const char* name) {
@@ -74,8 +78,10 @@ nyb_status create(Handle** handle, Make make) noexcept {
 }
 
 Shape to_shape(int32_t rank, const int64_t* extents, int32_t highest_rank, const char* name);
-Array to_array(const nyb_array* array, const char* name);
-std::optional<Array> to_optional_array(const nyb_array* array, const char* name);
+// An array must be on the CPU, unless the operation says that it takes one anywhere.
+enum class Where { kCpu, kAnywhere };
+Array to_array(const nyb_array* array, const char* name, Where where = Where::kCpu);
+std::optional<Array> to_optional_array(const nyb_array* array, const char* name, Where where = Where::kCpu);
 Scaling to_scaling(const nyb_tensor_desc& desc);
 TensorDesc to_desc(const nyb_tensor_desc* desc);
 void give_desc(const TensorDesc& desc, nyb_tensor_desc* out);

@@ -55,7 +55,7 @@ nyb_status nyb_format_describe(nyb_format format, nyb_format_info* info) {
 nyb_status nyb_array_dense(const void* data, nyb_format type, int32_t rank, const int64_t* shape, nyb_array* array) {
   return guarded([&] {
     const Shape checked = to_shape(rank, shape, NYB_MAX_ARRAY_RANK, "the array");
-    nyb_array value{0, const_cast<void*>(data), type, rank, {}, {}};
+    nyb_array value{0, const_cast<void*>(data), type, rank, {}, {}, NYB_CPU, 0};
     int64_t stride = format_of(type).block_bytes;
     for (int axis = rank - 1; axis >= 0; --axis) {
       value.shape[axis] = checked[axis];

@@ -19,18 +19,17 @@ Operands to_operands(const nyb_operands& given, const char* input_name) {
     fail("both input and exact_input are given; one must be NULL");
   const Tensor* exact = given.exact_input != nullptr ? &given.exact_input->tensor : nullptr;
   return {required(given.weights, "weights").tensor,
-          exact != nullptr ? exact->memory(input_name) : to_array(given.input, input_name),
+          exact != nullptr ? exact->memory(input_name) : to_array(given.input, input_name, Where::kAnywhere),
           exact,
-          to_optional_array(given.bias, "bias"),
-          to_optional_array(given.groups, "the list of groups or experts"),
-          to_array(given.out, "out")};
+          to_optional_array(given.bias, "bias", Where::kAnywhere),
+          to_optional_array(given.groups, "the list of groups or experts", Where::kAnywhere),
+          to_array(given.out, "out", Where::kAnywhere)};
 }
 
 class GivenOperands final : public OperandList {
  public:
   GivenOperands(const nyb_operands& given, const char* input_name, bool listed)
       : given_(given), input_name_(input_name) {
-    if (given.stream != nullptr) fail("the weights are on the CPU, so stream must be NULL");
     if (!listed && given.list_size > 0) fail("a list of operands needs a plan for a list");
     if (!listed) single_.emplace(to_operands(given, input_name));
     if (given.list_size > 0) required(given.list, "the list");
@@ -52,7 +51,7 @@ class GivenOperands final : public OperandList {
 
 nyb_operands operands_of(const nyb_tensor* weights, const nyb_array* input, const nyb_array* bias, const nyb_array* out,
                          const nyb_array* groups = nullptr) {
-  return {sizeof(nyb_operands), weights, input, bias, out, nullptr, 0, nullptr, nullptr, groups, nullptr, 0};
+  return {sizeof(nyb_operands), weights, input, bias, out, nullptr, 0, nullptr, groups, nullptr, 0};
 }
 
 Grouping to_grouping(nyb_grouping grouping) {
@@ -66,8 +65,9 @@ void multiply_once(const nyb_operands& given, Grouping grouping, nyb_activations
   const GivenOperands list(given, "x", false);
   const Operands operands = list.at(0);
   const Threads team = to_threads(threads);
-  const MatmulSpec spec{{&operands.weights.desc(), 1}, operands.out.shape().rows(), grouping, activations};
-  Plan::matmul(spec, out_of_range, team.count()).run_once(list, team);
+  const MatmulSpec spec{
+      {&operands.weights.desc(), 1}, operands.out.shape().rows(), grouping, activations, out_of_range};
+  Plan::matmul(spec, team.count()).run_once(list, team);
 }
 
 // make(threads) gives the plan.
@@ -84,7 +84,7 @@ nyb_status create_plan(nyb_plan** handle, int32_t max_threads, Make make) {
 Plan plan_product(const nyb_tensor_desc* weights, int64_t rows, Grouping grouping, nyb_activations activations,
                   int threads, nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR) {
   const TensorDesc desc = to_desc(weights);
-  return Plan::matmul({{&desc, 1}, rows, grouping, activations}, out_of_range, threads);
+  return Plan::matmul({{&desc, 1}, rows, grouping, activations, out_of_range}, threads);
 }
 
 }  // namespace
@@ -135,7 +135,9 @@ nyb_status nyb_gather(const nyb_tensor* weights, const nyb_array* ids, nyb_out_o
 }
 
 nyb_status nyb_unary(nyb_unary_op op, const nyb_array* x, const nyb_array* out, const nyb_threads* threads) {
-  return guarded([&] { unary(op, to_array(x, "x"), to_array(out, "out"), to_threads(threads)); });
+  return guarded([&] {
+    unary(op, to_array(x, "x", Where::kAnywhere), to_array(out, "out", Where::kAnywhere), to_threads(threads));
+  });
 }
 
 nyb_status nyb_plan_matmul(const nyb_tensor_desc* weights, int64_t rows, nyb_activations activations,
@@ -172,7 +174,7 @@ nyb_status nyb_plan_matmul_list(const nyb_tensor_desc* const* weights, size_t co
     if (count > 0) required(weights, "weights");
     std::vector<TensorDesc> descs;
     for (const nyb_tensor_desc* desc : std::span(weights, count)) descs.push_back(to_desc(desc));
-    return Plan::matmul({descs, rows, Grouping::kList, activations}, NYB_OUT_OF_RANGE_ERROR, threads);
+    return Plan::matmul({descs, rows, Grouping::kList, activations}, threads);
   });
 }
 
@@ -187,6 +189,11 @@ nyb_status nyb_run(const nyb_plan* plan, const nyb_operands* operands, const nyb
     const GivenOperands list(operands, required(plan, "plan").plan);
     plan->plan.run(list, list.workspace(), to_threads(threads));
   });
+}
+
+nyb_status nyb_run_once(const nyb_plan* plan, const nyb_operands* operands, const nyb_threads* threads) {
+  return guarded(
+      [&] { required(plan, "plan").plan.run_once(GivenOperands(operands, plan->plan), to_threads(threads)); });
 }
 
 nyb_status nyb_run_share(const nyb_plan* plan, const nyb_operands* operands, int64_t phase, int32_t share,

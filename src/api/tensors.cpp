@@ -33,7 +33,7 @@ nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, 
 }
 
 nyb_status nyb_tensor_wrap_array(const nyb_array* values, nyb_tensor** tensor) {
-  return create(tensor, [&] { return wrap_array(to_array(values, "the weights")); });
+  return create(tensor, [&] { return wrap_array(to_array(values, "the weights", Where::kAnywhere)); });
 }
 
 void nyb_tensor_destroy(nyb_tensor* tensor) { delete tensor; }
@@ -84,8 +84,8 @@ nyb_status nyb_tensor_join(const nyb_tensor* const* sources, size_t count, nyb_t
 nyb_status nyb_choose_scale(const nyb_array* values, int32_t which, const nyb_threads* threads, nyb_tensor_desc* desc) {
   return guarded([&] {
     nyb_tensor_desc& given = sized(desc, "the description");
-    const Scaling chosen = choose_scaling(to_array(values, "the array"), format_of(given.format), to_scaling(given),
-                                          which, to_threads(threads));
+    const Scaling chosen = choose_scaling(to_array(values, "the array", Where::kAnywhere), format_of(given.format),
+                                          to_scaling(given), which, to_threads(threads));
     given.scale = chosen.scale;
     given.zero_point = chosen.zero_point;
   });
@@ -95,13 +95,16 @@ nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_q
                         const nyb_threads* threads) {
   return guarded([&] {
     const nyb_quantize_options given = options == nullptr ? nyb_quantize_options{} : sized(options, "options");
-    if (given.reserved != 0) fail("options' reserved field is ", given.reserved, "; it must be 0");
-    quantize(to_array(values, "the array"), required(target, "target").tensor, given.method, to_threads(threads));
+    require_unreserved(given.reserved, "options");
+    quantize(to_array(values, "the array", Where::kAnywhere), required(target, "target").tensor, given.method,
+             to_threads(threads));
   });
 }
 
 nyb_status nyb_dequantize(const nyb_tensor* tensor, const nyb_array* out, const nyb_threads* threads) {
-  return guarded([&] { dequantize(required(tensor, "tensor").tensor, to_array(out, "out"), to_threads(threads)); });
+  return guarded([&] {
+    dequantize(required(tensor, "tensor").tensor, to_array(out, "out", Where::kAnywhere), to_threads(threads));
+  });
 }
 
 nyb_status nyb_relative_error(const nyb_tensor* tensor, const nyb_array* values, const nyb_threads* threads,

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "backends/fault.hpp"
 #include "core/array.hpp"
 #include "core/tensor.hpp"
 
@@ -42,19 +43,12 @@ struct MatmulSpec {
   int64_t rows;                         // of the output, or of a list's outputs together
   Grouping grouping;
   nyb_activations activations;
-  bool zero_missing = false;  // whether an expert id out of range gives zeros, or leaves its row alone
+  nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR;  // for experts
 
   nyb_activations activations_for(const Format& format) const {
     if (activations != NYB_ACTIVATIONS_AUTO) return activations;
     return format.is_quantized() && format.code_bits <= 8 ? NYB_ACTIVATIONS_INT8 : NYB_ACTIVATIONS_FLOAT;
   }
-};
-
-// A sum of an exact product that an int32 cannot hold.
-struct Overflow {
-  int64_t row;
-  int64_t output;
-  int64_t sum;
 };
 
 struct Share {
@@ -64,6 +58,7 @@ struct Share {
   // A counter from 0 that the phase's shares have in common, for dealing out work to whichever is free first. Null
   // where the caller runs the shares, which then divide all of it in advance.
   std::atomic<int64_t>* dealt = nullptr;
+  void* stream = nullptr;  // on a device
 };
 
 // How a back end will compute one operation of known sizes: as phases, one after another, each cut into shares that
@@ -80,8 +75,9 @@ class Schedule {
   virtual int64_t phases() const = 0;
   virtual int64_t workspace_bytes() const = 0;
 
-  // The operands are valid, and the workspace starts at a cache line. Allocates nothing and throws nothing.
-  virtual std::optional<Overflow> run(const OperandList& operands, std::byte* workspace, const Share& share) const = 0;
+  // The operands are valid, and the workspace starts at a cache line. Allocates nothing. The CPU throws nothing,
+  // and a device has one phase of one share, which queues the work.
+  virtual std::optional<Fault> run(const OperandList& operands, std::byte* workspace, const Share& share) const = 0;
 };
 
 }  // namespace nyb

@@ -5,11 +5,13 @@
 #include <numeric>
 #include <tuple>
 
+#include "core/device_name.hpp"
+
 namespace nyb {
 
 Array::Array(const char* name, std::byte* data, const Format& type, const Shape& shape,
-             std::span<const int64_t> strides_bytes)
-    : name_(name), data_(data), type_(&type), shape_(shape), column_stride_bytes_(type.block_bytes) {
+             std::span<const int64_t> strides_bytes, nyb_device device)
+    : name_(name), data_(data), type_(&type), shape_(shape), column_stride_bytes_(type.block_bytes), device_(device) {
   if (type.is_quantized())
     fail<NYB_ERROR_TYPE>(name, " has the quantized format ", type.name, "; it must hold numbers");
   if (shape.elements() == 0) return;
@@ -25,10 +27,17 @@ Array::Array(const char* name, std::byte* data, const Format& type, const Shape&
     dense_ = dense_ && stride == dense_stride;
     dense_stride *= shape[axis];
   }
+  const auto misaligned = [&](int64_t bytes) { return bytes % type.block_bytes != 0; };
+  if (device != NYB_CPU &&
+      (misaligned(reinterpret_cast<intptr_t>(data)) || std::ranges::any_of(strides_bytes_, misaligned))) {
+    fail(name, " is on ", DeviceName{device}, ", where its address and strides must be multiples of ", type.block_bytes,
+         " bytes");
+  }
 }
 
-Array::Array(const char* name, std::span<std::byte> bytes)
-    : Array(name, bytes.data(), format_of(NYB_I8), Shape().with_last(std::ssize(bytes)), std::array<int64_t, 1>{1}) {}
+Array::Array(const char* name, std::span<std::byte> bytes, nyb_device device)
+    : Array(name, bytes.data(), format_of(NYB_I8), Shape().with_last(std::ssize(bytes)), std::array<int64_t, 1>{1},
+            device) {}
 
 std::byte* Array::at_strided(int64_t position) const {
   int64_t offset = 0;
@@ -54,8 +63,8 @@ Range Array::span() const {
 }
 
 bool Array::coincides_with(const Array& other) const {
-  return data_ == other.data_ && type_->block_bytes == other.type_->block_bytes && shape_ == other.shape_ &&
-         strides_bytes_ == other.strides_bytes_;
+  return data_ == other.data_ && device_ == other.device_ && type_->block_bytes == other.type_->block_bytes &&
+         shape_ == other.shape_ && strides_bytes_ == other.strides_bytes_;
 }
 
 Array Array::ordered_as(const Array& model) const {
@@ -73,7 +82,19 @@ Array Array::ordered_as(const Array& model) const {
     extents[axis] = shape_[order[axis]];
     strides[axis] = strides_bytes_[order[axis]];
   }
-  return {name_, data_, *type_, Shape(std::span(extents).first(shape_.rank())), strides};
+  return {name_, data_, *type_, Shape(std::span(extents).first(shape_.rank())), strides, device_};
+}
+
+Array Array::dense_at(std::byte* data, nyb_device device) const {
+  std::array<int64_t, NYB_MAX_ARRAY_RANK> strides{};
+  int64_t stride = type_->block_bytes;
+  for (int axis = shape_.rank() - 1; axis >= 0; stride *= shape_[axis--]) strides[axis] = stride;
+  return {name_, data, *type_, shape_, strides, device};
+}
+
+void Array::require_on(nyb_device device) const {
+  if (device_ == device) return;
+  fail(name_, " is on ", DeviceName{device_}, ", but this operation runs on ", DeviceName{device}, "; move it there");
 }
 
 void Array::require_floats() const {
@@ -129,7 +150,7 @@ Array::Footprint Array::footprint(int64_t period) const {
 }
 
 void Array::require_apart_from(const Array& other) const {
-  if (span().overlap(other.span()).size() == 0) return;
+  if (device_ != other.device_ || span().overlap(other.span()).size() == 0) return;
   // Different columns of one buffer interleave without touching: they are apart modulo one of its strides.
   const auto separates = [&](int64_t stride) {
     if (stride == 0) return false;

@@ -14,13 +14,16 @@ namespace nyb {
 class Array {
  public:
   Array(const char* name, std::byte* data, const Format& type, const Shape& shape,
-        std::span<const int64_t> strides_bytes);
-  // Contiguous bytes, for overlap checks.
-  Array(const char* name, std::span<std::byte> bytes);
+        std::span<const int64_t> strides_bytes, nyb_device device = NYB_CPU);
+  // Contiguous bytes.
+  Array(const char* name, std::span<std::byte> bytes, nyb_device device = NYB_CPU);
 
   const char* name() const { return name_; }
   const Format& type() const { return *type_; }
   const Shape& shape() const { return shape_; }
+  nyb_device device() const { return device_; }
+  // 0 for an axis that is never stepped along.
+  int64_t stride_bytes(int axis) const { return strides_bytes_[axis]; }
   int64_t column_stride_bytes() const { return column_stride_bytes_; }
   // Whether the whole array is one row-major run.
   bool is_dense() const { return dense_; }
@@ -38,7 +41,14 @@ class Array {
   bool coincides_with(const Array& other) const;
   // The same elements with the axes in the order in which `model`, of the same shape, lies in memory.
   Array ordered_as(const Array& model) const;
+  // An array of this name, type and shape elsewhere: dense, or with these strides.
+  Array dense_at(std::byte* data, nyb_device device) const;
+  Array moved_to(std::byte* data, nyb_device device) const {
+    return {name_, data, *type_, shape_, strides_bytes_, device};
+  }
+  int64_t dense_bytes() const { return shape_.elements() * type_->block_bytes; }
 
+  void require_on(nyb_device device) const;
   void require_floats() const;
   void require_integers() const;
   void require_type(nyb_format type) const;
@@ -63,8 +73,9 @@ class Array {
   std::byte* data_;
   const Format* type_;
   Shape shape_;
-  std::array<int64_t, NYB_MAX_ARRAY_RANK> strides_bytes_{};  // 0 for an axis that is never stepped along
+  std::array<int64_t, NYB_MAX_ARRAY_RANK> strides_bytes_{};
   int64_t column_stride_bytes_;
+  nyb_device device_;
   bool dense_ = true;
 };
 

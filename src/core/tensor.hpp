@@ -38,6 +38,7 @@ class Tensor {
   }
 
   const TensorDesc& desc() const { return desc_; }
+  nyb_device device() const { return desc_.device; }
   const std::byte* data() const { return data_; }
   // Null if the bytes follow data() as the layout says.
   const Array* strided() const { return strided_.get(); }
@@ -64,7 +65,7 @@ class Tensor {
     return {desc, data_ + first_byte, access_, storage_};
   }
   Array memory(const char* name) const {
-    return strided_ ? *strided_ : Array(name, {data_, static_cast<size_t>(desc_.bytes)});
+    return strided_ ? *strided_ : Array(name, {data_, static_cast<size_t>(desc_.bytes)}, desc_.device);
   }
 
   void evict(int64_t first_byte, int64_t bytes) const {

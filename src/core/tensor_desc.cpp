@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "core/device_name.hpp"
 #include "core/sizes.hpp"
 
 namespace nyb {
@@ -39,6 +40,7 @@ std::ostream& operator<<(std::ostream& out, const TensorDesc& desc) {
     out << " of scale " << digits.data();
   }
   if (scaling.zero_point != 0) out << " with zero point " << scaling.zero_point;
+  if (desc.device != NYB_CPU) out << " on " << DeviceName{desc.device};
   return out;
 }
 

@@ -44,6 +44,7 @@ struct TensorDesc {
   nyb_layout layout;
   Shape shape;
   Scaling scaling;
+  nyb_device device = NYB_CPU;
   int64_t bytes = 0;
   Placement placement{};
 

@@ -44,8 +44,7 @@ inline void extend_range(KeyRange& range, const float* values, int64_t count) {
   U32 inverted_low = splat(~range.low);
   U32 high = splat(range.high);
   for_each_step(count, kLanes, [&](int64_t i, int64_t lanes) NYB_INLINE_LAMBDA {
-    const U32 bits = to_bits(load_some(values + i, 4 * lanes, splat(values[0])));
-    const U32 key = bits ^ (-(bits >> 31) | 0x80000000U);
+    const U32 key = key_of(load_some(values + i, 4 * lanes, splat(values[0])));
     inverted_low = larger(inverted_low, ~key);
     high = larger(high, key);
   });

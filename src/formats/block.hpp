@@ -94,6 +94,18 @@ NYB_INLINE F32 scale_of(U16 stored) {
   return from_bits(exponent < 2U ? (exponent + 1U) << 21 : (exponent - 1U) << 23);  // the first two are subnormal
 }
 
+// Values whose magnitude_bits reach this cannot be quantized. No f16 scale reaches 2^32, and below that no quantizer's
+// arithmetic overflows.
+template <Geometry kGeometry>
+constexpr uint32_t kTooLargeBits = kGeometry.exponent_scale ? kInfinityBits : __builtin_bit_cast(uint32_t, 0x1p32F);
+
+template <Geometry kGeometry>
+NYB_INLINE bool has_finite_halves(const Block<kGeometry>& block) {
+  U32 largest = magnitude_bits(scale_of<kGeometry>(block.halves[0]));
+  if constexpr (kGeometry.has_offset()) largest = larger(largest, magnitude_bits(from_half(block.halves[1])));
+  return max_of_lanes(largest) < kInfinityBits;
+}
+
 struct CodedLevel {
   U32 code;
   F32 level;
@@ -103,7 +115,7 @@ struct CodedLevel {
 template <Geometry kGeometry, int kCount = 1 << kGeometry.code_bits>
 NYB_INLINE CodedLevel nearest_level(F32 position) {
   if constexpr (kGeometry.has_table) {
-    CodedLevel best{U32{}, splat(float{kGeometry.level(0)})};
+    CodedLevel best{U32{}, splat(static_cast<float>(kGeometry.level(0)))};
     NYB_UNROLL
     for (uint32_t code = 1; code < kCount; ++code) {
       const auto level = static_cast<float>(kGeometry.level(code));
@@ -113,7 +125,7 @@ NYB_INLINE CodedLevel nearest_level(F32 position) {
     return best;
   } else {
     const F32 level = nearest(clamp(position, kGeometry.level(0), kGeometry.level(kCount - 1)));
-    return {truncate(level) + uint32_t{kGeometry.zero}, level};
+    return {truncate(level) + static_cast<uint32_t>(kGeometry.zero), level};
   }
 }
 
@@ -125,17 +137,21 @@ struct GroupLine {
   F32 offset;
 
   NYB_INLINE static GroupLine of(const Block<kGeometry>& block, int group) {
-    GroupLine line{scale_of<kGeometry>(block.halves[0]), F32{}};
-    if constexpr (kGeometry.grouped()) line.scale *= to_float(block.factors[group]);
-    if constexpr (kGeometry.has_offset()) line.offset = from_half(block.halves[1]);
-    if constexpr (kGeometry.has_offset() && kGeometry.grouped()) {
-      line.offset = -(line.offset * to_float(block.factors[kGeometry.groups + group]));
-    }
+    return of(block.halves, block.factors + group, kGeometry.groups);
+  }
+
+  // The group's offset factor lies `stride` after its scale factor.
+  NYB_INLINE static GroupLine of(const U16* halves, const U32* factors, int stride) {
+    GroupLine line{scale_of<kGeometry>(halves[0]), F32{}};
+    if constexpr (kGeometry.grouped()) line.scale *= to_float(factors[0]);
+    if constexpr (kGeometry.has_offset()) line.offset = from_half(halves[1]);
+    if constexpr (kGeometry.has_offset() && kGeometry.grouped())
+      line.offset = -(line.offset * to_float(factors[stride]));
     return line;
   }
 
   NYB_INLINE F32 weight(U32 entry) const {
-    const F32 product = to_float(entry - uint32_t{kGeometry.zero}) * scale;
+    const F32 product = to_float(entry - static_cast<uint32_t>(kGeometry.zero)) * scale;
     return kGeometry.has_offset() ? product + offset : product;
   }
 };

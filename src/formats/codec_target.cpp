@@ -11,9 +11,6 @@ namespace {
 constexpr int kReadAheadBytes = 8192;
 constexpr int kWriteAheadBytes = 2048;
 
-// No f16 scale reaches this far, and below it no quantizer's arithmetic overflows.
-constexpr uint32_t kTooLargeBits = __builtin_bit_cast(uint32_t, 0x1p32F);
-
 template <class Format>
 bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
   constexpr Geometry kGeometry = Format::kGeometry;
@@ -36,13 +33,11 @@ bool encode_blocks(const float* values, int64_t count, std::byte* blocks) {
         largest = larger(largest, magnitude_bits(columns[i + j]));
       }
     }
-    if (max_of_lanes(largest) >= (kGeometry.exponent_scale ? kInfinityBits : kTooLargeBits)) return false;
+    if (max_of_lanes(largest) >= kTooLargeBits<kGeometry>) return false;
 
     Block<kGeometry> block;
     Format::fit(columns, block);
-    largest = magnitude_bits(scale_of<kGeometry>(block.halves[0]));
-    if constexpr (kGeometry.has_offset()) largest = larger(largest, magnitude_bits(from_half(block.halves[1])));
-    if (max_of_lanes(largest) >= kInfinityBits) return false;
+    if (!has_finite_halves(block)) return false;
     Format::write(block, {blocks + first * Format::kBytes, LaneOffsets(Format::kBytes, left)});
   }
   return true;

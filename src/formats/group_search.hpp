@@ -13,7 +13,7 @@ namespace nyb::NYB_TARGET {
 template <Geometry kGeometry>
 class GroupSearch {
  public:
-  static void fit(const F32* values, Block<kGeometry>& block) {
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
     F32 slopes[kGroups];
     F32 depths[kGroups];
     for (int group = 0; group < kGroups; ++group) {
@@ -45,16 +45,6 @@ class GroupSearch {
   static constexpr float kLowFactor = kOffset ? 0 : -(1 << kGeometry.group_scale_bits) / 2;
   static constexpr float kTopFactor = kLowFactor + (1 << kGeometry.group_scale_bits) - 1;
 
-  // How many levels the extremes are tried beyond the first and the last. Going beyond clips them for a finer step, and
-  // either way the grid falls differently on the values. A format with a zero has one extreme, and one list.
-  static constexpr float kOverhangs[] = {0, 0.25F, -0.25F, 0.5F, -0.5F};
-  static constexpr float kPeakOverhangs[] = {0,     -0.2F, 0.2F, -0.4F, 0.4F,  -0.6F, 0.6F,
-                                             -0.8F, 0.8F,  -1,   1,     -1.3F, -1.6F};
-  // A table's two ends differ, so the peak is tried around both.
-  static constexpr float kPeakLevels[] = {kLowLevel,         kLowLevel * 1.05F, kLowLevel * 0.95F,
-                                          kLowLevel * 1.1F,  kLowLevel * 0.9F,  kTopLevel,
-                                          kTopLevel * 1.05F, kTopLevel * 0.95F, kTopLevel * 1.1F};
-
   // weight = slope * level - depth. The format has no negative depths.
   struct Line {
     F32 slope;
@@ -71,7 +61,7 @@ class GroupSearch {
     return kOffset ? splat(1.0F) : fma(share, share, splat(kGeometry.code_bits >= 6 ? 0.02F : 0.12F));
   }
 
-  static Line best_line(const F32* values) {
+  NYB_FUNCTION static Line best_line(const F32* values) {
     // The search runs on t = (value - origin) / span, within +-1, so that no sum can overflow or vanish.
     F32 origin{};
     F32 span{};
@@ -99,14 +89,23 @@ class GroupSearch {
       best = {better ? fit.slope : best.slope, better ? fit.intercept : best.intercept,
               better ? fit.error : best.error};
     };
+    // An overhang is how many levels an extreme is tried beyond the first or the last. Going beyond clips it for a
+    // finer step, and either way the grid falls differently on the values. A format with a zero has one extreme.
     if constexpr (kOffset) {
+      static constexpr float kOverhangs[] = {0, 0.25F, -0.25F, 0.5F, -0.5F};
       for (const float below : kOverhangs) {
         for (const float above : kOverhangs) consider(splat(kTopLevel + below + above), splat(-below));
       }
     } else if constexpr (kGeometry.has_table) {
+      // A table's two ends differ, so the peak is tried around both.
+      static constexpr float kPeakLevels[] = {kLowLevel,         kLowLevel * 1.05F, kLowLevel * 0.95F,
+                                              kLowLevel * 1.1F,  kLowLevel * 0.9F,  kTopLevel,
+                                              kTopLevel * 1.05F, kTopLevel * 0.95F, kTopLevel * 1.1F};
       for (const float level : kPeakLevels) consider(splat(level), splat(0.0F));
     } else {
-      for (const float beyond : kPeakOverhangs) consider(splat(kLowLevel - beyond), splat(0.0F));
+      static constexpr float kOverhangs[] = {0,     -0.2F, 0.2F, -0.4F, 0.4F,  -0.6F, 0.6F,
+                                             -0.8F, 0.8F,  -1,   1,     -1.3F, -1.6F};
+      for (const float beyond : kOverhangs) consider(splat(kLowLevel - beyond), splat(0.0F));
     }
     // Some values are nearer to another level of the fitted line than to the one that they were fitted with.
     const F32 gain = reciprocal_or_zero(best.slope);
@@ -147,13 +146,13 @@ class GroupSearch {
 
   // The f16 that `factor` times makes `peak`. A subnormal can round so far down that no factor reaches the peak; then
   // it is the next one up.
-  static U16 unit_for(F32 peak, float factor) {
+  NYB_FUNCTION static U16 unit_for(F32 peak, float factor) {
     const U16 unit = to_half(peak / factor + 0.0F);  // never -0
     const F32 reach = abs(from_half(unit) * factor) * 1.005F;
     return narrow(reach < abs(peak) ? widen(unit) + 1U : widen(unit));
   }
 
-  static void settle(const F32* values, int group, Line line, Block<kGeometry>& block) {
+  NYB_FUNCTION static void settle(const F32* values, int group, Line line, Block<kGeometry>& block) {
     const F32 scale = from_half(block.halves[0]);
     const F32 offset = from_half(block.halves[1]);
     const auto factor_near = [](F32 real) { return nearest(clamp(real, kLowFactor, kTopFactor)); };

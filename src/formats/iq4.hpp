@@ -30,7 +30,9 @@ struct Iq4Nl {
     stored.put_nibbles<4>(2, block.quads);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 // 256 weights in 8 groups, whose scales are kept with 32 added, stored as
@@ -65,7 +67,9 @@ struct Iq4Xs {
     for (int i = 0; i < 2; ++i) stored.put(4 * i, header[i]);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 }  // namespace nyb::NYB_TARGET

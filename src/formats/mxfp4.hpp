@@ -28,7 +28,7 @@ struct Mxfp4 {
 
   // The usual exponent puts the peak between 8 and 16, where anything above 12 is clipped. The next one up clips
   // nothing, and is taken where it leaves both a smaller squared and a smaller absolute error.
-  static void fit(const F32* values, Block<kGeometry>& block) {
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
     constexpr int kMagnitudes = 8;
     const U32 peak_exponent = magnitude_bits(signed_peak(values, 32)) >> 23;
     const U32 usual = larger(peak_exponent, splat(2U)) - 2U;

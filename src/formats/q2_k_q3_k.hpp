@@ -34,7 +34,9 @@ struct Q2K {
     stored.put(80, widen(block.halves[0]) | widen(block.halves[1]) << 16);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 // 256 weights in 16 groups, whose scales are kept with 32 added, stored as
@@ -75,7 +77,9 @@ struct Q3K {
     stored.put(108, block.halves[0]);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 }  // namespace nyb::NYB_TARGET

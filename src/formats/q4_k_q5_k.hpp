@@ -49,7 +49,9 @@ struct OffsetKFormat {
     if constexpr (kBits == 5) stored.template put_plane<1, 4>(16, block.quads);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 using Q4K = OffsetKFormat<NYB_Q4_K, 4>;

@@ -49,7 +49,7 @@ struct NibbleFormat {
   }
 
   // ggml's reference rule, to the bit: codes come from the unrounded scale, and products and sums round separately.
-  static void fit(const F32* values, Block<kGeometry>& block) {
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
     constexpr float kTop = (1 << kBits) - 1;
     constexpr float kZero = kGeometry.zero;
     F32 offset{};

@@ -39,7 +39,9 @@ struct Q6K {
     stored.put(208, block.halves[0]);
   }
 
-  static void fit(const F32* values, Block<kGeometry>& block) { GroupSearch<kGeometry>::fit(values, block); }
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
+    GroupSearch<kGeometry>::fit(values, block);
+  }
 };
 
 }  // namespace nyb::NYB_TARGET

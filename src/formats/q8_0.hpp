@@ -30,7 +30,7 @@ struct Q80 {
   }
 
   // ggml's reference rule, to the bit: codes come from the unrounded scale, and halves round away from zero.
-  static void fit(const F32* values, Block<kGeometry>& block) {
+  NYB_FUNCTION static void fit(const F32* values, Block<kGeometry>& block) {
     const F32 scale = abs(signed_peak(values, 32)) / 127.0F;
     block.halves[0] = to_half(scale);
     const F32 inverse = reciprocal_or_zero(scale);

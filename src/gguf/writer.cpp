@@ -3,6 +3,7 @@
 #include "backends/cpu/copy.hpp"
 #include "core/sizes.hpp"
 #include "ops/describe.hpp"
+#include "ops/transfer.hpp"
 
 namespace nyb::gguf {
 namespace {
@@ -84,7 +85,8 @@ void Writer::write(const Tensor& tensor) {
   if (tensor.desc().format != desc.format || tensor.desc().shape != desc.shape) {
     fail("tensor ", quote(name), " was declared as ", desc, ", but is ", tensor.desc());
   }
-  append([&] { write_data(tensor); });
+  const Tensor on_host = tensor.device() == NYB_CPU ? tensor : on_cpu(tensor, Threads());
+  append([&] { write_data(on_host); });
   ++written_;
   stage_ = Stage::kTensors;
 }

@@ -5,6 +5,7 @@
 #include "formats/array_io.hpp"
 #include "formats/codec.hpp"
 #include "ops/tensors.hpp"
+#include "ops/transfer.hpp"
 
 namespace nyb {
 namespace {
@@ -83,7 +84,9 @@ void from_affine(const AffineArrays& arrays, const Tensor& target, const Threads
   });
   if (desc.scaling.zero_point != 0) fail("these offsets go with signed codes, so the target's zero point must be 0");
   if (desc.format->code_bits == 4) require_nibbles(arrays.codes);
-  cpu::from_affine(arrays, target, threads);
+  const Tensor stand_in = cpu_stand_in(target);
+  cpu::from_affine(arrays, stand_in, threads);
+  deliver(stand_in, target, threads);
 }
 
 void to_affine(const Tensor& tensor, const AffineArrays& arrays, const Threads& threads) {
@@ -92,7 +95,7 @@ void to_affine(const Tensor& tensor, const AffineArrays& arrays, const Threads& 
     if (&array != &arrays.codes) array.require_apart_from(arrays.codes);
     if (&array != &arrays.codes && &array != &arrays.scale) array.require_apart_from(arrays.scale);
   });
-  cpu::to_affine(tensor, arrays, threads);
+  cpu::to_affine(on_cpu(tensor, threads), arrays, threads);
 }
 
 MnnSizes mnn_sizes(const TensorDesc& desc) {
@@ -113,7 +116,9 @@ void from_mnn(const Array& tiles, const Array& table, float coef, const Tensor& 
   require_target(target, table);
   const int width = desc.coding().table_width;
   require_finite(table, coef, [&](int64_t position) { return position / width % round_up(desc.n(), 4) < desc.n(); });
-  cpu::from_mnn(tiled.matrix(tiles.at(0), 0), table, coef, target, threads);
+  const Tensor stand_in = cpu_stand_in(target);
+  cpu::from_mnn(tiled.matrix(tiles.at(0), 0), table, coef, stand_in, threads);
+  deliver(stand_in, target, threads);
 }
 
 float to_mnn(const Tensor& tensor, const Array& tiles, const Array& table, const Threads& threads) {
@@ -121,7 +126,7 @@ float to_mnn(const Tensor& tensor, const Array& tiles, const Array& table, const
   tiles.require_apart_from(tensor.memory("the tensor"));
   table.require_output(table.shape(), tensor.memory("the tensor"));
   table.require_apart_from(tiles);
-  return cpu::to_mnn(tensor, tiled, tiles.at(0), table, threads);
+  return cpu::to_mnn(on_cpu(tensor, threads), tiled, tiles.at(0), table, threads);
 }
 
 }  // namespace nyb

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "backends/cpu/layouts.hpp"
+#include "backends/device.hpp"
+#include "core/device_name.hpp"
 #include "core/sizes.hpp"
 #include "formats/registry.hpp"
 
@@ -11,15 +13,19 @@ namespace {
 
 constexpr int64_t kDefaultGroupSize = 128;
 
-void check_layout(const Format& format, nyb_layout layout, const Shape& shape) {
+void check_layout(const Format& format, nyb_layout layout, const Shape& shape, nyb_device device) {
   if (layout < 0 || layout >= kLayoutCount)
     fail("unknown layout ", layout, "; the layouts are 0 to ", kLayoutCount - 1);
-  if (!cpu::has_layout(format, layout)) {
+  const auto has = [&](nyb_layout some) {
+    return device == NYB_CPU ? cpu::has_layout(format, some) : device_of(device).has_layout(format, some);
+  };
+  if (!has(layout)) {
     std::string names;
     for (nyb_layout other = 0; other < kLayoutCount; ++other) {
-      if (cpu::has_layout(format, other)) names += join(names.empty() ? "" : ", ", kLayouts[other].name);
+      if (has(other)) names += join(names.empty() ? "" : ", ", kLayouts[other].name);
     }
-    fail(format.name, " has no ", kLayouts[layout].name, " layout; it has ", names);
+    fail(format.name, " has no ", kLayouts[layout].name, " layout",
+         device == NYB_CPU ? "" : join(" on ", DeviceName{device}), "; it has ", names);
   }
   if (layout == NYB_LAYOUT_X8 && (shape.rank() < 2 || shape[shape.rank() - 2] % 8 != 0)) {
     fail("the x8 layout needs [..., N, K] with N a multiple of 8, but the shape is ", shape,
@@ -61,7 +67,7 @@ void place(TensorDesc& desc) {
                                     : checked_product(k / format.block_size, format.block_bytes * desc.band_rows());
   int64_t table = 0;  // of one matrix
   if (desc.layout == NYB_LAYOUT_PACKED) {
-    band = cpu::panel_bytes(desc);
+    band = desc.device == NYB_CPU ? cpu::panel_bytes(desc) : device_of(desc.device).panel_bytes(desc);
   } else if (desc.layout == NYB_LAYOUT_PLANAR) {
     band = k / 2;
     table = checked_product(desc.n(), k / 16);
@@ -77,7 +83,8 @@ void place(TensorDesc& desc) {
 
 }  // namespace
 
-TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling) {
+TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling,
+                           nyb_device device) {
   if (shape.rank() < 1 || shape.rank() > NYB_MAX_TENSOR_RANK) {
     fail("shape ", shape, " has rank ", shape.rank(), "; a tensor's must be 1 to ", NYB_MAX_TENSOR_RANK);
   }
@@ -85,8 +92,8 @@ TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape&
     fail(format.name, " needs rows that are a multiple of ", format.block_size, " long, but shape ", shape,
          " has K = ", shape.columns(), "; formats that fit: ", formats_that_fit(shape.columns()));
   }
-  check_layout(format, layout, shape);
-  TensorDesc desc{&format, layout, shape, checked(format, scaling)};
+  check_layout(format, layout, shape, device);
+  TensorDesc desc{&format, layout, shape, checked(format, scaling), device};
   place(desc);
   return desc;
 }

@@ -5,10 +5,11 @@
 
 namespace nyb {
 
-// Refuses a shape, layout or scaling that the format cannot have.
-TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling = {});
+// Refuses a shape, layout, scaling or device that the format cannot have.
+TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling = {},
+                           nyb_device device = NYB_CPU);
 
-// Bit i is set if the format has layout i.
+// Bit i is set if the format has layout i on the CPU.
 uint32_t layouts_of(const Format& format);
 
 }  // namespace nyb

@@ -1,4 +1,5 @@
 #include "backends/cpu/dequantize.hpp"
+#include "backends/device.hpp"
 #include "formats/registry.hpp"
 #include "ops/plan.hpp"
 
@@ -15,13 +16,13 @@ Plan Plan::gather(const TensorDesc& weights, int64_t ids, nyb_out_of_range out_o
     operands.input.require_integers();
     operands.out.require_floats();
     operands.out.require_shape(operands.input.shape().with_last(operands.weights.desc().k()));
-    if (out_of_range == NYB_OUT_OF_RANGE_ERROR) require_ids_below(operands.input, operands.weights.desc().n(), "row");
+    if (out_of_range == NYB_OUT_OF_RANGE_ERROR)
+      require_ids_below(operands.input, operands.weights.desc().n(), Fault::kRowId);
   };
-  return {{&weights, 1},
-          ids,
-          "ids",
-          check,
-          cpu::schedule_gather(weights, ids, out_of_range == NYB_OUT_OF_RANGE_ZERO, threads)};
+  auto schedule = weights.device == NYB_CPU
+                      ? cpu::schedule_gather(weights, ids, out_of_range == NYB_OUT_OF_RANGE_ZERO, threads)
+                      : device_of(weights.device).schedule_gather(out_of_range);
+  return {{&weights, 1}, ids, "ids", out_of_range, check, std::move(schedule)};
 }
 
 }  // namespace nyb

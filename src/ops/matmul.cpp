@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include "backends/device.hpp"
+#include "core/device_name.hpp"
 #include "formats/registry.hpp"
 #include "ops/plan.hpp"
 
@@ -22,6 +24,10 @@ void require_exact(const TensorDesc& desc, const char* name) {
 void check_weights(const TensorDesc& weights, const MatmulSpec& spec) {
   const Format& format = *weights.format;
   require_computable(format);
+  if (weights.device != spec.weights[0].device) {
+    fail("the weights are on ", DeviceName{weights.device}, ", but the first are on ",
+         DeviceName{spec.weights[0].device}, "; a list runs on one device");
+  }
   if (is_stacked(spec.grouping) && weights.shape.rank() != 3) {
     fail("the weights have shape ", weights.shape, "; groups and experts take a stack [G, N, K]");
   }
@@ -61,6 +67,7 @@ void check_groups(const Array& groups, Grouping grouping, const Shape& x, int64_
   if (groups.shape() != Shape().with_last(count)) {
     fail(groups.name(), " has shape ", groups.shape(), "; it must have one entry for each of the ", count, " weights");
   }
+  if (groups.device() != NYB_CPU) return;  // the device checks them
   int64_t end = 0;
   for (int64_t group = 0; group < count; ++group) {
     const int64_t value = groups.integer_at(group);
@@ -72,7 +79,7 @@ void check_groups(const Array& groups, Grouping grouping, const Shape& x, int64_
       fail("group ", group, " reaches past the ", x[0], " rows of x; the groups must add up to them");
     end = grouping == Grouping::kSizes ? end + value : value;
   }
-  if (end != x[0]) fail("the groups add up to ", end, " rows, but x has ", x[0], "; they must cover it");
+  if (end != x[0]) Fault{Fault::kGroups, 0, end, x[0]}.raise();
 }
 
 void check_matmul(const Operands& operands, Grouping grouping, nyb_activations activations,
@@ -96,26 +103,27 @@ void check_matmul(const Operands& operands, Grouping grouping, nyb_activations a
     fail("x has shape ", x, " and the expert ids ", ids, "; with ids [M, A], x must be [M, K] or [M, A, K]");
   }
   operands.out.require_shape(ids.with_last(weights.n()));
-  if (out_of_range == NYB_OUT_OF_RANGE_ERROR) require_ids_below(*operands.groups, weights.shape[0], "expert");
+  if (out_of_range == NYB_OUT_OF_RANGE_ERROR) require_ids_below(*operands.groups, weights.shape[0], Fault::kExpertId);
 }
 
 }  // namespace
 
-Plan Plan::matmul(MatmulSpec spec, nyb_out_of_range out_of_range, int threads) {
+Plan Plan::matmul(const MatmulSpec& spec, int threads) {
   if (spec.activations < NYB_ACTIVATIONS_AUTO || spec.activations > NYB_ACTIVATIONS_EXACT) {
     fail("unknown activations ", spec.activations, "; they are auto (0), int8 (1), int16 (2), float (3) or exact (4)");
   }
-  require_out_of_range(out_of_range);
+  require_out_of_range(spec.out_of_range);
   if (spec.rows < 0) fail("the row count is ", spec.rows, "; it must not be negative");
   const bool listed = spec.grouping == Grouping::kList;
   for (size_t i = 0; i < spec.weights.size(); ++i) {
     const auto check = [&] { check_weights(spec.weights[i], spec); };
     listed ? within([&] { return join("product ", i); }, check) : check();
   }
-  spec.zero_missing = out_of_range == NYB_OUT_OF_RANGE_ZERO;
-  const auto check = [grouping = spec.grouping, activations = spec.activations, out_of_range](
+  const auto check = [grouping = spec.grouping, activations = spec.activations, out_of_range = spec.out_of_range](
                          const Operands& operands) { check_matmul(operands, grouping, activations, out_of_range); };
-  Plan plan(spec.weights, spec.rows, "x", check, cpu::schedule_matmul(spec, threads));
+  const bool on_cpu = spec.weights.empty() || spec.weights[0].device == NYB_CPU;
+  Plan plan(spec.weights, spec.rows, "x", spec.out_of_range, check,
+            on_cpu ? cpu::schedule_matmul(spec, threads) : device_of(spec.weights[0].device).schedule_matmul(spec));
   plan.takes_list_ = listed;
   return plan;
 }

@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "ops/transfer.hpp"
+
 namespace nyb {
 namespace {
 
@@ -33,11 +35,24 @@ void require_independent(const OperandList& list) {
   }
 }
 
-void refuse_any(const std::optional<Overflow>& overflow) {
-  if (!overflow) return;
-  fail("the sum for row ", overflow->row, ", output ", overflow->output, " is ", overflow->sum,
-       ", which overflows int32; a float output holds it");
-}
+class StagedOperands final : public OperandList {
+ public:
+  StagedOperands(const OperandList& given, bool keep_out, Staging& staging) {
+    const auto optional = [&](const std::optional<Array>& array) { return array ? staging.input(*array) : array; };
+    for (int64_t i = 0; i < given.size(); ++i) {
+      const Operands each = given.at(i);
+      const Tensor* exact = each.exact_input != nullptr ? &staging.input(*each.exact_input) : nullptr;
+      all_.push_back({each.weights, exact != nullptr ? exact->memory("x") : staging.input(each.input), exact,
+                      optional(each.bias), optional(each.groups), staging.output(each.out, keep_out)});
+    }
+  }
+
+  int64_t size() const override { return std::ssize(all_); }
+  Operands at(int64_t index) const override { return all_[index]; }
+
+ private:
+  std::vector<Operands> all_;
+};
 
 }  // namespace
 
@@ -46,12 +61,12 @@ int64_t Plan::workspace_bytes() const {
   return bytes == 0 ? 0 : bytes + kCacheLineBytes;
 }
 
-std::byte* Plan::admit(const OperandList& list, std::span<std::byte> workspace) const {
+void Plan::check_operands(const OperandList& list, const Array& workspace, bool staged) const {
   if (list.size() != std::ssize(weights_))
     fail("the list has ", list.size(), " products; this plan is for ", weights_.size());
-  const auto needed = static_cast<size_t>(workspace_bytes());
-  if (workspace.size() < needed) fail("the workspace has ", workspace.size(), " bytes; this plan needs ", needed);
-  const Array scratch("the workspace", workspace.first(needed));
+  const auto require_reachable = [&](const Array& array) {
+    if (!staged || array.device() != NYB_CPU) array.require_on(device());
+  };
   int64_t rows = 0;
   const auto admit_one = [&](int64_t index) {
     const Operands operands = list.at(index);
@@ -60,11 +75,13 @@ std::byte* Plan::admit(const OperandList& list, std::span<std::byte> workspace) 
     }
     check_(operands);
     rows = std::min(rows + operands.out.shape().rows(), kLargestSize + 1);
+    require_reachable(operands.out);
     operands.out.require_distinct_elements();
-    operands.out.require_apart_from(scratch);
+    operands.out.require_apart_from(workspace);
     for_each_input(operands, [&](const Array& input) {
+      require_reachable(input);
       operands.out.require_apart_from(input);
-      scratch.require_apart_from(input);
+      workspace.require_apart_from(input);
     });
   };
   if (takes_list_) {
@@ -74,35 +91,53 @@ std::byte* Plan::admit(const OperandList& list, std::span<std::byte> workspace) 
     admit_one(0);
   }
   if (rows != rows_) fail("the operands make ", rows, " rows; this plan is for ", rows_);
+}
+
+std::byte* Plan::admit(const OperandList& list, std::span<std::byte> workspace) const {
+  const auto needed = static_cast<size_t>(workspace_bytes());
+  if (workspace.size() < needed) fail("the workspace has ", workspace.size(), " bytes; this plan needs ", needed);
+  check_operands(list, {"the workspace", workspace.first(needed), device()}, false);
   return needed == 0 ? nullptr : workspace.data() + (-reinterpret_cast<uintptr_t>(workspace.data()) % kCacheLineBytes);
 }
 
 void Plan::run(const OperandList& list, std::span<std::byte> workspace, const Threads& threads) const {
   std::byte* aligned = admit(list, workspace);
+  if (device() != NYB_CPU) {
+    schedule_->run(list, aligned, {0, 0, 1, nullptr, threads.stream()});
+    return;
+  }
   const int shares = std::min(threads.count(), most_shares());
   std::once_flag reported;
-  std::optional<Overflow> overflow;
+  std::optional<Fault> fault;
   for (int64_t phase = 0; phase < phases(); ++phase) {
     alignas(kCacheLineBytes) std::atomic<int64_t> dealt = 0;
     threads.run(shares, [&](int share) {
       const auto found = schedule_->run(list, aligned, {phase, share, shares, &dealt});
-      if (found) std::call_once(reported, [&] { overflow = found; });
+      if (found) std::call_once(reported, [&] { fault = found; });
     });
-    refuse_any(overflow);
+    if (fault) fault->raise();
   }
 }
 
 void Plan::run_share(const OperandList& list, std::span<std::byte> workspace, int64_t phase, int share,
                      int shares) const {
+  if (device() != NYB_CPU) fail("a plan for a device has no shares for threads; nyb_run queues it on a stream");
   if (phase < 0 || phase >= phases()) fail<NYB_ERROR_INDEX>("there is no phase ", phase, " among ", phases());
   if (share < 0 || share >= shares) fail<NYB_ERROR_INDEX>("there is no share ", share, " among ", shares);
   std::byte* aligned = admit(list, workspace);
   if (share >= most_shares()) return;
   const DefaultFloatMode mode;
-  refuse_any(schedule_->run(list, aligned, {phase, share, std::min(shares, most_shares())}));
+  if (const auto fault = schedule_->run(list, aligned, {phase, share, std::min(shares, most_shares())})) fault->raise();
 }
 
 void Plan::run_once(const OperandList& list, const Threads& threads) const {
+  if (device() != NYB_CPU) {
+    check_operands(list, {"the workspace", {}}, true);
+    Staging staging(device(), threads);
+    const StagedOperands staged(list, out_of_range_ == NYB_OUT_OF_RANGE_SKIP, staging);
+    schedule_->run(staged, staging.scratch(schedule_->workspace_bytes()), {0, 0, 1, nullptr, threads.stream()});
+    return staging.finish();
+  }
   const auto bytes = static_cast<size_t>(workspace_bytes());
   const auto workspace = std::make_unique_for_overwrite<std::byte[]>(bytes);
   run(list, {workspace.get(), bytes}, threads);
@@ -114,13 +149,11 @@ void require_out_of_range(nyb_out_of_range out_of_range) {
   }
 }
 
-void require_ids_below(const Array& ids, int64_t count, const char* things) {
+void require_ids_below(const Array& ids, int64_t count, Fault::Kind kind) {
+  if (ids.device() != NYB_CPU) return;
   for (int64_t i = 0; i < ids.shape().elements(); ++i) {
     const int64_t id = ids.integer_at(i);
-    if (id < 0 || id >= count) {
-      fail<NYB_ERROR_INDEX>("the id at index ", ids.shape().index_of(i), " is ", id,
-                            "; it must be at least 0 and below the ", things, " count, ", count);
-    }
+    if (id < 0 || id >= count) Fault{kind, i, id, count, ids.shape()}.raise();
   }
 }
 

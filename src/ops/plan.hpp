@@ -13,8 +13,7 @@ namespace nyb {
 // An operation with known sizes: its checks, and a back end's schedule. Running it allocates nothing.
 class Plan {
  public:
-  // `out_of_range` is for experts.
-  static Plan matmul(MatmulSpec spec, nyb_out_of_range out_of_range, int threads);
+  static Plan matmul(const MatmulSpec& spec, int threads);
   static Plan gather(const TensorDesc& weights, int64_t ids, nyb_out_of_range out_of_range, int threads);
 
   const char* input_name() const { return input_name_; }
@@ -26,34 +25,39 @@ class Plan {
 
   void run(const OperandList& list, std::span<std::byte> workspace, const Threads& threads) const;
   void run_share(const OperandList& list, std::span<std::byte> workspace, int64_t phase, int share, int shares) const;
-  // With a workspace of its own.
+  // With a workspace of its own. Operands on the CPU are copied to the weights' device and back.
   void run_once(const OperandList& list, const Threads& threads) const;
 
  private:
   // Checks what is particular to the operation.
   using Check = std::function<void(const Operands&)>;
 
-  Plan(std::span<const TensorDesc> weights, int64_t rows, const char* input_name, Check check,
-       std::unique_ptr<Schedule> schedule)
+  Plan(std::span<const TensorDesc> weights, int64_t rows, const char* input_name, nyb_out_of_range out_of_range,
+       Check check, std::unique_ptr<Schedule> schedule)
       : weights_(weights.begin(), weights.end()),
         rows_(rows),
         input_name_(input_name),
+        out_of_range_(out_of_range),
         check_(std::move(check)),
         schedule_(std::move(schedule)) {}
 
+  nyb_device device() const { return weights_.empty() ? NYB_CPU : weights_[0].device; }
+  // `staged` allows operands on the CPU.
+  void check_operands(const OperandList& list, const Array& workspace, bool staged) const;
   // Checks everything, and gives the workspace's first cache line.
   std::byte* admit(const OperandList& list, std::span<std::byte> workspace) const;
 
   std::vector<TensorDesc> weights_;
   int64_t rows_;  // of the outputs together
   const char* input_name_;
+  nyb_out_of_range out_of_range_;
   bool takes_list_ = false;
   Check check_;
   std::unique_ptr<Schedule> schedule_;
 };
 
-// For ids that pick one of `count` things.
+// For ids that pick one of `count` things. A device checks those that are on it.
 void require_out_of_range(nyb_out_of_range out_of_range);
-void require_ids_below(const Array& ids, int64_t count, const char* things);
+void require_ids_below(const Array& ids, int64_t count, Fault::Kind kind);
 
 }  // namespace nyb

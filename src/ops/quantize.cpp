@@ -4,20 +4,30 @@
 
 #include "backends/cpu/dequantize.hpp"
 #include "backends/cpu/quantize.hpp"
+#include "backends/fault.hpp"
+#include "formats/affine_bounds.hpp"
 #include "formats/array_io.hpp"
 #include "formats/registry.hpp"
 #include "ops/tensors.hpp"
+#include "ops/transfer.hpp"
 
 namespace nyb {
 namespace {
 
 struct Culprit {
   float value = 0;
+  int64_t position = 0;
   std::string words;
 };
 
 // The first value that is not finite, or else the largest.
 Culprit worst_of(const Array& values, Range positions) {
+  if (values.device() != NYB_CPU) {
+    std::vector<std::byte> bytes(values.dense_bytes());
+    const Array copy = values.dense_at(bytes.data(), NYB_CPU);
+    transfer_array(values, copy, Threads());
+    return worst_of(copy, positions);
+  }
   float worst = 0;
   int64_t position = positions.begin;
   RunOfFloats buffer;
@@ -29,10 +39,10 @@ Culprit worst_of(const Array& values, Range positions) {
       position = run.begin + i;
     }
   });
-  return {worst, join("the value at index ", values.shape().index_of(position), " is ", worst)};
+  return {worst, position, join("the value at index ", values.shape().index_of(position), " is ", worst)};
 }
 
-float narrowed_scale(double scale) { return scale == 0 ? 1 : cpu::scale_reaching(scale); }
+float narrowed_scale(double scale) { return scale == 0 ? 1 : scale_reaching(scale); }
 
 }  // namespace
 
@@ -48,7 +58,10 @@ Scaling choose_scaling(const Array& values, const Format& format, Scaling given,
   describe_tensor(format, NYB_LAYOUT_ROWS, values.shape(), given);
   if (!choose_scale && (!choose_zero || format.is_signed)) return given;
 
-  const auto [low, high] = cpu::extremes_of(values, threads);
+  const KeyRange keys = values.device() == NYB_CPU ? cpu::range_of(values, threads)
+                                                   : device_of(values.device()).range_of(values, threads.stream());
+  const auto [low, high] =
+      Bounds::of({std::min(keys.low, Bounds::kKeyOfZero), std::max(keys.high, Bounds::kKeyOfZero)});
   if (!std::isfinite(low) || !std::isfinite(high)) {
     fail(worst_of(values, {0, values.shape().elements()}).words, ", so the values have no range; give a scale",
          format.is_signed ? "" : " and a zero point");
@@ -77,28 +90,38 @@ void quantize(const Array& values, const Tensor& target, nyb_method method, cons
   values.require_floats();
   values.require_shape(target.desc().shape);
   require_target(target, values);
+  if (target.device() != NYB_CPU) {
+    Staging staging(target.device(), threads);
+    const Tensor rows = rows_beside(target, threads);
+    staging.device().quantize(staging.input(values), rows, threads.stream());
+    copy_tensor(rows, target, threads);
+    return staging.finish();
+  }
+  values.require_on(NYB_CPU);
   const auto failed = cpu::quantize(values, target, threads);
   if (!failed) return;
   const Culprit culprit = worst_of(values, *failed);
-  if (!std::isfinite(culprit.value)) fail(culprit.words, "; weights must be finite");
-  fail(culprit.words, ", too large for ", format.name,
-       format.family == NYB_FAMILY_BLOCKS ? ": its block's scale would pass 65504, the largest f16"
-       : format.is_affine()               ? ": the limit is 2^126"
-                                          : "");
+  Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), format.id, values.shape()}.raise();
 }
 
 void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) {
   require_computable(*tensor.desc().format);
   out.require_floats();
   out.require_output(tensor.desc().shape, tensor.memory("the tensor"));
-  cpu::dequantize(tensor, out, threads);
+  if (tensor.device() == NYB_CPU) {
+    out.require_on(NYB_CPU);
+    return cpu::dequantize(tensor, out, threads);
+  }
+  Staging staging(tensor.device(), threads);
+  staging.device().dequantize(tensor, staging.output(out), threads.stream());
+  staging.finish();
 }
 
 double relative_error(const Tensor& tensor, const Array& values, const Threads& threads) {
   require_computable(*tensor.desc().format);
   values.require_floats();
   values.require_shape(tensor.desc().shape);
-  return cpu::relative_error(tensor, values, threads);
+  return cpu::relative_error(on_cpu(tensor, threads), values, threads);
 }
 
 }  // namespace nyb

@@ -4,12 +4,17 @@
 
 #include "backends/cpu/copy.hpp"
 #include "formats/registry.hpp"
+#include "ops/transfer.hpp"
 #include "runtime/memory.hpp"
 
 namespace nyb {
 namespace {
 
 Tensor allocate(const TensorDesc& desc, WeightBuffer::Contents contents) {
+  if (desc.device != NYB_CPU) {
+    const auto memory = device_of(desc.device).allocate(desc.bytes, std::nullopt);
+    return {desc, memory->data(), Access::kWritable, memory};
+  }
   auto buffer = std::make_shared<WeightBuffer>(desc.bytes, contents);
   return {desc, buffer->data(), Access::kWritable, buffer};
 }
@@ -37,7 +42,7 @@ Tensor view_of(const Tensor& tensor, Range picked, const Shape& shape) {
   const int64_t first_byte = picked.size() == 0 ? 0
                              : by_rows          ? picked.begin / desc.band_rows() * desc.placement.band
                                                 : picked.begin * (desc.bytes / desc.shape[0]);
-  return tensor.view(describe_tensor(*desc.format, desc.layout, shape, desc.scaling), first_byte);
+  return tensor.view(describe_tensor(*desc.format, desc.layout, shape, desc.scaling, desc.device), first_byte);
 }
 
 // `shape` is what the target must have if the source's rows go into it.
@@ -52,6 +57,13 @@ void require_fit(const Tensor& source, const Tensor& target, const Shape& shape)
   require_target(target, source.memory("the source"));
 }
 
+void fill_with_rows(const Tensor& target, const std::function<cpu::SourceRow(int64_t)>& source_of,
+                    const Threads& threads) {
+  const Tensor stand_in = cpu_stand_in(target);
+  cpu::copy_rows(stand_in, source_of, threads);
+  deliver(stand_in, target, threads);
+}
+
 }  // namespace
 
 Tensor allocate_tensor(const TensorDesc& desc) { return allocate(desc, WeightBuffer::Contents::kAny); }
@@ -59,7 +71,12 @@ Tensor allocate_tensor(const TensorDesc& desc) { return allocate(desc, WeightBuf
 Tensor zero_tensor(const TensorDesc& desc, const Threads& threads) {
   require_computable(*desc.format);
   Tensor tensor = allocate(desc, WeightBuffer::Contents::kZeros);
-  cpu::finish_zeros(tensor, threads);
+  if (desc.device == NYB_CPU) {
+    cpu::finish_zeros(tensor, threads);
+  } else {
+    deliver(zero_tensor(describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape, desc.scaling), threads), tensor,
+            threads);
+  }
   return tensor;
 }
 
@@ -68,12 +85,18 @@ Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access a
     fail("the buffer has ", memory.size(), " bytes; ", desc, " takes ", desc.bytes);
   }
   if (memory.data() == nullptr && desc.bytes > 0) fail("the buffer for ", desc, " is NULL");
+  const int alignment = desc.layout == NYB_LAYOUT_PACKED ? 16
+                        : desc.format->is_quantized()    ? 1
+                                                         : desc.format->block_bytes;
+  if (desc.device != NYB_CPU && reinterpret_cast<uintptr_t>(memory.data()) % alignment != 0) {
+    fail("the buffer for ", desc, " must start at a multiple of ", alignment, " bytes");
+  }
   return {desc, memory.data(), access};
 }
 
 Tensor wrap_array(const Array& values) {
   values.require_floats();
-  return {describe_tensor(values.type(), NYB_LAYOUT_ROWS, values.shape(), {}), values};
+  return {describe_tensor(values.type(), NYB_LAYOUT_ROWS, values.shape(), {}, values.device()), values};
 }
 
 Tensor slice_tensor(const Tensor& tensor, int64_t first, int64_t count) {
@@ -98,7 +121,8 @@ void require_target(const Tensor& target, const Array& input) {
 void copy_tensor(const Tensor& source, const Tensor& target, const Threads& threads) {
   if (source.data() == target.data() && source.desc() == target.desc() && source.strided() == nullptr) return;
   require_fit(source, target, source.desc().shape);
-  cpu::copy(source, target, threads);
+  const bool on_cpu = source.device() == NYB_CPU && target.device() == NYB_CPU;
+  (on_cpu ? cpu::copy : copy_with_device)(source, target, threads);
 }
 
 void take_rows(const Tensor& source, const Array& indices, const Tensor& target, const Threads& threads) {
@@ -112,11 +136,12 @@ void take_rows(const Tensor& source, const Array& indices, const Tensor& target,
     const int64_t index = indices.integer_at(i);
     if (index < -length || index >= length) fail<NYB_ERROR_INDEX>("there is no index ", index, " in ", source.desc());
   }
+  const Tensor from = on_cpu(source, threads);
   const auto source_of = [&](int64_t row) {
     const int64_t index = indices.integer_at(row / each.rows());
-    return cpu::SourceRow{&source, (index < 0 ? index + length : index) * each.rows() + row % each.rows()};
+    return cpu::SourceRow{&from, (index < 0 ? index + length : index) * each.rows() + row % each.rows()};
   };
-  cpu::copy_rows(target, source_of, threads);
+  fill_with_rows(target, source_of, threads);
 }
 
 void join_tensors(std::span<const Tensor* const> sources, const Tensor& target, const Threads& threads) {
@@ -135,11 +160,13 @@ void join_tensors(std::span<const Tensor* const> sources, const Tensor& target, 
     }
   }
   for (const Tensor* source : sources) require_fit(*source, target, entry.with_first(length));
+  std::vector<Tensor> from;
+  for (const Tensor* source : sources) from.push_back(on_cpu(*source, threads));
   const auto source_of = [&](int64_t row) {
     const auto index = std::ranges::upper_bound(first_rows, row) - first_rows.begin() - 1;
-    return cpu::SourceRow{sources[index], row - first_rows[index]};
+    return cpu::SourceRow{&from[index], row - first_rows[index]};
   };
-  cpu::copy_rows(target, source_of, threads);
+  fill_with_rows(target, source_of, threads);
 }
 
 }  // namespace nyb

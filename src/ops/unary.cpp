@@ -1,6 +1,7 @@
 #include "ops/unary.hpp"
 
 #include "backends/cpu/unary.hpp"
+#include "ops/transfer.hpp"
 
 namespace nyb {
 
@@ -17,7 +18,13 @@ void unary(nyb_unary_op op, const Array& x, const Array& out, const Threads& thr
   out.require_shape(x.shape());
   out.require_distinct_elements();
   if (!out.coincides_with(x)) out.require_apart_from(x);
-  cpu::unary(op, x, out, threads);
+  if (x.device() == NYB_CPU) {
+    out.require_on(NYB_CPU);
+    return cpu::unary(op, x, out, threads);
+  }
+  Staging staging(x.device(), threads);
+  staging.device().unary(op, x, staging.output(out), threads.stream());
+  staging.finish();
 }
 
 }  // namespace nyb

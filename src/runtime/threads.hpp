@@ -16,14 +16,16 @@ inline int useful_shares(int threads, int64_t work, int64_t least_per_share) {
   return static_cast<int>(std::clamp<int64_t>(work / least_per_share, 1, threads));
 }
 
-// The threads that one call runs on: the built-in pool, or the caller's.
+// The threads that one call runs on: the built-in pool, or the caller's. Work on a device goes to the stream.
 class Threads {
  public:
-  Threads() : Threads(thread_pool::size(), run_on_pool, nullptr) {}
-  Threads(int count, decltype(nyb_threads::parallel_for) parallel_for, void* context)
-      : count_(count), parallel_for_(parallel_for), context_(context) {}
+  explicit Threads(void* stream = nullptr) : Threads(thread_pool::size(), run_on_pool, nullptr, stream) {}
+  Threads(int count, decltype(nyb_threads::parallel_for) parallel_for, void* context, void* stream = nullptr)
+      : count_(count), parallel_for_(parallel_for), context_(context), stream_(stream) {}
 
   int count() const { return count_; }
+  void* stream() const { return stream_; }
+  Threads with_stream(void* stream) const { return {count_, parallel_for_, context_, stream}; }
 
   // Calls work(share) for each share. It must not throw.
   template <class Work>
@@ -51,6 +53,7 @@ class Threads {
   int count_;
   decltype(nyb_threads::parallel_for) parallel_for_;
   void* context_;
+  void* stream_;
 };
 
 }  // namespace nyb

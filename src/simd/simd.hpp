@@ -16,7 +16,10 @@
 #ifndef NYB_UNROLL  // define it as nothing for a sanitizer build, which otherwise takes many minutes to compile
 #define NYB_UNROLL _Pragma("GCC unroll 64")
 #endif
-#define NYB_INLINE [[gnu::always_inline]] inline
+#ifndef NYB_FUNCTION  // what a GPU's compiler wants before a function
+#define NYB_FUNCTION
+#endif
+#define NYB_INLINE [[gnu::always_inline]] NYB_FUNCTION inline
 #define NYB_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace nyb::NYB_TARGET {
@@ -56,6 +59,8 @@ NYB_INLINE F32 from_bits(U32 bits) { return __builtin_bit_cast(F32, bits); }
 // As unsigned integers these order as the magnitudes do, with infinity and then NaN on top.
 NYB_INLINE U32 magnitude_bits(F32 value) { return to_bits(value) & 0x7fffffffU; }
 constexpr uint32_t kInfinityBits = 0x7f800000;
+// As unsigned integers these order as the values do, with NaNs beyond the infinities.
+NYB_INLINE U32 key_of(F32 value) { return to_bits(value) ^ (-(to_bits(value) >> 31) | 0x80000000U); }
 
 NYB_INLINE F32 abs(F32 value) { return from_bits(magnitude_bits(value)); }
 // NaN becomes `low`.

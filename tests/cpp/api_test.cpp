@@ -96,7 +96,7 @@ TEST(Ceilings, AreMeasuredOnTheGivenThreads) {
     ++*static_cast<int64_t*>(context);
     for (int32_t i = 0; i < tasks; ++i) task(task_context, i);
   };
-  const nyb_threads threads{sizeof(nyb_threads), 3, in_turn, &jobs};
+  const nyb_threads threads{sizeof(nyb_threads), 3, in_turn, &jobs, nullptr};
   const nyb_ceilings ceilings = nybble::measure_ceilings(&threads);
   EXPECT_GE(jobs, 3);
   EXPECT_THAT(ceilings.read_bytes_per_second, testing::AllOf(testing::Gt(0), testing::Lt(1e13)));

@@ -73,7 +73,7 @@ TEST_P(Planned, TheCallersParallelForMayRunTasksInAnyOrder) {
     *static_cast<int32_t*>(context) = std::max(tasks, *static_cast<int32_t*>(context));
     while (tasks > 0) task(task_context, --tasks);
   };
-  const nyb_threads threads{sizeof(nyb_threads), 5, backwards, &most_tasks};
+  const nyb_threads threads{sizeof(nyb_threads), 5, backwards, &most_tasks, nullptr};
   const Plan plan = Plan::matmul(weights.desc(), m, NYB_ACTIVATIONS_AUTO, 2);
   plan.run(operands_for(plan), &threads);
   EXPECT_EQ(most_tasks, 2);
@@ -155,7 +155,8 @@ TEST_P(Planned, OperandsThatDoNotFitThePlanAreRefusedUntouched) {
   EXPECT_THAT(run_with([&](auto& o) { o.workspace = got.data(); }), fails(NYB_ERROR_VALUE, "overlaps the workspace"));
   EXPECT_THAT(run_with([&](auto& o) { o.weights = unpacked.get(); }), fails(NYB_ERROR_VALUE, "is for packed q4_k"));
   EXPECT_THAT(run_with([&](auto& o) { o.input = &one_row; }), fails(NYB_ERROR_VALUE, "out has shape"));
-  EXPECT_THAT(run_with([&](auto& o) { o.stream = &o; }), fails(NYB_ERROR_VALUE, "stream"));
+  const nyb_array elsewhere = array(x.data(), NYB_F32, {good.input->shape[0], kK}, NYB_CUDA + 1);
+  EXPECT_THAT(run_with([&](auto& o) { o.input = &elsewhere; }), fails(NYB_ERROR_VALUE, "x is on cuda:1"));
   EXPECT_THAT([&] { plan.run_share(good, 2, 0, 1); }, fails(NYB_ERROR_INDEX, "no phase 2"));
   EXPECT_THAT([&] { plan.run_share(good, 0, 3, 3); }, fails(NYB_ERROR_INDEX, "no share 3"));
   EXPECT_THAT(got, testing::Each(0));

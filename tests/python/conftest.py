@@ -27,6 +27,15 @@ def torch(require):
     return importlib.import_module("torch")
 
 
+@pytest.fixture(scope="session")
+def cuda():
+    """`make test-cuda` runs these tests on the emulation, and `make gpu-check` on a GPU."""
+    try:
+        return nb.zeros(32, "q4_0").to("cuda").device
+    except RuntimeError as error:
+        (pytest.fail if os.environ.get("NYBBLE_EMULATED_CUDA") else pytest.skip)(str(error))
+
+
 @pytest.fixture(autouse=True)
 def _restore_thread_count():
     count = nb.get_num_threads()

@@ -1,4 +1,4 @@
-"""The installed library as other projects use it: static as `make test` built it, and shared from Clang."""
+"""The installed library as others use it: static as `make test` built it, and shared from Clang without CUDA."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def prefix(request, require, tmp_path_factory):
         require((folder / "libnybble.a").exists(), "`make test` has not built the library")
     else:
         require(shutil.which("clang++"), "clang is not installed")
-        build(ROOT, folder, "-DBUILD_SHARED_LIBS=ON", "-DNYBBLE_WERROR=ON", *CLANG)
+        build(ROOT, folder, "-DBUILD_SHARED_LIBS=ON", "-DNYBBLE_WERROR=ON", "-DNYBBLE_CUDA=OFF", *CLANG)
     prefix = tmp_path_factory.mktemp(request.param)
     run("cmake", "--install", folder, "--prefix", prefix)
     build("examples", prefix / "examples", f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_C_FLAGS=-Wall -Wpedantic -Werror")
@@ -70,12 +70,16 @@ def test_every_build_and_instruction_set_computes_the_same_bits(prefix, require)
     """The digest covers every format, layout and operation."""
     reference = ROOT / "build/dev/tests/cpp/nybble_digest"
     require(reference.exists(), "`make test` has not built the C++ tests")
-    library = next(prefix.glob("lib*/libnybble.*"))
     objects = next(reference.parent.rglob("digest.cpp.o"))
-    run("c++", objects, library, "-o", prefix / "digest", "-pthread", f"-Wl,-rpath,{library.parent}")
+    (prefix / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(digest CXX)\nfind_package(nybble REQUIRED)\n"
+        f'add_executable(digest "{objects}")\nset_target_properties(digest PROPERTIES LINKER_LANGUAGE CXX)\n'
+        "target_link_libraries(digest nybble::nybble)\n"
+    )
+    build(prefix, prefix / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     want = run(reference, NYBBLE_ISA="scalar").splitlines()[1:]
     for isa in INSTRUCTION_SETS:
-        assert run(prefix / "digest", NYBBLE_ISA=isa).splitlines() == [isa, *want]
+        assert run(prefix / "build/digest", NYBBLE_ISA=isa).splitlines() == [isa, *want]
 
 
 def test_the_library_defines_the_headers_functions(prefix):

@@ -1,6 +1,8 @@
 """Instruction sets, threads and the interpreter lock."""
 
 import os
+import re
+import subprocess
 import sys
 import threading
 
@@ -132,3 +134,19 @@ def test_flush_to_zero_in_the_calling_thread_changes_nothing(torch):
         torch.set_flush_denormal(False)
     assert want.any()
     assert_same_bits(got, want)
+
+
+def test_a_missing_device_says_what_is_missing():
+    code = "import nybble as nb; print(nb.devices()); nb.synchronize(); nb.zeros(32, 'q4_0').to('cuda')"
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert "cuda" not in done.stdout
+    causes = "the NVIDIA driver .* is not installed|the NVIDIA driver finds no GPU|this nybble was built without CUDA"
+    assert re.search(f"RuntimeError: cannot use cuda:0: ({causes})", done.stderr)
+
+
+@pytest.mark.parametrize("name", ["gpu", "", "cuda:", "cuda:-1", "cuda:0x", "cuda:256", "cuda\0", "\x1b[2J"])
+def test_unknown_devices(name):
+    with pytest.raises(ValueError, match=r"^unknown device '[ -~]*'; it must be cpu, cuda"):
+        nb.to_device(np.ones(1), name)

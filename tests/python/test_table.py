@@ -175,6 +175,26 @@ def test_cell(cell, operation):
     getattr(cell, operation)()
 
 
+def test_cell_on_a_device(cuda, cell):
+    """Any layout goes there. The two that the device has also stay as they are, and meet every operation."""
+    own = cell.layout == "rows" or (
+        cell.layout == "packed" and cell.kind.family != "plain" and cell.kind.format != "qint32"
+    )
+    stack = cell.stack.to(cuda, cell.layout if own else None)
+    assert (stack.device, stack.to("cpu", cell.layout).tobytes()) == (cuda, cell.stack.tobytes())
+    if not own:
+        return
+    assert_same_bits(np.asarray(nb.dequantize(stack)), cell.values)
+    assert_same_bits(nb.gather(stack[1], [cell.n - 1, 8]), cell.values[1][[-1, 8]])
+    x, ids = normal(3, cell.k), np.array([[2], [0], [2]])
+    for inputs in [x, x.astype(np.float16)][: 1 if cell.layout == "rows" else 2]:
+        each = np.stack([product(inputs, values) for values in cell.values])
+        assert nmse(nb.matmul(inputs, stack[1], out_dtype="f32"), each[1]) < ERROR_LIMITS["float"]
+    got = nb.expert_matmul(inputs, stack, ids, out_dtype="f32")
+    assert nmse(got[:, 0], each[ids[:, 0], [0, 1, 2]]) < ERROR_LIMITS["float"]
+    assert nmse(nb.grouped_matmul(inputs, stack, [0, 0, 3], out_dtype="f32"), each[2]) < ERROR_LIMITS["float"]
+
+
 @pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != nb.instruction_set()])
 def test_the_table_on_the_other_instruction_sets(isa):
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"{__file__}::test_cell"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._arrays import dtype_of
+from nybble._dtypes import dtype_of
 from nybble.conversion import shards
 from nybble.conversion.architectures import architecture_of_config
 from nybble.conversion.architectures.base import EMBEDDING, Architecture, Hyperparameters, TensorSpec

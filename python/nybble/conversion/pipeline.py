@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 import nybble as nb
-from nybble._arrays import FLOAT_FORMATS
+from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import METHODS, formats
 from nybble._gguf import TensorInfo, Writer
 from nybble._tensor import relative_error

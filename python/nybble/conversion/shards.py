@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from nybble._arrays import dtype_of
+from nybble._dtypes import dtype_of
 from nybble.conversion.fields import Fields, refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"

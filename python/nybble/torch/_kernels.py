@@ -7,7 +7,7 @@ import torch
 
 from nybble import _arrays, _core
 from nybble._formats import ACTIVATIONS, OUT_OF_RANGE
-from nybble._product import Product
+from nybble._product import Product, out_of_range_number
 from nybble._tensor import Tensor
 
 
@@ -24,7 +24,7 @@ def linear(x: torch.Tensor, q: Tensor, bias: torch.Tensor | None = None, activat
     inputs = _arrays.floats(x, "x")
     addend = None if bias is None else _arrays.floats(bias, "bias")
     out = np.empty(inputs.shape[:-1] + q._shape[:1], inputs.dtype)
-    _core.matmul(inputs, q._handle, addend, ACTIVATIONS.number(activations), out, _THREADS, torch.get_num_threads())
+    _core.matmul(inputs, q._handle, addend, ACTIVATIONS.number(activations), out, 0, _THREADS, torch.get_num_threads())
     result: torch.Tensor = _arrays.like(x, out)
     return result
 
@@ -32,7 +32,7 @@ def linear(x: torch.Tensor, q: Tensor, bias: torch.Tensor | None = None, activat
 def embedding(q: Tensor, ids: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     picks = _arrays.integers(ids, "ids")
     out = np.empty(picks.shape + q._shape[-1:], _arrays.float_dtype(dtype, "dtype"))
-    _core.gather(q._handle, picks, OUT_OF_RANGE.number("error"), out, _THREADS, torch.get_num_threads())
+    _core.gather(q._handle, picks, OUT_OF_RANGE.number("error"), out, 0, _THREADS, torch.get_num_threads())
     result: torch.Tensor = _arrays.like(ids, out)
     return result
 
@@ -46,8 +46,8 @@ def experts(
     out_of_range: str = "error",
 ) -> torch.Tensor:
     picks = _arrays.integers(ids, "ids")
-    product = Product(x, q, bias, activations, picks.shape, zeroed=out_of_range == "skip")
-    missing = OUT_OF_RANGE.number(out_of_range)
-    _core.expert_matmul(product.operands, picks, missing, product.activations, _THREADS, torch.get_num_threads())
+    product = Product(x, q, bias, activations, picks.shape)
+    missing = out_of_range_number(out_of_range, None)
+    _core.expert_matmul(product.operands, picks, missing, product.activations, 0, _THREADS, torch.get_num_threads())
     result: torch.Tensor = product.result()
     return result

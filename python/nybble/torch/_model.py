@@ -11,7 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 import nybble as nb
-from nybble._arrays import FLOAT_FORMATS
+from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
 from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor

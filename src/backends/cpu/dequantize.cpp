@@ -75,7 +75,7 @@ class GatherSchedule final : public Schedule {
   int64_t phases() const override { return elements_ == 0 ? 0 : 1; }
   int64_t workspace_bytes() const override { return 0; }
 
-  std::optional<Overflow> run(const OperandList& list, std::byte* /*workspace*/, const Share& share) const override {
+  std::optional<Fault> run(const OperandList& list, std::byte* /*workspace*/, const Share& share) const override {
     const Operands operands = list.at(0);
     Range{0, elements_}.part(share.index, share.count, kCodecRun).for_each_piece(kCodecRun, [&](Range run) {
       gather(operands, run);

@@ -64,7 +64,8 @@ class Claims {
 // The workspace holds the shared activations, then for each share its routing, its sums and any activations of its own.
 class MatmulSchedule final : public Schedule {
  public:
-  MatmulSchedule(const MatmulSpec& spec, int threads) : grouping_(spec.grouping), zero_missing_(spec.zero_missing) {
+  MatmulSchedule(const MatmulSpec& spec, int threads)
+      : grouping_(spec.grouping), zero_missing_(spec.out_of_range == NYB_OUT_OF_RANGE_ZERO) {
     int64_t n = 0;
     int64_t planes = 1;
     int64_t sum_bytes = 0;
@@ -118,7 +119,7 @@ class MatmulSchedule final : public Schedule {
   int64_t phases() const override { return phases_; }
   int64_t workspace_bytes() const override { return shared_bytes_ + shares_ * bytes_per_share_; }
 
-  std::optional<Overflow> run(const OperandList& list, std::byte* workspace, const Share& share) const override {
+  std::optional<Fault> run(const OperandList& list, std::byte* workspace, const Share& share) const override {
     std::byte* own = workspace + shared_bytes_ + share.index * bytes_per_share_;
     std::byte* sums = own + routing_bytes_;
     const Range slab = Range{0, rows_}.from(share.phase / (private_activations_ ? 1 : 2) * slab_rows_, slab_rows_);
@@ -143,7 +144,7 @@ class MatmulSchedule final : public Schedule {
     }
 
     if (zero_missing_) zero_missing_rows(first, slab.part(share.index, share.count));
-    std::optional<Overflow> overflow;
+    std::optional<Fault> overflow;
     int64_t prepared_place = -1;
     for_each_claim(routing, share, [&](const Band& band, const Multiplier& multiplier, Range outputs) {
       with_work(band, [&](const BandWork& work) {

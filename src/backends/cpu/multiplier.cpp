@@ -63,7 +63,7 @@ void Multiplier::prepare(const BandWork& work, int64_t place, Range chunks) cons
   }
 }
 
-std::optional<Overflow> Multiplier::multiply(const BandWork& work, Range outputs, std::byte* sums) const {
+std::optional<Fault> Multiplier::multiply(const BandWork& work, Range outputs, std::byte* sums) const {
   const Matrix matrix = work.operands.weights.matrix(work.matrix);
   const int band_rows = kLayouts[matrix.layout].band_rows;
   const int64_t rows = work.band.places.size();
@@ -111,7 +111,7 @@ void Multiplier::finish(const BandWork& work, Range outputs, float* sums) const 
   }
 }
 
-std::optional<Overflow> Multiplier::finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const {
+std::optional<Fault> Multiplier::finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const {
   const Operands& operands = work.operands;
   const float scale = operands.exact_input->desc().scaling.scale * operands.weights.desc().scaling.scale;
   int32_t bias[kStripOutputs] = {};
@@ -130,7 +130,7 @@ std::optional<Overflow> Multiplier::finish_exact(const BandWork& work, Range out
     int32_t codes[kStripOutputs];
     for (int i = 0; i < outputs.size(); ++i) {
       if (__builtin_add_overflow(sums[i], bias[i], &codes[i]))
-        return Overflow{row, outputs.begin + i, sums[i] + bias[i]};
+        return Fault{Fault::kOverflow, row * n_ + outputs.begin + i, sums[i] + bias[i], 0, operands.out.shape()};
     }
     write_elements(operands.out, outputs + row * n_, codes);
   }

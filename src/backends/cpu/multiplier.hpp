@@ -36,11 +36,11 @@ class Multiplier {
   // The activations at one of the band's places.
   void prepare(const BandWork& work, int64_t place, Range chunks) const;
   // `outputs` starts at a panel.
-  std::optional<Overflow> multiply(const BandWork& work, Range outputs, std::byte* sums) const;
+  std::optional<Fault> multiply(const BandWork& work, Range outputs, std::byte* sums) const;
 
  private:
   void finish(const BandWork& work, Range outputs, float* sums) const;
-  std::optional<Overflow> finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const;
+  std::optional<Fault> finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const;
 
   const Product& product_;
   Steps steps_;

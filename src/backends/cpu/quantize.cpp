@@ -1,12 +1,11 @@
 #include "backends/cpu/quantize.hpp"
 
 #include <atomic>
-#include <cfloat>
-#include <cmath>
 #include <mutex>
 
 #include "backends/cpu/affine_matrix.hpp"
 #include "backends/cpu/copy.hpp"
+#include "formats/affine_bounds.hpp"
 #include "formats/array_io.hpp"
 #include "formats/registry.hpp"
 
@@ -83,23 +82,6 @@ void quantize_patches(const Array& values, const Tensor& target, const Threads& 
   });
 }
 
-Extremes from_keys(KeyRange keys) {
-  const auto value = [](uint32_t key) { return std::bit_cast<float>(key >> 31 != 0 ? key & 0x7fffffff : ~key); };
-  return {value(keys.low), value(keys.high)};
-}
-
-// The finest step with which the codes reach both extremes; none if decoding could overflow.
-std::optional<Line> line_for(const Coding& coding, Extremes range) {
-  constexpr float kTooLarge = 0x1p126F;
-  if (!(std::abs(range.low) < kTooLarge && std::abs(range.high) < kTooLarge)) return std::nullopt;
-  const double top = (1 << coding.bits) - 1;
-  const auto zero = static_cast<float>(coding.zero);
-  if (coding.table_width == 1)
-    return Line{scale_reaching(std::max({0.0, range.high / (top - zero), -double{range.low} / zero})), 0};
-  const float scale = scale_reaching((range.high - range.low) / top);
-  return Line{scale, range.low + zero * scale};
-}
-
 void quantize_affine(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
   const int64_t k = target.desc().k();
   const Patches patches = affine_patches(target.desc());
@@ -118,9 +100,9 @@ void quantize_affine(const Array& values, const Tensor& target, const Threads& t
         matrix.for_each_group(columns, [&](int64_t /*group*/, Range part) {
           matrix.codec().extend(keys, floats + part.begin, part.size());
           if (columns.begin + part.end < group.end) return;
-          const auto line = line_for(matrix.coding(), from_keys(std::exchange(keys, {})));
-          if (!line) failure.report(group + start_of(row));
-          *lines++ = line.value_or(Line{});
+          const Bounds bounds = Bounds::of(std::exchange(keys, {}));
+          if (!bounds.fit_a_line()) failure.report(group + start_of(row));
+          *lines++ = bounds.fit_a_line() ? bounds.line(matrix.coding()) : Line{};
           group = Range{0, k}.from(group.end, group_size);
         });
       });
@@ -132,11 +114,6 @@ void quantize_affine(const Array& values, const Tensor& target, const Threads& t
 }
 
 }  // namespace
-
-float scale_reaching(double scale) {
-  const auto nearest = static_cast<float>(scale);
-  return nearest < FLT_MIN && nearest < scale ? std::nextafter(nearest, 1.0F) : nearest;
-}
 
 std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads) {
   const TensorDesc& desc = target.desc();
@@ -151,10 +128,9 @@ std::optional<Range> quantize(const Array& values, const Tensor& target, const T
   return failure.get();
 }
 
-Extremes extremes_of(const Array& values, const Threads& threads) {
+KeyRange range_of(const Array& values, const Threads& threads) {
   const AffineCodec& codec = kernels_for(format_of(NYB_QINT8)).codec;
-  constexpr uint32_t kKeyOfZero = 0x80000000;
-  KeyRange all{kKeyOfZero, kKeyOfZero};
+  KeyRange all;
   std::mutex mutex;
   threads.split({0, values.shape().elements()}, kCodecRun, kLeastElementsPerShare, [&](Range part) {
     RunOfFloats buffer;
@@ -164,7 +140,7 @@ Extremes extremes_of(const Array& values, const Threads& threads) {
     const std::scoped_lock lock(mutex);
     all = {std::min(all.low, keys.low), std::max(all.high, keys.high)};
   });
-  return from_keys(all);
+  return all;
 }
 
 }  // namespace nyb::cpu

@@ -1,0 +1,281 @@
+// A CUDA device behind the back ends' interface: its memory, its faults, and the errors of the runtime.
+#include <atomic>
+#include <functional>
+#include <mutex>
+
+#include "backends/cuda/census.hpp"
+#include "backends/cuda/operations.cuh"
+#include "backends/cuda/weights.cuh"
+#include "core/device_name.hpp"
+#include "formats/registry.hpp"
+
+namespace nyb::cuda {
+namespace {
+
+// What the pool of stream-ordered memory keeps for the next call, rather than give it back to the driver.
+constexpr uint64_t kKeptPoolBytes = 256 << 20;
+
+// Makes a device current, and puts the caller's back.
+class Current {
+ public:
+  explicit Current(int index) {
+    if (cudaGetDevice(&previous_) == cudaSuccess && previous_ == index) previous_ = -1;
+    if (previous_ != -1) status_ = cudaSetDevice(index);
+  }
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current() {
+    if (previous_ != -1) cudaSetDevice(previous_);
+  }
+
+  cudaError_t status() const { return status_; }
+
+ private:
+  int previous_ = 0;
+  cudaError_t status_ = cudaSuccess;
+};
+
+// While it lives, this thread's calls that belong to no stream do not spoil a graph that someone is capturing.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+class Memory final : public DeviceMemory {
+ public:
+  Memory(int index, int64_t bytes, std::optional<void*> stream, cudaMemPool_t pool) : index_(index), stream_(stream) {
+    if (bytes == 0) return;
+    const OutsideCapture outside;
+    const cudaError_t status = stream ? cudaMallocFromPoolAsync(&data_, bytes, pool, static_cast<cudaStream_t>(*stream))
+                                      : cudaMalloc(&data_, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes on ", DeviceName{NYB_CUDA + index});
+    }
+    nybble::cuda::check(status, "the allocation", __FILE__, __LINE__);
+  }
+
+  // A device that has failed, or a runtime that is shutting down, has let go of the memory already.
+  ~Memory() override {
+    if (data_ == nullptr) return;
+    const Current current(index_);
+    const OutsideCapture outside;
+    if ((stream_ ? cudaFreeAsync(data_, static_cast<cudaStream_t>(*stream_)) : cudaFree(data_)) != cudaSuccess)
+      cudaGetLastError();
+  }
+
+  std::byte* data() const override { return static_cast<std::byte*>(data_); }
+
+ private:
+  int index_;
+  std::optional<void*> stream_;
+  void* data_ = nullptr;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int index, int multiprocessors) : index_(index), multiprocessors_(multiprocessors) {}
+
+  bool has_layout(const Format& format, nyb_layout layout) const override {
+    return layout == NYB_LAYOUT_ROWS ||
+           (layout == NYB_LAYOUT_PACKED && format.is_quantized() && format.code_bits <= 8 && is_computable(format));
+  }
+
+  int64_t panel_bytes(const TensorDesc& desc) const override {
+    const Weights weights = Weights::of(desc);
+    return weights.heads_at + checked_product(weights.heads, kPanelRows * weights.packing.head_bytes);
+  }
+
+  std::shared_ptr<DeviceMemory> allocate(int64_t bytes, std::optional<void*> stream) const override {
+    std::shared_ptr<DeviceMemory> memory;
+    on(nullptr, [&](const Queue& /*queue*/) { memory = std::make_shared<Memory>(index_, bytes, stream, pool_); });
+    return memory;
+  }
+
+  void transfer(std::byte* to, const std::byte* from, int64_t bytes, void* stream) const override {
+    if (bytes == 0) return;
+    on(stream, [&](const Queue& queue) {
+      NYBBLE_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue.stream));
+      NYBBLE_CUDA_CHECK(cudaStreamSynchronize(queue.stream));
+    });
+  }
+
+  void synchronize() const override {
+    if (!started_) return;
+    on(nullptr, [&](const Queue& queue) {
+      NYBBLE_CUDA_CHECK(cudaDeviceSynchronize());
+      const std::scoped_lock lock(mutex_);
+      Fault fault;
+      NYBBLE_CUDA_CHECK(cudaMemcpy(&fault, queue.fault, sizeof(fault), cudaMemcpyDeviceToHost));
+      if (fault.kind == Fault::kNone) return;
+      // A kernel that another thread has launched since may still have been writing it.
+      NYBBLE_CUDA_CHECK(cudaDeviceSynchronize());
+      NYBBLE_CUDA_CHECK(cudaMemcpy(&fault, queue.fault, sizeof(fault), cudaMemcpyDeviceToHost));
+      clear_fault();
+      within([&] { return join("on ", DeviceName{NYB_CUDA + index_}); }, [&] { fault.raise(); });
+    });
+  }
+
+  void copy(const Tensor& source, const Tensor& target, void* stream) const override {
+    const TensorDesc& desc = source.desc();
+    if (desc.bytes == 0) return;
+    if (const Array* strided = source.strided())
+      return dequantize(source, strided->dense_at(target.writable_data(), desc.device), stream);
+    on(stream, [&](const Queue& queue) {
+      if (desc.layout != target.desc().layout)
+        return (desc.layout == NYB_LAYOUT_ROWS ? pack : unpack)(source, target, queue);
+      NYBBLE_CUDA_CHECK(
+          cudaMemcpyAsync(target.writable_data(), source.data(), desc.bytes, cudaMemcpyDeviceToDevice, queue.stream));
+    });
+  }
+
+  KeyRange range_of(const Array& values, void* stream) const override {
+    KeyRange range;
+    if (values.shape().elements() == 0) return range;
+    const auto memory = allocate(sizeof(range), stream);
+    transfer(memory->data(), reinterpret_cast<std::byte*>(&range), sizeof(range), stream);
+    on(stream, [&](const Queue& queue) { extend_range(values, reinterpret_cast<KeyRange*>(memory->data()), queue); });
+    transfer(reinterpret_cast<std::byte*>(&range), memory->data(), sizeof(range), stream);
+    return range;
+  }
+
+  void quantize(const Array& values, const Tensor& target, void* stream) const override {
+    if (target.desc().bytes > 0) on(stream, [&](const Queue& queue) { cuda::quantize(values, target, queue); });
+  }
+
+  void dequantize(const Tensor& tensor, const Array& out, void* stream) const override {
+    if (tensor.desc().bytes > 0) on(stream, [&](const Queue& queue) { cuda::dequantize(tensor, out, queue); });
+  }
+
+  void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const override {
+    if (x.shape().elements() > 0) on(stream, [&](const Queue& queue) { cuda::unary(op, x, out, queue); });
+  }
+
+  std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const override {
+    const ProductPlan plan{spec.grouping, spec.out_of_range, multiprocessors_};
+    int64_t bytes = 0;
+    for (const TensorDesc& weights : spec.weights) bytes = std::max(bytes, plan.workspace_bytes(weights, spec.rows));
+    return schedule(bytes, [plan](const Operands& operands, std::byte* workspace, const Queue& queue) {
+      plan.run(operands, workspace, queue);
+    });
+  }
+
+  std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range out_of_range) const override {
+    return schedule(0, [out_of_range](const Operands& operands, std::byte* /*workspace*/, const Queue& queue) {
+      if (operands.out.shape().elements() > 0) gather(operands, out_of_range, queue);
+    });
+  }
+
+ private:
+  // Calls work(queue) with this device current.
+  template <class Work>
+  void on(void* stream, Work work) const {
+    try {
+      const Current current(index_);
+      nybble::cuda::check(current.status(), "cudaSetDevice", __FILE__, __LINE__);
+      if (!started_) start();
+      work(Queue{static_cast<cudaStream_t>(stream), fault_});
+    } catch (const nybble::cuda::Error& error) {
+      throw Error(error.code() == cudaErrorMemoryAllocation ? NYB_ERROR_MEMORY : NYB_ERROR_DEVICE,
+                  join("on ", DeviceName{NYB_CUDA + index_}, ": ", error.what()));
+    }
+  }
+
+  // Planning starts the device, so that a run never has to.
+  template <class Work>
+  std::unique_ptr<Schedule> schedule(int64_t workspace_bytes, Work work) const {
+    on(nullptr, [](const Queue& /*queue*/) {});
+    return std::make_unique<QueuedSchedule>(workspace_bytes,
+                                            [this, work](const Operands& operands, std::byte* workspace, void* stream) {
+                                              on(stream, [&](const Queue& queue) { work(operands, workspace, queue); });
+                                            });
+  }
+
+  // What it takes stays until the process ends. A later call makes up for whatever fails.
+  void start() const {
+    const std::scoped_lock lock(mutex_);
+    if (started_) return;
+    const OutsideCapture outside;
+    if (pool_ == nullptr) {
+      cudaMemPoolProps properties{};
+      properties.allocType = cudaMemAllocationTypePinned;
+      properties.location = {cudaMemLocationTypeDevice, index_};
+      NYBBLE_CUDA_CHECK(cudaMemPoolCreate(&pool_, &properties));
+    }
+    uint64_t kept = kKeptPoolBytes;
+    NYBBLE_CUDA_CHECK(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept));
+    if (own_stream_ == nullptr) NYBBLE_CUDA_CHECK(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking));
+    if (fault_ == nullptr) NYBBLE_CUDA_CHECK(cudaMalloc(reinterpret_cast<void**>(&fault_), sizeof(Fault)));
+    clear_fault();
+    started_ = true;
+  }
+
+  // On a stream of its own, since the default one may not be used during a capture.
+  void clear_fault() const {
+    NYBBLE_CUDA_CHECK(cudaMemsetAsync(fault_, 0, sizeof(Fault), own_stream_));
+    NYBBLE_CUDA_CHECK(cudaStreamSynchronize(own_stream_));
+  }
+
+  int index_;
+  int multiprocessors_;
+  mutable std::mutex mutex_;
+  mutable std::atomic<bool> started_ = false;
+  mutable cudaMemPool_t pool_ = nullptr;
+  mutable cudaStream_t own_stream_ = nullptr;
+  mutable Fault* fault_ = nullptr;
+};
+
+std::string version_name(int version) { return join(version / 1000, '.', version % 1000 / 10); }
+
+std::string why_none(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "the NVIDIA driver (libcuda.so.1) is not installed";
+  if (status == cudaErrorInsufficientDriver) {
+    return join("the NVIDIA driver is for CUDA ", version_name(driver), ", and this nybble was built with ",
+                version_name(CUDART_VERSION), "; update the driver");
+  }
+  if (status == cudaSuccess || status == cudaErrorNoDevice)
+    return "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES";
+  return join("the NVIDIA driver does not start (", cudaGetErrorName(status), ": ", cudaGetErrorString(status), ')');
+}
+
+Census::Entry entry_for(int index) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, which, index);
+    return value;
+  };
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major < 8)
+    return {nullptr, join("its compute capability is ", major, '.', attribute(cudaDevAttrComputeCapabilityMinor),
+                          ", and nybble needs 8.0 or later")};
+  if (attribute(cudaDevAttrMemoryPoolsSupported) == 0)
+    return {nullptr, "it has no stream-ordered memory pools, which nybble needs"};
+  return {new CudaDevice(index, attribute(cudaDevAttrMultiProcessorCount)), ""};
+}
+
+}  // namespace
+
+// Never destroyed, since tensors may outlive it at exit.
+const Census& census() {
+  static const Census& taken = *[] {
+    auto* found = new Census;
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status != cudaSuccess || count == 0) found->missing = why_none(status);
+    for (int index = 0; status == cudaSuccess && index < std::min(count, kDevicesPerKind); ++index)
+      found->entries.push_back(entry_for(index));
+    if (status != cudaSuccess) cudaGetLastError();
+    return found;
+  }();
+  return taken;
+}
+
+}  // namespace nyb::cuda

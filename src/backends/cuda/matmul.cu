@@ -1,0 +1,120 @@
+// Chooses a product's kernel, and how its work is cut.
+#include "backends/cuda/operations.cuh"
+#include "backends/cuda/product.cuh"
+
+namespace nyb::cuda {
+namespace {
+
+// Kernels count rows, columns and groups in an int, with room for padding.
+constexpr int64_t kLargestExtent = int64_t{1} << 30;
+// A stretch of K must pay for filling the stages, and for storing its sums and reading them again.
+constexpr int kLeastSplitSteps = 8;
+constexpr int kMostSplits = 16;
+
+int64_t groups_of(const TensorDesc& weights) { return weights.shape.rank() == 3 ? weights.shape[0] : 1; }
+
+// The tensor cores take 32 columns at a time, which must not hold the start of a second group.
+bool suits_tensor_cores(const Weights& weights) {
+  return weights.packed &&
+         (weights.family == Weights::kBlocks || weights.heads <= 1 || weights.coding.group_size % 32 == 0);
+}
+
+int64_t most_splits(int64_t k) { return std::clamp<int64_t>(k / kStepDepth / kLeastSplitSteps, 1, kMostSplits); }
+
+bool has_copyable_rows(const View& x) {
+  int64_t addresses = reinterpret_cast<intptr_t>(x.data);
+  for (const int64_t stride : x.strides_bytes) addresses |= stride;
+  return x.element_bytes == 2 && x.column_stride_bytes == 2 && addresses % 16 == 0;
+}
+
+// A block takes as many outputs of a band as it has threads for runs. The order of the additions is fixed.
+__global__ void __launch_bounds__(kBlockThreads) add_partials(const __grid_constant__ Product product, int splits) {
+  const Band band = product.band();
+  const int64_t first = (int64_t{product.column_tile()} * blockDim.x + threadIdx.x) * kRun;
+  if (first >= product.weights.n || static_cast<int>(blockIdx.y) >= band.rows) return;
+  const int row = product.routing.row(band, static_cast<int>(blockIdx.y));
+  float sums[kRun] = {};
+  for (int split = 0; split < splits; ++split) add_run(product.partials_at(split, row, first), sums);
+  product.finish(band, row, first, sums);
+}
+
+// K is split where there are too few tiles to fill the device.
+void multiply_on_tensor_cores(Product product, bool many_rows, int multiprocessors, std::byte* partials,
+                              const Queue& queue) {
+  const Tiling tiling = many_rows ? kManyRows : kFewRows;
+  const Weights& weights = product.weights;
+  const int64_t bands = product.routing.most_bands;
+  const int64_t tiles = bands * product.column_tiles;
+  const int64_t steps = std::max<int64_t>(divide_up(weights.k, kStepDepth), 1);
+  product.split_steps = static_cast<int>(
+      divide_up(steps, std::clamp<int64_t>(multiprocessors * tiling.blocks / tiles, 1, most_splits(weights.k))));
+  const auto splits = static_cast<int>(divide_up(steps, product.split_steps));
+  product.partials = splits > 1 ? reinterpret_cast<float*>(partials) : nullptr;
+  product.copyable = has_copyable_rows(product.x);
+  const auto [multiply_tiles, shared_bytes] =
+      (product.x.type == NYB_F16 ? find_tile_kernel<NYB_F16> : find_tile_kernel<NYB_BF16>)(weights, many_rows);
+  NYBBLE_CUDA_LAUNCH(multiply_tiles,
+                     ({dim3(nybble::cuda::safe_size(tiles), splits), Tiling::kThreads,
+                       static_cast<size_t>(shared_bytes), queue.stream}),
+                     product);
+  if (splits == 1) return;
+  constexpr int kAddingThreads = 64;
+  product.column_tiles = static_cast<int>(divide_up(weights.n, kAddingThreads * kRun));
+  const dim3 blocks(bands * product.column_tiles, std::min(product.routing.band_rows, product.routing.rows));
+  NYBBLE_CUDA_LAUNCH(add_partials, ({blocks, kAddingThreads, 0, queue.stream}), product, splits);
+}
+
+int64_t routing_bytes(Grouping grouping, const TensorDesc& weights, int64_t rows) {
+  static_assert(kPlainTile <= kFewRows.rows() / 2);
+  return Routing::workspace_bytes(grouping, rows, groups_of(weights), kPlainTile);
+}
+
+}  // namespace
+
+int64_t ProductPlan::workspace_bytes(const TensorDesc& weights, int64_t rows) const {
+  if (std::max({rows, weights.n(), weights.k(), groups_of(weights)}) > kLargestExtent) {
+    fail("cannot multiply ", rows, " rows by ", weights, "; on a device, each extent is limited to 2^30");
+  }
+  // Split tiles never outnumber the blocks that run at once.
+  const auto resident = [&](Tiling tiling) {
+    return int64_t{multiprocessors} * tiling.blocks * tiling.rows() * tiling.outputs();
+  };
+  const int64_t splits = suits_tensor_cores(Weights::of(weights)) ? most_splits(weights.k()) : 1;
+  const int64_t most = std::max(resident(kFewRows), resident(kManyRows));
+  const int64_t partials =
+      splits == 1 ? 0 : std::min(splits * std::min(rows * round_up(weights.n(), kRun), most), most);
+  return routing_bytes(grouping, weights, rows) + partials * int64_t{sizeof(float)};
+}
+
+void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queue& queue) const {
+  const TensorDesc& desc = operands.weights.desc();
+  const Weights weights = Weights::of(operands.weights);
+  const int64_t rows = operands.out.shape().rows();
+  const bool tiled = operands.exact_input == nullptr && suits_tensor_cores(weights);
+  const int planes = tiled && operands.input.type().id == NYB_F32 ? 2 : 1;
+  const bool many_rows = rows * planes > 2 * kFewRows.rows() * groups_of(desc);
+  const Tiling tiling = many_rows ? kManyRows : kFewRows;
+
+  Routing routing(grouping, rows, groups_of(desc), tiled ? tiling.rows() / planes : kPlainTile);
+  if (operands.groups) routing.prepare(grouping, *operands.groups, out_of_range, workspace, queue);
+  if (operands.out.shape().elements() == 0) return;
+  const Product product{
+      .weights = weights,
+      .x = View::of_rows(operands.input),
+      .bias = operands.bias ? View::of_rows(*operands.bias) : View{},
+      .out = View::of_rows(operands.out),
+      .routing = routing,
+      .outputs_per_input = static_cast<int>(rows / operands.input_shape().rows()),
+      .column_tiles = static_cast<int>(divide_up(desc.n(), tiled ? tiling.outputs() : kPlainTile)),
+      .planes = planes,
+      .copyable = false,
+      .split_steps = 0,
+      .partials = nullptr,
+  };
+  if (operands.exact_input != nullptr)
+    return multiply_exactly(product, *operands.exact_input, operands.out.shape(), queue);
+  if (!tiled) return multiply_plainly(product, queue);
+  multiply_on_tensor_cores(product, many_rows, multiprocessors, workspace + routing_bytes(grouping, desc, rows), queue);
+}
+
+}  // namespace nyb::cuda

@@ -1,0 +1,227 @@
+// A tensor as kernels see it, and reading any run of it in either layout.
+#pragma once
+
+#include "backends/cuda/kinds.cuh"
+#include "core/tensor.hpp"
+
+namespace nyb::cuda {
+
+// An aligned number of 2 or 4 bytes.
+NYB_INLINE U32 load_narrow(const std::byte* at, int bytes) {
+  return bytes == 2 ? *reinterpret_cast<const U16*>(at) : *reinterpret_cast<const U32*>(at);
+}
+
+struct Weights {
+  enum Family { kNumbers, kBlocks, kAffine };  // qint32 counts as numbers
+
+  std::byte* data;
+  nyb_format format;
+  Family family;
+  bool packed;
+  int64_t n;
+  int64_t k;
+  int64_t band_bytes;
+  int64_t matrix_bytes;
+  Coding coding;
+  Packing packing;
+  int64_t heads;     // of a row; none for a per-tensor type
+  int64_t heads_at;  // in a panel, or in a row of an affine format
+  View numbers;
+
+  // All but the addresses.
+  static Weights of(const TensorDesc& desc);
+  static Weights of(const Tensor& tensor);
+
+  // Where a row's band starts, and which of its rows it is.
+  struct Row {
+    std::byte* band;
+    int index;
+  };
+
+  NYB_INLINE Row row(int64_t matrix, int64_t index) const {
+    if (family == kNumbers) return {numbers.row(matrix * n + index), 0};
+    const auto unsigned_index = static_cast<uint64_t>(index);
+    std::byte* first = data + matrix * matrix_bytes;
+    if (!packed) return {first + index * band_bytes, 0};
+    return {first + unsigned_index / kPanelRows * band_bytes, static_cast<int>(unsigned_index % kPanelRows)};
+  }
+  // Counted over all the matrices.
+  NYB_INLINE Row row(int64_t index) const { return packed && index >= n ? row(index / n, index % n) : row(0, index); }
+
+  NYB_INLINE std::byte* head_at(Row row, int64_t head) const {
+    return row.band + heads_at + (packed ? head * kPanelRows + row.index : head) * packing.head_bytes;
+  }
+
+  // Of an affine format.
+  NYB_INLINE Line line(Row row, int64_t group) const {
+    if (heads == 0) return {coding.scale, 0};
+    const auto number = [](const std::byte* at) {
+      return is_aligned<4>(at) ? *reinterpret_cast<const float*>(at) : load<float>(at);
+    };
+    const std::byte* at = head_at(row, group);
+    return {number(at), coding.table_width == 2 ? number(at + 4) : 0};
+  }
+
+  NYB_INLINE void put_line(Row row, int64_t group, Line line) const {
+    store(head_at(row, group), line.scale);
+    if (coding.table_width == 2) store(head_at(row, group) + 4, line.offset);
+  }
+
+  // Past the row's end, its codes mean nothing.
+  NYB_INLINE Run affine_run(Row row, int64_t first) const {
+    return packed ? packed_run(row, first) : affine_run_of_rows(row, first);
+  }
+
+  NYB_INLINE Run run(Row row, int64_t first) const {
+    if (packed || family == kAffine) return affine_run(row, first);
+    Run result{};
+    with_block_kind(format, [&](auto kind) { result = kind.read_run(row.band, first); });
+    return result;
+  }
+
+  // Into an affine format's rows layout.
+  NYB_INLINE void put_affine_run(Row row, int64_t first, const Run& run) const {
+    const int count = static_cast<int>(smaller<int64_t>(kRun, k - first));
+    const auto stored = [&](int i) { return i < count ? byte_of(run.quads[i / 4], i % 4) ^ coding.flip : 0; };
+    NYB_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count && coding.bits == 8) store_bytes(row.band + first + i, stored(i));
+      if (i < count && coding.bits == 4 && i % 2 == 0)
+        store_bytes(row.band + (first + i) / 2, stored(i) | stored(i | 1) << 4);
+    }
+  }
+
+  // The CPU's values, to the bit. Gives zeros past the row's end.
+  NYB_INLINE void decode(Row row, int64_t first, float (&values)[kRun]) const {
+    if (family == kNumbers) {
+      numbers.get_run(row.band, first, values);
+      if (format != NYB_QINT32) return;
+      NYB_UNROLL
+      for (float& value : values)
+        value = nybble::cuda::Qint32{coding.scale}.dequantize(static_cast<int32_t>(to_bits(value)));
+      return;
+    }
+    const Run codes = run(row, first);
+    if (family == kAffine) return decode_affine(row, first, codes, values);
+    with_block_kind(format, [&](auto kind) {
+      const auto group = kind.line(codes.head, codes.field);
+      NYB_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        values[i] = group.weight(byte_of(entries_of<decltype(kind)::kGeometry>(codes.quads[i / 4]), i % 4));
+    });
+  }
+
+  // Calls visit(i, line) for each column first + i of the row.
+  template <class Visit>
+  NYB_INLINE void for_each_line(Row row, int64_t first, Visit visit) const {
+    int64_t group = heads > 1 ? first / coding.group_size : 0;
+    int64_t left = (group + 1) * coding.group_size - first;
+    Line current = line(row, group);
+    if (left >= kRun && first + kRun <= k) {
+      NYB_UNROLL
+      for (int i = 0; i < kRun; ++i) visit(i, current);
+      return;
+    }
+    NYB_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      if (first + i >= k) continue;
+      if (i == left) current = line(row, ++group), left += coding.group_size;
+      visit(i, current);
+    }
+  }
+
+  NYB_INLINE Run packed_run(Row row, int64_t first) const {
+    const auto position = static_cast<uint64_t>(first);
+    const int column = static_cast<int>(position % kStepDepth);
+    const std::byte* step = row.band + position / kStepDepth * packing.step_bytes();
+    U32 pairs[4] = {};
+    const auto add_plane = [&](int from, int width) {
+      const PairPlace place = PairPlace::of((row.index & 8) + column / kRun, width);
+      const uint4 words = reinterpret_cast<const uint4*>(step)[(from + place.word) * 8 + (row.index & 7)];
+      const U32 mask = ((1U << width) - 1) * 0x10001;
+      pairs[0] |= (words.x >> place.shift & mask) << from;
+      pairs[1] |= (words.y >> place.shift & mask) << from;
+      pairs[2] |= (words.z >> place.shift & mask) << from;
+      pairs[3] |= (words.w >> place.shift & mask) << from;
+    };
+    add_plane(0, packing.low_width());
+    if (packing.high_width() > 0) add_plane(packing.low_width(), packing.high_width());
+    Run run{{__byte_perm(pairs[0], pairs[1], 0x6420), __byte_perm(pairs[2], pairs[3], 0x6420)}, 0, 0};
+    if (family == kAffine) return run;
+    const bool grouped = packing.field_bits > 0;
+    run.head =
+        load_narrow(head_at(row, static_cast<int64_t>(grouped ? position / 256 : position / 32)), packing.head_bytes);
+    if (grouped) {
+      run.field =
+          load_narrow(step + packing.code_bytes() + row.index * packing.factor_bytes(), packing.factor_bytes()) >>
+          packing.field_shift(column);
+    }
+    return run;
+  }
+
+ private:
+  NYB_INLINE Run affine_run_of_rows(Row row, int64_t first) const {
+    const std::byte* at = row.band + (coding.bits == 8 ? first : first / 2);
+    const int bytes = (static_cast<int>(smaller<int64_t>(kRun, k - first)) * coding.bits + 7) / 8;
+    U32 words[2] = {};
+    if (bytes == coding.bits && is_aligned<4>(at)) {
+      words[0] = reinterpret_cast<const U32*>(at)[0];
+      if (bytes == 8) words[1] = reinterpret_cast<const U32*>(at)[1];
+    } else {
+      NYB_UNROLL
+      for (int i = 0; i < kRun; ++i) words[i / 4] |= i < bytes ? static_cast<U32>(at[i]) << i % 4 * 8 : 0;
+    }
+    const U32 flip = coding.flip * kEachByte;
+    if (coding.bits == 8) return {{words[0] ^ flip, words[1] ^ flip}, 0, 0};
+    const U32 even = move_bits(words[0], 0, 4, 0) ^ flip;
+    const U32 odd = move_bits(words[0], 4, 4, 0) ^ flip;
+    return {{__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)}, 0, 0};
+  }
+
+  NYB_INLINE void decode_affine(Row row, int64_t first, const Run& codes, float (&values)[kRun]) const {
+    NYB_UNROLL
+    for (float& value : values) value = 0;
+    for_each_line(row, first, [&](int i, Line group) {
+      const float product = nybble::cuda::Quint8{group.scale, coding.zero}.dequantize(
+          static_cast<int32_t>(byte_of(codes.quads[i / 4], i % 4)));
+      values[i] = coding.table_width == 2 ? product + group.offset : product;
+    });
+  }
+};
+
+inline Weights Weights::of(const TensorDesc& desc) {
+  const Format& type = *desc.format;
+  Weights weights{};
+  weights.format = type.id;
+  weights.packed = desc.layout == NYB_LAYOUT_PACKED;
+  weights.n = desc.n();
+  weights.k = desc.k();
+  weights.band_bytes = desc.placement.band;
+  weights.matrix_bytes = desc.placement.matrix;
+  weights.coding = desc.coding();
+  if (type.family == NYB_FAMILY_BLOCKS) {
+    weights.family = kBlocks;
+    weights.heads = desc.k() / type.block_size;
+    with_block_kind(type.id, [&](auto kind) { weights.packing = kind.packing(); });
+  } else if (type.is_affine() && type.code_bits <= 8) {
+    weights.family = kAffine;
+    weights.heads = type.family == NYB_FAMILY_GROUPS ? weights.coding.groups : 0;
+    weights.packing = {type.code_bits, desc.scaling.asymmetric ? 8 : 4};
+  }
+  weights.heads_at = weights.packed ? divide_up(desc.k(), kStepDepth) * weights.packing.step_bytes()
+                                    : divide_up(desc.k() * type.code_bits, 8);
+  return weights;
+}
+
+inline Weights Weights::of(const Tensor& tensor) {
+  Weights weights = of(tensor.desc());
+  weights.data = tensor.writable_data();
+  if (weights.family != kNumbers) return weights;
+  weights.numbers =
+      tensor.strided() != nullptr
+          ? View::of_rows(*tensor.strided())
+          : View::dense(tensor.data(), weights.format == NYB_QINT32 ? NYB_I32 : weights.format, weights.k);
+  return weights;
+}
+
+}  // namespace nyb::cuda

@@ -1,0 +1,96 @@
+// The interface to a back end that has memory of its own and runs queued work.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backends/schedule.hpp"
+#include "formats/affine.hpp"
+
+namespace nyb {
+
+class DeviceMemory : public Storage {
+ public:
+  virtual std::byte* data() const = 0;
+};
+
+// Operands have been checked and are on this device. A call that takes a stream queues its work there and returns,
+// unless it says that it waits. What the work finds wrong in the data is kept for synchronize().
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  // Every device has the rows layout.
+  virtual bool has_layout(const Format& format, nyb_layout layout) const = 0;
+  // Of a band in the packed layout.
+  virtual int64_t panel_bytes(const TensorDesc& desc) const = 0;
+
+  // With a stream, the memory is taken and given back in its order. Without one, freeing it waits for the device.
+  virtual std::shared_ptr<DeviceMemory> allocate(int64_t bytes, std::optional<void*> stream) const = 0;
+  // To or from the CPU's memory. Waits for the stream.
+  virtual void transfer(std::byte* to, const std::byte* from, int64_t bytes, void* stream) const = 0;
+  // Waits for every stream, and throws the first fault that was kept.
+  virtual void synchronize() const = 0;
+
+  // Between any two of its layouts.
+  virtual void copy(const Tensor& source, const Tensor& target, void* stream) const = 0;
+  // Waits for the stream.
+  virtual KeyRange range_of(const Array& values, void* stream) const = 0;
+  // Into the rows layout.
+  virtual void quantize(const Array& values, const Tensor& target, void* stream) const = 0;
+  virtual void dequantize(const Tensor& tensor, const Array& out, void* stream) const = 0;
+  virtual void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const = 0;
+
+  virtual std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const = 0;
+  virtual std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range out_of_range) const = 0;
+};
+
+// A device's Schedule: one share of one phase, which queues each product in turn.
+class QueuedSchedule final : public Schedule {
+ public:
+  using Work = std::function<void(const Operands& operands, std::byte* workspace, void* stream)>;
+
+  QueuedSchedule(int64_t workspace_bytes, Work work) : workspace_bytes_(workspace_bytes), work_(std::move(work)) {}
+
+  int most_shares() const override { return 1; }
+  int64_t phases() const override { return 1; }
+  int64_t workspace_bytes() const override { return workspace_bytes_; }
+
+  std::optional<Fault> run(const OperandList& list, std::byte* workspace, const Share& share) const override {
+    for (int64_t i = 0; i < list.size(); ++i) work_(list.at(i), workspace, share.stream);
+    return std::nullopt;
+  }
+
+ private:
+  int64_t workspace_bytes_;
+  Work work_;
+};
+
+// What a back end found on this machine.
+struct Census {
+  struct Entry {
+    const Device* device;  // lives until the process ends
+    std::string unfit;     // why it cannot be used, if it cannot
+  };
+
+  std::vector<Entry> entries;
+  std::string missing;  // what is, if there are no entries
+};
+
+// Those that can be used, starting with the CPU.
+std::vector<nyb_device> usable_devices();
+// These refuse a device that cannot be used, and say what is missing.
+nyb_device device_named(std::string_view name);
+const char* name_of(nyb_device device);
+// Not for the CPU.
+const Device& device_of(nyb_device device);
+
+}  // namespace nyb

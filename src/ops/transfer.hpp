@@ -1,0 +1,57 @@
+// Moving arrays and tensors between the CPU and a device, for any device.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "backends/device.hpp"
+#include "runtime/threads.hpp"
+
+namespace nyb {
+
+// One of the two is on the CPU. Waits for the device.
+void transfer_array(const Array& source, const Array& target, const Threads& threads);
+
+// Between tensors that fit, of which at least one is on a device.
+void copy_with_device(const Tensor& source, const Tensor& target, const Threads& threads);
+
+// The tensor itself, or a copy on the CPU in the rows layout.
+Tensor on_cpu(const Tensor& tensor, const Threads& threads);
+
+// The tensor itself if it is contiguous in the rows layout, and otherwise room for that on the same device.
+Tensor rows_beside(const Tensor& tensor, const Threads& threads);
+
+// A tensor on the CPU for work that only the CPU does: `target` itself, or one for deliver() to copy into it.
+Tensor cpu_stand_in(const Tensor& target);
+void deliver(const Tensor& stand_in, const Tensor& target, const Threads& threads);
+
+// Gives one operation on a device its operands there, whether they start on it or on the CPU.
+class Staging {
+ public:
+  Staging(nyb_device device, const Threads& threads) : id_(device), device_(device_of(device)), threads_(threads) {}
+
+  const Device& device() const { return device_; }
+  // Memory that lasts for the operation.
+  std::byte* scratch(int64_t bytes);
+
+  Array input(const Array& array);
+  const Tensor& input(const Tensor& tensor);
+  // `kept` is for an operation that leaves some of it as it was.
+  Array output(const Array& array, bool kept = false);
+
+  // If anything came from the CPU, waits for the device and brings the outputs back.
+  void finish();
+
+ private:
+  Array place_for(const Array& array);
+
+  nyb_device id_;
+  const Device& device_;
+  const Threads& threads_;
+  bool waits_ = false;
+  std::vector<std::shared_ptr<DeviceMemory>> memory_;
+  std::deque<Tensor> tensors_;
+  std::vector<std::pair<Array, Array>> outputs_;  // on the device, and the caller's
+};
+
+}  // namespace nyb

@@ -1,0 +1,30 @@
+// Stands in for src/simd/ptx.hpp, which says what each of these does.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "nybble/nybble.h"
+
+namespace nyb::ptx {
+
+std::byte* shared_memory();
+float from_f16(uint16_t half);
+template <nyb_format kType>
+uint32_t to_pair(float first, float second);
+template <nyb_format kType>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c);
+inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) | b; }
+
+void copy_async(void* to, const void* from, int bytes = 16);
+void commit_copies();
+void wait_for_copies(int pending);
+template <int kPending>
+void wait_for_copies() {
+  wait_for_copies(kPending);
+}
+
+void load_matrices(const void* row, uint32_t (&pairs)[4]);
+template <nyb_format kType>
+void multiply_add(const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float (&sums)[4]);
+
+}  // namespace nyb::ptx

@@ -1,0 +1,259 @@
+// What an engine relies on: its own stream and memory, graphs, and errors that leave the library usable.
+#include <thread>
+
+#include "harness.hpp"
+#include "nybble/cuda.cuh"
+
+namespace checks {
+namespace {
+
+class Stream {
+ public:
+  Stream() {
+    NYBBLE_CUDA_CHECK(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    threads_ = nybble::on_stream(stream_);
+  }
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() { cudaStreamDestroy(stream_); }
+
+  cudaStream_t get() const { return stream_; }
+  const nyb_threads* threads() const { return &threads_; }
+
+  // A capture fails if `work` waits for the device. Gives whether the graph has kernels alone.
+  bool capture_and_replay(const std::function<void()>& work, const std::function<void(int)>& before_replay) const {
+    cudaGraph_t graph = nullptr;
+    NYBBLE_CUDA_CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    work();
+    NYBBLE_CUDA_CHECK(cudaStreamEndCapture(stream_, &graph));
+    size_t count = 0;
+    NYBBLE_CUDA_CHECK(cudaGraphGetNodes(graph, nullptr, &count));
+    std::vector<cudaGraphNode_t> nodes(count);
+    NYBBLE_CUDA_CHECK(cudaGraphGetNodes(graph, nodes.data(), &count));
+    const bool kernels_alone = std::ranges::all_of(nodes, [](cudaGraphNode_t node) {
+      cudaGraphNodeType type{};
+      NYBBLE_CUDA_CHECK(cudaGraphNodeGetType(node, &type));
+      return type == cudaGraphNodeTypeKernel;
+    });
+    cudaGraphExec_t runnable = nullptr;
+    NYBBLE_CUDA_CHECK(cudaGraphInstantiate(&runnable, graph, 0));
+    for (int replay = 0; replay < 2; ++replay) {
+      before_replay(replay);
+      NYBBLE_CUDA_CHECK(cudaGraphLaunch(runnable, stream_));
+      NYBBLE_CUDA_CHECK(cudaStreamSynchronize(stream_));
+    }
+    NYBBLE_CUDA_CHECK(cudaGraphExecDestroy(runnable));
+    NYBBLE_CUDA_CHECK(cudaGraphDestroy(graph));
+    return kernels_alone;
+  }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+  nyb_threads threads_{};
+};
+
+// An embedding, experts whose depth is split, and relu.
+struct Layer {
+  static constexpr int64_t kDepth = 1024;
+
+  nybble::Tensor table = random_weights(kind_of(NYB_Q8_0), {9, kDepth}).to(kDevice, NYB_LAYOUT_ROWS);
+  nybble::Tensor experts = random_weights(kind_of(NYB_Q4_K), {3, 24, kDepth}).to(kDevice, NYB_LAYOUT_PACKED);
+  OnDevice tokens{Values(NYB_I32, {2})};
+  OnDevice ids{Values(NYB_I64, {2, 2})};
+  OnDevice hidden{Values(NYB_F16, {2, kDepth})};
+  OnDevice out{Values(NYB_F32, {2, 2, 24})};
+
+  static Values tokens_of(int turn) { return Values::of_integers({turn, 8}, {2}, NYB_I32); }
+  static Values ids_of(int turn) { return Values::of_integers({2, turn, 0, 2 - turn}, {2, 2}); }
+
+  void set_inputs(int turn) const {
+    nybble::transfer(tokens_of(turn).array(), tokens.array());
+    nybble::transfer(ids_of(turn).array(), ids.array());
+  }
+
+  void run_in_single_calls(const nyb_threads* threads) const {
+    nybble::gather(table, tokens.array(), hidden.array(), NYB_OUT_OF_RANGE_ERROR, threads);
+    nybble::expert_matmul(hidden.array(), experts, ids.array(), out.array(), {nullptr, NYB_ACTIVATIONS_AUTO, threads});
+    nybble::unary(NYB_RELU, out.array(), out.array(), threads);
+  }
+
+  void expect_result(int turn) const {
+    const Values x(NYB_F16, {2, kDepth});
+    const Values want(NYB_F32, {2, 2, 24});
+    nybble::gather(table.to(NYB_CPU, NYB_LAYOUT_ROWS), tokens_of(turn).array(), x.array());
+    nybble::expert_matmul(x.array(), experts.to(NYB_CPU, NYB_LAYOUT_ROWS), ids_of(turn).array(), want.array(),
+                          {nullptr, NYB_ACTIVATIONS_FLOAT});
+    nybble::unary(NYB_RELU, want.array(), want.array());
+    expect_close(out.fetch(), want, text("turn ", turn));
+  }
+};
+
+CHECK_CASE(engine, planned_runs_are_kernels_alone) {
+  const Stream stream;
+  const Layer layer;
+  const nybble::Plan lookup = nybble::Plan::gather(layer.table.desc(), 2);
+  const nybble::Plan product = nybble::Plan::expert_matmul(layer.experts.desc(), 4);
+  const nybble::Buffer workspace(kDevice, product.workspace_bytes() + 3);
+  nyb_operands operands =
+      nybble::operands(layer.experts, &layer.hidden.array(), &layer.out.array(), workspace.bytes().subspan(3));
+  operands.groups = &layer.ids.array();
+  const auto run = [&] {
+    lookup.run(nybble::operands(layer.table, &layer.tokens.array(), &layer.hidden.array(), {}), stream.threads());
+    product.run(operands, stream.threads());
+    nybble::unary(NYB_RELU, layer.out.array(), layer.out.array(), stream.threads());
+  };
+  const auto before_replay = [&](int turn) {
+    if (turn > 0) layer.expect_result(turn - 1);
+    layer.set_inputs(turn);
+  };
+  expect(stream.capture_and_replay(run, before_replay), "a run allocated or copied");
+  layer.expect_result(1);
+  expect_error(NYB_ERROR_VALUE, "no shares", [&] { product.run_share(operands, 0, 0, 1); });
+}
+
+CHECK_CASE(engine, single_calls_can_be_captured) {
+  const Stream stream;
+  const Layer layer;
+  stream.capture_and_replay([&] { layer.run_in_single_calls(stream.threads()); },
+                            [&](int turn) { layer.set_inputs(turn); });
+  layer.expect_result(1);
+}
+
+CHECK_CASE(engine, quantizing_and_packing_can_be_captured) {
+  const Stream stream;
+  const OnDevice values(Values(NYB_F16, {5, 64}));
+  nyb_tensor_desc desc = nybble::describe(NYB_INT4, {5, 64}, NYB_LAYOUT_PACKED);
+  desc.device = kDevice;
+  nybble::Tensor target(desc);
+  stream.capture_and_replay([&] { nybble::quantize(values.array(), target, nullptr, stream.threads()); },
+                            [&](int turn) {
+                              nybble::transfer(Values::normal({5, 64}, NYB_F16, turn).array(), values.array());
+                            });
+  expect(bytes_of(target) == bytes_of(nybble::quantize(Values::normal({5, 64}, NYB_F16, 1).array(), NYB_INT4)),
+         "the bytes differ");
+}
+
+CHECK_CASE(engine, threads_with_streams_of_their_own) {
+  const std::array<Layer, 3> layers;
+  const std::array<Stream, 3> streams;
+  for (int i = 0; i < 3; ++i) layers[i].set_inputs(i);
+  {
+    std::vector<std::jthread> threads(3);
+    for (int i = 0; i < 3; ++i)
+      threads[i] = std::jthread([&, i] { layers[i].run_in_single_calls(streams[i].threads()); });
+  }
+  for (int i = 0; i < 3; ++i) layers[i].expect_result(i);
+}
+
+CHECK_CASE(engine, a_failed_launch_is_named) {
+  const Stream stream;
+  const Layer layer;
+  layer.set_inputs(0);
+  NYBBLE_CUDA_CHECK(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal));
+  expect(cudaStreamSynchronize(stream.get()) != cudaSuccess, "waiting must spoil a capture, after which launches fail");
+  expect_error(NYB_ERROR_DEVICE, "the launch of decode_rows failed",
+               [&] { layer.run_in_single_calls(stream.threads()); });
+  cudaGraph_t graph = nullptr;
+  expect(cudaStreamEndCapture(stream.get(), &graph) != cudaSuccess && cudaGetLastError() != cudaSuccess,
+         "the capture must have failed");
+  layer.run_in_single_calls(stream.threads());
+  layer.expect_result(0);
+}
+
+CHECK_CASE(engine, out_of_memory) {
+  const Stream stream;
+  nyb_tensor_desc desc = nybble::describe(NYB_Q4_0, {1 << 22, 1 << 22});
+  desc.device = kDevice;
+  expect_error(NYB_ERROR_MEMORY, "cannot allocate 9895604649984 bytes on cuda:0",
+               [&] { const nybble::Tensor tensor(desc); });
+  expect_error(NYB_ERROR_MEMORY, "on cuda:0",
+               [&] { const nybble::Buffer buffer(kDevice, size_t{1} << 44, stream.threads()); });
+  expect(cudaGetLastError() == cudaSuccess, "the error was left for the engine to find");
+  const Layer layer;
+  layer.set_inputs(1);
+  layer.run_in_single_calls(nullptr);
+  layer.expect_result(1);
+}
+
+CHECK_CASE(engine, operands_elsewhere) {
+  const nybble::Tensor rows = random_weights(kind_of(NYB_Q4_0), {8, 32});
+  const nybble::Tensor weights = rows.to(kDevice, NYB_LAYOUT_PACKED);
+  const Values x = Values::normal({1, 32});
+  const Values out(NYB_F32, {1, 8});
+  expect_error(NYB_ERROR_VALUE, "x is on cuda:0, but this operation runs on cpu",
+               [&] { nybble::matmul(OnDevice(x).array(), rows, out.array()); });
+  const nyb_array input = x.array();
+  const OnDevice placed_out(out);
+  expect_error(NYB_ERROR_VALUE, "x is on cpu, but this operation runs on cuda:0", [&] {
+    nybble::Plan::matmul(weights.desc(), 1).run(nybble::operands(weights, &input, &placed_out.array(), {}));
+  });
+  nybble::matmul(x.array(), weights, out.array());
+  expect_close(out, product_on_cpu(x, rows), "arrays on the CPU");
+}
+
+CHECK_CASE(engine, a_second_device) {
+  if (nybble::devices().size() < 3) throw Skipped{"it needs two GPUs"};
+  const nybble::Tensor rows = random_weights(kind_of(NYB_Q4_0), {8, 32});
+  const nybble::Tensor weights = rows.to(kDevice, NYB_LAYOUT_PACKED).to(kDevice + 1, NYB_LAYOUT_PACKED);
+  const Values x = Values::normal({1, 32});
+  const OnDevice out(Values(NYB_F32, {1, 8}), kDevice + 1);
+  expect_error(NYB_ERROR_VALUE, "x is on cuda:0, but this operation runs on cuda:1",
+               [&] { nybble::matmul(OnDevice(x).array(), weights, out.array()); });
+  nybble::matmul(OnDevice(x, kDevice + 1).array(), weights, out.array());
+  expect_close(out.fetch(), product_on_cpu(x, rows), "the second device");
+  int current = -1;
+  NYBBLE_CUDA_CHECK(cudaGetDevice(&current));
+  expect(current == 0, "the current device was left changed");
+}
+
+void expect_fault(nyb_status status, const std::string& words) {
+  expect_error(status, words, [] { nybble::synchronize(kDevice); });
+  nybble::synchronize(kDevice);
+}
+
+CHECK_CASE(engine, a_bad_id_gives_zeros_and_a_later_error) {
+  const nybble::Tensor stack = random_weights(kind_of(NYB_Q4_0), {2, 32, 32}).to(kDevice, NYB_LAYOUT_PACKED);
+  const OnDevice ids(Values::of_integers({1, 40}, {1, 2}));
+  const OnDevice x(Values::normal({1, 32}));
+  for (const bool experts : {false, true}) {
+    const OnDevice out(Values(NYB_F32, {1, 2, 32}));
+    experts ? nybble::expert_matmul(x.array(), stack, ids.array(), out.array())
+            : nybble::gather(stack[0], ids.array(), out.array());
+    expect_fault(NYB_ERROR_INDEX, text("the id at index [0, 1] is 40; it must be at least 0 and below the ",
+                                       experts ? "expert count, 2" : "row count, 32"));
+    const std::vector<float> got = out.fetch().floats();
+    expect(std::vector(got.begin() + 32, got.end()) == std::vector<float>(32) && std::abs(got[3]) < 100,
+           "the rows are wrong");
+  }
+}
+
+CHECK_CASE(engine, bad_groups_write_nothing) {
+  const nybble::Tensor stack = random_weights(kind_of(NYB_Q4_0), {3, 8, 32}).to(kDevice, NYB_LAYOUT_PACKED);
+  const OnDevice x(Values::normal({4, 32}));
+  const Values before(NYB_F32, {4, 8});
+  const OnDevice out(before);
+  const auto attempt = [&](const std::vector<int64_t>& groups, nyb_grouping grouping, const char* words) {
+    nybble::grouped_matmul(x.array(), stack, OnDevice(Values::of_integers(groups, {3})).array(), grouping, out.array());
+    expect_fault(NYB_ERROR_VALUE, words);
+    expect_same(out.fetch(), before, words);
+  };
+  attempt({1, 1, 1}, NYB_GROUP_SIZES, "the groups add up to 3 rows, but x has 4");
+  attempt({4, 4, 0}, NYB_GROUP_SIZES, "the groups add up to 8 rows, but x has 4");
+  attempt({3, -1, 2}, NYB_GROUP_SIZES, "group 1 has the size or end -1");
+  attempt({3, 2, 4}, NYB_GROUP_ENDS, "group 1 has the size or end 2");
+  attempt({0, 0, INT64_MAX}, NYB_GROUP_ENDS, "group 2 has the size or end 9223372036854775807");
+}
+
+CHECK_CASE(engine, an_exact_sum_that_overflows) {
+  constexpr int64_t kDepth = 33032;  // 255 * 255 times this passes 2^31
+  const nybble::Tensor full = nybble::quantize(OnDevice(Values::constant({1, kDepth}, 255)).array(), NYB_QUINT8);
+  const OnDevice codes(Values(NYB_I32, {1, 1}));
+  nybble::matmul(full, full, codes.array());
+  expect_fault(NYB_ERROR_VALUE, text("the sum for row 0, output 0 is ", 255 * 255 * kDepth, ", which overflows int32"));
+  const OnDevice floats(Values(NYB_F32, {1, 1}));
+  nybble::matmul(full, full, floats.array());
+  expect(floats.fetch().floats()[0] == static_cast<float>(255 * 255 * kDepth), "a float output must hold it");
+}
+
+}  // namespace
+}  // namespace checks

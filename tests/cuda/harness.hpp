@@ -1,0 +1,102 @@
+// What the checks of a device share. They compare it with the CPU, and need no test framework, so that they build on
+// any machine with a GPU.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "../cpp/kinds.hpp"
+
+namespace checks {
+
+using Bytes = std::vector<std::byte>;
+using Shape = std::vector<int64_t>;
+
+constexpr nyb_device kDevice = NYB_CUDA;
+constexpr std::array<nyb_format, 3> kFloatTypes{NYB_F32, NYB_F16, NYB_BF16};
+
+// `name` starts with its family and a slash. The program runs those that start with one of its arguments.
+bool add(const std::string& name, std::function<void()> check);
+// Once for each kind of tensor, in the families "<family>/<kind>".
+bool add_for_kinds(const std::string& family, const std::function<void(const nyb_tensor_desc&)>& check);
+
+#define CHECK_CASE(family, name)                                                \
+  void family##_##name();                                                       \
+  const bool added_##family##_##name = add(#family "/" #name, family##_##name); \
+  void family##_##name()
+
+struct Skipped {
+  std::string reason;
+};
+
+// Whether the device is the emulation, which is far too slow for a model's sizes.
+bool is_emulated();
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream joined;
+  (joined << ... << parts);
+  return joined.str();
+}
+
+template <class... Parts>
+void expect(bool holds, const Parts&... what) {
+  if (!holds) throw std::runtime_error(text(what...));
+}
+
+void expect_error(nyb_status status, const std::string& words, const std::function<void()>& call);
+
+// Numbers on the CPU.
+struct Values {
+  nyb_format type;
+  Shape shape;
+  Bytes bytes;
+
+  // Filled with a byte that no result consists of.
+  Values(nyb_format element_type, Shape extents);
+  static Values of(std::span<const float> floats, Shape shape, nyb_format type = NYB_F32);
+  static Values of_integers(const std::vector<int64_t>& integers, Shape shape, nyb_format type = NYB_I64);
+  static Values normal(Shape shape, nyb_format type = NYB_F32, uint32_t seed = 1);
+  static Values constant(Shape shape, float value, nyb_format type = NYB_F32);
+
+  nyb_array array() const { return nybble::array(bytes.data(), type, {shape}); }
+  std::vector<float> floats() const;
+};
+
+// A copy on the device, in memory of exactly its size.
+class OnDevice {
+ public:
+  explicit OnDevice(const Values& values, nyb_device device = kDevice);
+
+  const nyb_array& array() const { return array_; }
+  // Waits for the device.
+  Values fetch() const;
+
+ private:
+  nybble::Buffer buffer_;
+  nyb_array array_;
+};
+
+// The same bits, but for NaNs' payloads.
+void expect_same(const Values& got, const Values& want, const std::string& what);
+// Within the manual's normalized MSE for float activations on a CPU, in each row, plus the rounding of got's type.
+void expect_close(const Values& got, const Values& want, const std::string& what);
+
+// In the rows layout on the CPU. Rows differ in size and in their mean, so that scales and offsets do too.
+nybble::Tensor random_weights(const nyb_tensor_desc& kind, const Shape& shape, uint32_t seed = 2);
+nyb_tensor_desc kind_of(nyb_format format, int64_t group_size = 0, bool asymmetric = false);
+std::vector<nyb_layout> device_layouts(const nyb_tensor_desc& kind);
+// In the rows layout.
+Bytes bytes_of(const nybble::Tensor& tensor);
+// The next depth from `about` up that the kind can have.
+int64_t depth_for(const nyb_tensor_desc& kind, int64_t about);
+
+// x times the weights, with float activations.
+Values product_on_cpu(const Values& x, const nybble::Tensor& weights, const Values* bias = nullptr);
+Values product_on_device(const Values& x, const nybble::Tensor& weights, const Values* bias = nullptr,
+                         nyb_format type = NYB_F32);
+
+}  // namespace checks

@@ -1,0 +1,142 @@
+// Every kind of tensor in each of the device's layouts, through the operations whose results are the CPU's to the bit.
+#include <cmath>
+#include <numeric>
+
+#include "harness.hpp"
+
+namespace checks {
+namespace {
+
+void copy_and_decode(const nyb_tensor_desc& kind) {
+  for (const Shape& shape : {Shape{2, 19, depth_for(kind, 333)}, Shape{1, 1, depth_for(kind, 1)}}) {
+    const nybble::Tensor rows = random_weights(kind, shape);
+    for (const nyb_layout layout : device_layouts(kind)) {
+      const nybble::Tensor placed = rows.to(kDevice, layout);
+      expect(bytes_of(placed) == bytes_of(rows), "the bytes differ in layout ", layout);
+      expect(bytes_of(placed.to_layout(layout)[shape[0] - 1]) == bytes_of(rows[shape[0] - 1]),
+             "a copy's last matrix differs");
+      for (const nyb_format type : kFloatTypes) {
+        const Values want(type, shape);
+        const OnDevice got(want);
+        nybble::dequantize(rows, want.array());
+        nybble::dequantize(placed, got.array());
+        expect_same(got.fetch(), want, text("layout ", layout, ", type ", type));
+      }
+    }
+  }
+}
+
+// Among them are blocks of zeros, of one value, of ties between signs, and of sizes from subnormal to large.
+std::vector<float> awkward_floats(int64_t k) {
+  std::vector<float> floats = Values::normal({8, k}).floats();
+  for (int64_t i = 0; i < k; ++i) {
+    floats[i] = i % 64 < 32 ? 0.0F : -0.0F;
+    floats[k + i] = -1.5F;
+    floats[2 * k + i] = std::round(floats[2 * k + i] * 2) / 2;
+    floats[3 * k + i] *= 1e-40F;
+    floats[4 * k + i] *= 1e-6F;
+    floats[5 * k + i] *= 1e4F;
+  }
+  return floats;
+}
+
+void quantize(const nyb_tensor_desc& kind) {
+  const int64_t k = depth_for(kind, 333);
+  for (const nyb_format type : kFloatTypes) {
+    const Values values = Values::of(awkward_floats(k), {2, 4, k}, type);
+    const OnDevice input(values);
+    nyb_tensor_desc desc = reference::shaped(kind, {values.shape});
+    nybble::Tensor want(desc);
+    nybble::quantize(values.array(), want);
+    desc.device = kDevice;
+    for (const nyb_layout layout : device_layouts(kind)) {
+      desc.layout = layout;
+      nybble::Tensor got(desc);
+      nybble::quantize(input.array(), got);
+      expect(bytes_of(got) == bytes_of(want), "the bytes differ from type ", type, " in layout ", layout);
+    }
+    if (kind.scale != 0) {
+      const nybble::Tensor got = nybble::quantize(input.array(), kind.format);
+      expect(bytes_of(got) == bytes_of(nybble::quantize(values.array(), kind.format)), "the chosen scale differs");
+    }
+  }
+}
+
+void refuse_to_quantize(const nyb_tensor_desc& kind) {
+  const int64_t k = depth_for(kind, 70);
+  for (const float bad : {NAN, INFINITY, -INFINITY, 3.4e38F, -1e9F}) {
+    std::vector<float> floats = Values::normal({3, k}).floats();
+    floats[k + 69] = bad;
+    const Values values = Values::of(floats, {3, k});
+    nybble::Tensor want(reference::shaped(kind, {3, k}));
+    nybble::Tensor got = nybble::Tensor::zeros(want.desc()).to(kDevice, NYB_LAYOUT_ROWS);
+    const OnDevice input(values);
+    nybble::quantize(input.array(), got);
+    const nyb_array array = values.array();
+    if (nyb_quantize(&array, want.get(), nullptr, nullptr) == NYB_OK) {
+      expect(bytes_of(got) == bytes_of(want), "the bytes differ with ", bad);
+    } else {
+      expect_error(NYB_ERROR_VALUE, nyb_last_error(), [] { nybble::synchronize(kDevice); });
+    }
+  }
+}
+
+void gather(const nyb_tensor_desc& kind) {
+  const int64_t k = depth_for(kind, 301);
+  const nybble::Tensor rows = random_weights(kind, {35, k});
+  for (const nyb_layout layout : device_layouts(kind)) {
+    const nybble::Tensor placed = rows.to(kDevice, layout);
+    for (const nyb_out_of_range choice : {NYB_OUT_OF_RANGE_ZERO, NYB_OUT_OF_RANGE_SKIP}) {
+      const bool wide = choice == NYB_OUT_OF_RANGE_ZERO;
+      const Values ids = Values::of_integers({34, 0, -1, 17, wide ? int64_t{1} << 32 : 35, 17, 8, 25}, {2, 4},
+                                             wide ? NYB_I64 : NYB_I32);
+      const Values want(wide ? NYB_F32 : NYB_BF16, {2, 4, k});
+      const OnDevice got(want);
+      nybble::gather(rows, ids.array(), want.array(), choice);
+      nybble::gather(placed, OnDevice(ids).array(), got.array(), choice);
+      expect_same(got.fetch(), want, text("layout ", layout, ", choice ", choice));
+    }
+  }
+}
+
+const bool added = add_for_kinds("tensors/decode", copy_and_decode) && add_for_kinds("tensors/quantize", quantize) &&
+                   add_for_kinds("tensors/refuse", refuse_to_quantize) && add_for_kinds("tensors/gather", gather);
+
+void expect_same_map(nyb_unary_op op, const Values& x, nyb_format type) {
+  const Values want(type, x.shape);
+  const OnDevice input(x);
+  const OnDevice got(want);
+  nybble::unary(op, x.array(), want.array());
+  nybble::unary(op, input.array(), got.array());
+  expect_same(got.fetch(), want, text("operation ", op, " from ", x.type, " to ", type));
+  if (type != x.type) return;
+  nybble::unary(op, input.array(), input.array());
+  expect_same(input.fetch(), want, text("operation ", op, " in place on ", type));
+}
+
+// Every half there is, and floats spread over all the bit patterns.
+CHECK_CASE(tensors, unary_floats) {
+  std::vector<int64_t> patterns((1 << 16) + 3);
+  std::iota(patterns.begin(), patterns.end(), 0);
+  for (int64_t& pattern : patterns) pattern = pattern < 1 << 16 ? pattern * 0x10001 : (pattern % 2 << 31) + 0x7f800000;
+  for (const nyb_unary_op op : {NYB_SQRT, NYB_RSQRT, NYB_LOG, NYB_RECIPROCAL, NYB_RELU}) {
+    for (size_t i = 0; i < kFloatTypes.size(); ++i) {
+      const Values x = Values::of_integers(patterns, {std::ssize(patterns)}, kFloatTypes[i]);
+      expect_same_map(op, x, x.type);
+      expect_same_map(op, x, kFloatTypes[(i + 1) % kFloatTypes.size()]);
+    }
+  }
+}
+
+CHECK_CASE(tensors, unary_integers) {
+  std::vector<int64_t> numbers{INT32_MIN, INT32_MAX, 0x7f800001, -1};
+  for (int i = -300; i < 300; ++i) numbers.push_back(i % 3 == 0 ? 0 : i);
+  for (const int64_t count : {0, 1, 3, 4, 33, 603}) {
+    expect_same_map(NYB_RELU, Values::of_integers(numbers, {count}, NYB_I32), NYB_I32);
+    expect_same_map(NYB_LOGICAL_NOT, Values::of_integers(numbers, {count}, NYB_BOOL), NYB_BOOL);
+  }
+  expect_same_map(NYB_RELU, Values::constant({}, -2), NYB_F32);
+}
+
+}  // namespace
+}  // namespace checks
