@@ -107,7 +107,9 @@ if(NOT BUILD_SHARED_LIBS)
 endif()
 
 include(cmake/Targets.cmake)
+include(cmake/Ascend.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/OpenCL.cmake)
 
 if(NYBBLE_BUILD_PYTHON)
   add_subdirectory(python/bindings)

@@ -58,7 +58,7 @@ typedef struct nyb_threads {
    * all have returned. Tasks never wait for one another, and use up to 96 KiB of stack. */
   void (*parallel_for)(void* context, int32_t tasks, nyb_task task, void* task_context);
   void* context;
-  void* stream; /* a cudaStream_t, for work on a CUDA device; work on the CPU ignores it */
+  void* stream; /* a cudaStream_t, an in-order cl_command_queue or an aclrtStream; the CPU ignores it */
 } nyb_threads;
 
 /* The most that these threads can do with the instruction set in use. */
@@ -78,26 +78,37 @@ NYB_API nyb_status nyb_measure_ceilings(const nyb_threads* threads, nyb_ceilings
  * device: it copies them, and waits. */
 
 typedef int32_t nyb_device;
-enum { NYB_CPU = 0, NYB_CUDA = 256 /* plus the device's index */ };
+/* Add a device's index to its kind. */
+enum { NYB_CPU = 0, NYB_CUDA = 256, NYB_OPENCL = 512, NYB_ASCEND = 768 };
 
 /* Those that can be used, starting with the CPU. */
 NYB_API size_t nyb_device_count(void);
 NYB_API nyb_status nyb_device_at(size_t index, nyb_device* device);
-/* From "cpu", "cuda" or "cuda:1". The error for a device that cannot be used says what is missing. */
+/* From "cpu", or "cuda", "opencl" or "ascend" with an optional index such as ":1". The error for a device that cannot
+ * be used says what is missing. */
 NYB_API nyb_status nyb_device_from_name(const char* name, nyb_device* device);
 /* The name lives as long as the library. */
 NYB_API nyb_status nyb_device_name(nyb_device device, const char** name);
 /* Waits for all the work on a device, and reports the first thing that it found wrong. */
 NYB_API nyb_status nyb_synchronize(nyb_device device);
 
-/* Memory on a device, aligned to 256 bytes, for callers with no allocator of their own. Without `threads`, any stream
- * may use it, and destroying it waits for the device. With them, it is taken and given back in the order of their
- * stream, which must outlive it, and nothing waits. */
+/* Memory on a device, aligned to at least 64 bytes, for callers with no allocator of their own. Without `threads`, any
+ * stream may use it, and destroying it waits for the device. With them, it is taken and given back in the order of
+ * their stream, which must outlive it, and nothing waits. */
 typedef struct nyb_buffer nyb_buffer;
 
 NYB_API nyb_status nyb_buffer_create(nyb_device device, size_t bytes, const nyb_threads* threads, nyb_buffer** buffer);
 NYB_API void* nyb_buffer_data(const nyb_buffer* buffer);
 NYB_API void nyb_buffer_destroy(nyb_buffer* buffer);
+
+/* OpenCL has no pointers, so each of its buffers has an address that only nybble can follow. Add offsets to it as to
+ * any other. These two take the caller's own objects, and retain them. */
+
+/* The device for a cl_context and one of its cl_device_id. The same pair gives the same device again. */
+NYB_API nyb_status nyb_device_from_opencl(void* context, void* device_id, nyb_device* device);
+/* Over a cl_mem of that device's context. That is a buffer and `table` is NULL, or for a tensor with NYB_STORAGE_IMAGE
+ * it is the image (CL_RGBA, CL_SIGNED_INT32) and `table` is a buffer of its f32 table. */
+NYB_API nyb_status nyb_buffer_from_opencl(nyb_device device, void* memory, void* table, nyb_buffer** buffer);
 
 /* ---- Formats ---- */
 
@@ -152,7 +163,7 @@ typedef struct nyb_format_info {
   int32_t computable;  /* whether it can be quantized, dequantized, gathered and multiplied */
   nyb_family family;
   int32_t in_gguf;
-  uint32_t layouts; /* bit i is set if it has nyb_layout i */
+  uint32_t layouts; /* bit i is set if it has nyb_layout i on the CPU */
 } nyb_format_info;
 
 NYB_API size_t nyb_format_count(void);
@@ -195,6 +206,15 @@ enum {
   NYB_LAYOUT_TILES = 4   /* int4 and int8 in MNN's tiles, each matrix followed by its table in f32 */
 };
 
+typedef int32_t nyb_storage;
+enum {
+  NYB_STORAGE_BUFFER = 0,
+  NYB_STORAGE_IMAGE = 1 /* on OpenCL, for one matrix in the tiles layout: its tiles are a 2-D image */
+};
+
+/* Bit i is set if the format has nyb_layout i on the device. */
+NYB_API nyb_status nyb_device_layouts(nyb_device device, nyb_format format, uint32_t* layouts);
+
 /* A field that the format has no use for must be 0. */
 typedef struct nyb_tensor_desc {
   size_t struct_size;
@@ -206,8 +226,8 @@ typedef struct nyb_tensor_desc {
   int64_t group_size; /* groups: any length, which need not divide K; 0 stands for 128 */
   float scale;        /* per-tensor types: positive and finite */
   int32_t zero_point; /* quint8 and quint4: a code. Asymmetric int4 may have -8, for offsets that go with codes + 8. */
-  nyb_device device;  /* CUDA has the rows and packed layouts */
-  int32_t reserved;   /* 0 */
+  nyb_device device;
+  nyb_storage storage;
 } nyb_tensor_desc;
 
 typedef struct nyb_tensor nyb_tensor;

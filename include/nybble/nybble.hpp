@@ -85,6 +85,12 @@ inline nyb_device device_from_name(const std::string& name) {
 }
 
 inline const char* device_name(nyb_device device) { return detail::result_of<const char*>(nyb_device_name, device); }
+inline uint32_t device_layouts(nyb_device device, nyb_format format) {
+  return detail::result_of<uint32_t>(nyb_device_layouts, device, format);
+}
+inline nyb_device device_from_opencl(void* context, void* device_id) {
+  return detail::result_of<nyb_device>(nyb_device_from_opencl, context, device_id);
+}
 inline void synchronize(nyb_device device) { check(nyb_synchronize(device)); }
 // The built-in pool, and this stream.
 inline nyb_threads on_stream(void* stream) { return {sizeof(nyb_threads), 0, nullptr, nullptr, stream}; }
@@ -94,9 +100,16 @@ class Buffer {
   Buffer(nyb_device device, size_t bytes, const nyb_threads* threads = nullptr)
       : handle_(detail::result_of<nyb_buffer*>(nyb_buffer_create, device, bytes, threads)), bytes_(bytes) {}
 
+  // Over the first `bytes` of a cl_mem.
+  static Buffer from_opencl(nyb_device device, void* memory, size_t bytes, void* table = nullptr) {
+    return {detail::result_of<nyb_buffer*>(nyb_buffer_from_opencl, device, memory, table), bytes};
+  }
+
   std::span<std::byte> bytes() const { return {static_cast<std::byte*>(nyb_buffer_data(handle_.get())), bytes_}; }
 
  private:
+  Buffer(nyb_buffer* handle, size_t bytes) : handle_(handle), bytes_(bytes) {}
+
   detail::Owned<nyb_buffer, nyb_buffer_destroy> handle_;
   size_t bytes_;
 };
@@ -191,11 +204,13 @@ class Tensor {
 
   // A copy in memory of its own.
   Tensor to_layout(nyb_layout layout, const nyb_threads* threads = nullptr) const {
-    return to(desc().device, layout, threads);
+    return to(desc().device, layout, layout == desc().layout ? desc().storage : NYB_STORAGE_BUFFER, threads);
   }
-  Tensor to(nyb_device device, nyb_layout layout, const nyb_threads* threads = nullptr) const {
+  Tensor to(nyb_device device, nyb_layout layout, nyb_storage storage = NYB_STORAGE_BUFFER,
+            const nyb_threads* threads = nullptr) const {
     nyb_tensor_desc changed = desc();
     changed.device = device;
+    changed.storage = storage;
     changed.layout = layout;
     Tensor result(changed);
     result.copy_from(*this, threads);
@@ -230,6 +245,7 @@ inline Tensor join(std::span<const Tensor* const> tensors, bool stacking, const 
   nyb_tensor_desc desc = tensors[0]->desc();
   if (stacking) std::shift_right(desc.shape, desc.shape + NYB_MAX_TENSOR_RANK, 1);
   desc.rank += stacking ? 1 : 0;
+  if (stacking) desc.storage = NYB_STORAGE_BUFFER;  // an image holds one matrix
   Tensor result = resized(desc, count);
   check(nyb_tensor_join(handles.data(), handles.size(), result.get(), threads));
   return result;

@@ -62,6 +62,7 @@ class Choice:
 
 _FAMILIES = ("plain", "blocks", "groups", "per-tensor")
 LAYOUTS = Choice("layout", "rows", "packed", "planar", "x8", "tiles")
+STORAGES = Choice("storage", "buffer", "image")
 METHODS = Choice("method", "fast")
 ACTIVATIONS = Choice("activations", "auto", "int8", "int16", "float")
 OUT_OF_RANGE = Choice("out_of_range", "error", "zero", "skip")

@@ -10,7 +10,7 @@ from nybble import _arrays, _core, _device, _dtypes
 from nybble._arrays import Array
 from nybble._describe import describe
 from nybble._device import CPU, DeviceArray
-from nybble._formats import LAYOUTS, METHODS, format_info
+from nybble._formats import LAYOUTS, METHODS, STORAGES, format_id, format_info
 
 
 class Tensor:
@@ -38,6 +38,10 @@ class Tensor:
     @property
     def device(self) -> str:
         return _core.device_name(self._device)
+
+    @property
+    def storage(self) -> str:
+        return STORAGES.names[self._desc.storage]
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +82,7 @@ class Tensor:
 
     def copy(self) -> "Tensor":
         """The same tensor in writable memory of its own."""
-        return Tensor(self._handle.copy(self._desc.layout, self._device))
+        return Tensor(self._handle.copy(self._desc.layout, self._device, self._desc.storage))
 
     def copy_from(self, other: "Tensor | object") -> None:
         """Overwrites this tensor with one that differs at most in layout, or with bytes such as `tobytes` gives."""
@@ -90,17 +94,22 @@ class Tensor:
         """A lossless copy in another layout, or this tensor if it has that layout already."""
         return self.to(self.device, layout)
 
-    def to(self, device: object, layout: str | None = None) -> "Tensor":
+    def to(self, device: object, layout: str | None = None, *, storage: str | None = None) -> "Tensor":
         """A lossless copy on another device, or this tensor if it is there already.
 
-        Unless `layout` says otherwise, weights are packed on their way to a GPU, and keep their layout on the way back.
+        Unless `layout` says otherwise, weights take a device's fastest layout on their way there, and keep theirs on
+        the way back. On OpenCL, `storage="image"` puts a matrix of int4 or int8 in a 2-D image, as tiles.
         """
         number = _device.device_number(device)
-        if layout is None:
-            layout = self.layout if number in (CPU, self._device) else _fastest_layout(self.format, number)
-        if (number, layout) == (self._device, self.layout):
+        if layout is None and storage == "image":
+            layout = "tiles"
+        elif layout is None:
+            layout = self.layout if number in (CPU, self._device) else _fastest_layout(self, number)
+        if storage is None:
+            storage = self.storage if (number, layout) == (self._device, self.layout) else "buffer"
+        if (number, layout, storage) == (self._device, self.layout, self.storage):
             return self
-        return Tensor(self._handle.copy(LAYOUTS.number(layout), number))
+        return Tensor(self._handle.copy(LAYOUTS.number(layout), number, STORAGES.number(storage)))
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -143,18 +152,20 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = (self.tobytes(), self.format, self.shape, self._stored_layout(), self._options())
-        return _restore, (*stored, self.layout, self.device)
+        return _restore, (*stored, self.layout, self.device, self.storage)
 
     def __repr__(self) -> str:
         fields = {"shape": self.shape, "format": self.format, "layout": self.layout, **self._options()}
         if self._device != CPU:
             fields["device"] = self.device
+        if self._desc.storage:
+            fields["storage"] = self.storage
         return f"nybble.Tensor({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
-def _fastest_layout(format: str, device: int) -> str:
-    """qint32 has no packed layout on a device, and a format that is only listed has none anywhere."""
-    return "packed" if "packed" in format_info(format).layouts and (device == CPU or format != "qint32") else "rows"
+def _fastest_layout(q: Tensor, device: int) -> str:
+    layouts = LAYOUTS.in_mask(_core.device_layouts(device, format_id(q.format)))
+    return next(layout for layout in ("packed", q.layout, "rows") if layout in layouts)
 
 
 def _restore(

@@ -59,17 +59,15 @@ Scaling to_scaling(const nyb_tensor_desc& desc) {
 
 TensorDesc to_desc(const nyb_tensor_desc* desc) {
   const nyb_tensor_desc& given = sized(desc, "the description");
-  require_unreserved(given.reserved, "the description");
   return describe_tensor(format_of(given.format), given.layout,
                          to_shape(given.rank, given.shape, NYB_MAX_TENSOR_RANK, "the tensor"), to_scaling(given),
-                         given.device);
+                         given.device, given.storage);
 }
 
 void give_desc(const TensorDesc& desc, nyb_tensor_desc* out) {
   const auto [group_size, asymmetric, scale, zero_point] = desc.scaling;
-  nyb_tensor_desc value{0,  desc.format->id, desc.layout, desc.shape.rank(), int32_t{asymmetric},
-                        {}, group_size,      scale,       zero_point,        desc.device,
-                        0};
+  nyb_tensor_desc value{0,          desc.format->id, desc.layout, desc.shape.rank(), int32_t{asymmetric}, {},
+                        group_size, scale,           zero_point,  desc.device,       desc.storage};
   std::ranges::copy(desc.shape.extents(), value.shape);
   give(value, out, "the description");
 }

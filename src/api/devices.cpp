@@ -1,5 +1,6 @@
 // The C entry points for devices and their memory.
 #include "api/boundary.hpp"
+#include "ops/describe.hpp"
 #include "ops/transfer.hpp"
 
 using namespace nyb;
@@ -29,6 +30,18 @@ nyb_status nyb_device_from_name(const char* name, nyb_device* device) {
 
 nyb_status nyb_device_name(nyb_device device, const char** name) {
   return guarded([&] { required(name, "name") = name_of(device); });
+}
+
+nyb_status nyb_device_layouts(nyb_device device, nyb_format format, uint32_t* layouts) {
+  return guarded([&] { required(layouts, "layouts") = layouts_of(format_of(format), device); });
+}
+
+nyb_status nyb_device_from_opencl(void* context, void* device_id, nyb_device* device) {
+  return guarded([&] { required(device, "device") = opencl::adopt_context(context, device_id); });
+}
+
+nyb_status nyb_buffer_from_opencl(nyb_device device, void* memory, void* table, nyb_buffer** buffer) {
+  return create(buffer, [&] { return opencl::adopt_memory(device, memory, table); });
 }
 
 nyb_status nyb_synchronize(nyb_device device) {

@@ -2,27 +2,32 @@
 
 #include <charconv>
 
-#include "backends/cuda/census.hpp"
-#include "core/device_name.hpp"
-
 namespace nyb {
 namespace {
 
 struct Kind {
-  std::string_view name;
   nyb_device first;
   const Census& (*census)();
+
+  std::string_view name() const { return kDeviceKinds[first / kDevicesPerKind]; }
 };
 
-constexpr std::array kKinds{Kind{"cuda", NYB_CUDA, cuda::census}};
+constexpr std::array kKinds{Kind{NYB_OPENCL, opencl::census}, Kind{NYB_CUDA, cuda::census},
+                            Kind{NYB_ASCEND, ascend::census}};
 
 }  // namespace
+
+const Census& census_of_nothing(const char* missing) {
+  auto* census = new Census;
+  census->missing = missing;
+  return *census;
+}
 
 std::vector<nyb_device> usable_devices() {
   std::vector<nyb_device> devices{NYB_CPU};
   for (const Kind& kind : kKinds) {
     nyb_device device = kind.first;
-    for (const Census::Entry& entry : kind.census().entries) {
+    for (const Census::Entry& entry : kind.census().entries()) {
       if (entry.unfit.empty()) devices.push_back(device);
       ++device;
     }
@@ -38,7 +43,8 @@ nyb_device device_named(std::string_view name) {
   uint8_t index = 0;
   const auto [end, error] = std::from_chars(digits.begin(), digits.end(), index);
   if (kind == kKinds.end() || error != std::errc() || end != digits.end()) {
-    fail("unknown device ", quote(name), "; it must be cpu, cuda, or cuda with an index such as cuda:1");
+    fail("unknown device ", quote(name),
+         "; it must be cpu, cuda, opencl or ascend, with an optional index as in cuda:1");
   }
   device_of(kind->first + index);
   return kind->first + index;
@@ -49,7 +55,7 @@ const char* name_of(nyb_device device) {
   device_of(device);
   static const auto& names = *[] {
     auto* all = new std::vector<std::string>;  // never freed, so that callers may keep them during exit
-    for (nyb_device each = 0; each < kKinds.back().first + kDevicesPerKind; ++each)
+    for (nyb_device each = 0; each < kDevicesPerKind * std::ssize(kDeviceKinds); ++each)
       all->push_back(join(DeviceName{each}));
     return all;
   }();
@@ -59,16 +65,17 @@ const char* name_of(nyb_device device) {
 const Device& device_of(nyb_device device) {
   const int index = device % kDevicesPerKind;
   const auto* kind = std::ranges::find(kKinds, device - index, &Kind::first);
-  if (kind == kKinds.end()) fail("unknown device ", device, "; it must be NYB_CPU, or NYB_CUDA plus an index");
+  if (kind == kKinds.end())
+    fail("unknown device ", device, "; it must be NYB_CPU, or a kind such as NYB_CUDA plus an index");
   const Census& census = kind->census();
   const auto refuse = [&](const auto&... cause) {
     fail<NYB_ERROR_DEVICE>("cannot use ", DeviceName{device}, ": ", cause...);
   };
-  if (census.entries.empty()) refuse(census.missing);
-  if (index >= std::ssize(census.entries))
-    refuse("the last one on this machine is ", kind->name, ':', census.entries.size() - 1);
-  if (!census.entries[index].unfit.empty()) refuse(census.entries[index].unfit);
-  return *census.entries[index].device;
+  if (census.entries().empty()) refuse(census.missing);
+  if (index >= std::ssize(census.entries()))
+    refuse("the last one on this machine is ", kind->name(), ':', census.entries().size() - 1);
+  if (!census.entries()[index].unfit.empty()) refuse(census.entries()[index].unfit);
+  return *census.entries()[index].device;
 }
 
 }  // namespace nyb

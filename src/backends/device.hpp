@@ -1,6 +1,8 @@
 // The interface to a back end that has memory of its own and runs queued work.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,6 +12,7 @@
 #include <vector>
 
 #include "backends/schedule.hpp"
+#include "core/device_name.hpp"
 #include "formats/affine.hpp"
 
 namespace nyb {
@@ -20,7 +23,8 @@ class DeviceMemory : public Storage {
 };
 
 // Operands have been checked and are on this device. A call that takes a stream queues its work there and returns,
-// unless it says that it waits. What the work finds wrong in the data is kept for synchronize().
+// unless it says that it waits. Only a schedule meets operands with no elements. What the work finds wrong in the data
+// is kept for synchronize().
 class Device {
  public:
   Device() = default;
@@ -30,22 +34,29 @@ class Device {
 
   // Every device has the rows layout.
   virtual bool has_layout(const Format& format, nyb_layout layout) const = 0;
-  // Of a band in the packed layout.
-  virtual int64_t panel_bytes(const TensorDesc& desc) const = 0;
+  // Of a band in the packed layout, if it has one.
+  virtual int64_t panel_bytes(const TensorDesc& /*desc*/) const { return 0; }
 
   // With a stream, the memory is taken and given back in its order. Without one, freeing it waits for the device.
   virtual std::shared_ptr<DeviceMemory> allocate(int64_t bytes, std::optional<void*> stream) const = 0;
-  // To or from the CPU's memory. Waits for the stream.
-  virtual void transfer(std::byte* to, const std::byte* from, int64_t bytes, void* stream) const = 0;
+  // For a tensor that any stream may use. Refuses one that is beyond the device's limits.
+  virtual std::shared_ptr<DeviceMemory> allocate_for(const TensorDesc& desc) const {
+    return allocate(desc.bytes, std::nullopt);
+  }
+  // From and to the CPU's memory. They wait for the stream, and are never given 0 bytes.
+  virtual void upload(const std::byte* from, std::span<std::byte> to, void* stream) const = 0;
+  virtual void download(std::span<const std::byte> from, std::byte* to, void* stream) const = 0;
   // Waits for every stream, and throws the first fault that was kept.
   virtual void synchronize() const = 0;
 
-  // Between any two of its layouts.
+  // What these two decline is done on the CPU. Where a device quantizes into rows and copies from them, that is done.
+  virtual bool copies(const Tensor& source, const TensorDesc& target) const = 0;
+  virtual bool quantizes_into(const TensorDesc& target) const = 0;
+
   virtual void copy(const Tensor& source, const Tensor& target, void* stream) const = 0;
-  // Waits for the stream.
-  virtual KeyRange range_of(const Array& values, void* stream) const = 0;
-  // Into the rows layout.
   virtual void quantize(const Array& values, const Tensor& target, void* stream) const = 0;
+  // Waits for the stream. Gives nothing where that is left to the CPU.
+  virtual std::optional<KeyRange> range_of(const Array& /*values*/, void* /*stream*/) const { return std::nullopt; }
   virtual void dequantize(const Tensor& tensor, const Array& out, void* stream) const = 0;
   virtual void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const = 0;
 
@@ -74,16 +85,45 @@ class QueuedSchedule final : public Schedule {
   Work work_;
 };
 
-// What a back end found on this machine.
-struct Census {
+// What a back end found on this machine. One thread at a time may add to it while others read.
+class Census {
+ public:
   struct Entry {
-    const Device* device;  // lives until the process ends
-    std::string unfit;     // why it cannot be used, if it cannot
+    const Device* device = nullptr;  // lives until the process ends
+    std::string unfit;               // why it cannot be used, if it cannot
   };
 
-  std::vector<Entry> entries;
   std::string missing;  // what is, if there are no entries
+
+  std::span<const Entry> entries() const { return std::span(entries_).first(count_); }
+  bool is_full() const { return count_ == entries_.size(); }
+  void add(Entry entry) {
+    entries_.at(count_) = std::move(entry);
+    ++count_;
+  }
+
+ private:
+  std::array<Entry, kDevicesPerKind> entries_;
+  std::atomic<size_t> count_ = 0;
 };
+
+// Each asks its driver once and starts no device. It is never destroyed, since tensors may outlive it at exit. A build
+// without a back end's toolkit has its absent.cpp.
+namespace cuda {
+const Census& census();
+}
+namespace opencl {
+const Census& census();
+// As nyb_device_from_opencl and nyb_buffer_from_opencl.
+nyb_device adopt_context(void* context, void* device_id);
+std::shared_ptr<DeviceMemory> adopt_memory(nyb_device device, void* memory, void* table);
+}  // namespace opencl
+namespace ascend {
+const Census& census();
+}
+
+// For an absent.cpp.
+const Census& census_of_nothing(const char* missing);
 
 // Those that can be used, starting with the CPU.
 std::vector<nyb_device> usable_devices();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <ostream>
+#include <string_view>
 
 #include "nybble/nybble.h"
 
@@ -9,15 +11,19 @@ namespace nyb {
 // A kind of device has this many numbers, from its constant in nybble.h on.
 constexpr int kDevicesPerKind = 256;
 
+// By a device's number over kDevicesPerKind.
+constexpr std::array<std::string_view, 4> kDeviceKinds{"cpu", "cuda", "opencl", "ascend"};
+
 // Prints as "cpu" or "cuda:0".
 struct DeviceName {
   nyb_device device;
 };
 
 inline std::ostream& operator<<(std::ostream& out, DeviceName name) {
-  if (name.device == NYB_CPU) return out << "cpu";
-  if (name.device / kDevicesPerKind == NYB_CUDA / kDevicesPerKind) return out << "cuda:" << name.device - NYB_CUDA;
-  return out << "device " << name.device;
+  const int kind = name.device / kDevicesPerKind;
+  if (name.device == NYB_CPU) return out << kDeviceKinds[0];
+  if (kind < 1 || kind >= std::ssize(kDeviceKinds)) return out << "device " << name.device;
+  return out << kDeviceKinds[kind] << ':' << name.device % kDevicesPerKind;
 }
 
 }  // namespace nyb

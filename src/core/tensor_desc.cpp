@@ -41,6 +41,7 @@ std::ostream& operator<<(std::ostream& out, const TensorDesc& desc) {
   }
   if (scaling.zero_point != 0) out << " with zero point " << scaling.zero_point;
   if (desc.device != NYB_CPU) out << " on " << DeviceName{desc.device};
+  if (desc.storage == NYB_STORAGE_IMAGE) out << " in an image";
   return out;
 }
 

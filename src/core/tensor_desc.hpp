@@ -45,6 +45,7 @@ struct TensorDesc {
   Shape shape;
   Scaling scaling;
   nyb_device device = NYB_CPU;
+  nyb_storage storage = NYB_STORAGE_BUFFER;
   int64_t bytes = 0;
   Placement placement{};
 

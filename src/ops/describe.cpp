@@ -16,9 +16,7 @@ constexpr int64_t kDefaultGroupSize = 128;
 void check_layout(const Format& format, nyb_layout layout, const Shape& shape, nyb_device device) {
   if (layout < 0 || layout >= kLayoutCount)
     fail("unknown layout ", layout, "; the layouts are 0 to ", kLayoutCount - 1);
-  const auto has = [&](nyb_layout some) {
-    return device == NYB_CPU ? cpu::has_layout(format, some) : device_of(device).has_layout(format, some);
-  };
+  const auto has = [layouts = layouts_of(format, device)](nyb_layout some) { return (layouts >> some & 1) != 0; };
   if (!has(layout)) {
     std::string names;
     for (nyb_layout other = 0; other < kLayoutCount; ++other) {
@@ -30,6 +28,15 @@ void check_layout(const Format& format, nyb_layout layout, const Shape& shape, n
   if (layout == NYB_LAYOUT_X8 && (shape.rank() < 2 || shape[shape.rank() - 2] % 8 != 0)) {
     fail("the x8 layout needs [..., N, K] with N a multiple of 8, but the shape is ", shape,
          "; rows and packed take any N");
+  }
+}
+
+void check_storage(const TensorDesc& desc) {
+  if (desc.storage == NYB_STORAGE_BUFFER) return;
+  if (desc.storage != NYB_STORAGE_IMAGE) fail("unknown storage ", desc.storage, "; it is buffer (0) or image (1)");
+  if (desc.device - desc.device % kDevicesPerKind != NYB_OPENCL || desc.layout != NYB_LAYOUT_TILES ||
+      desc.shape.rank() != 2) {
+    fail("there cannot be ", desc, "; an image holds one matrix [N, K] of int4 or int8 in the tiles layout, on OpenCL");
   }
 }
 
@@ -84,7 +91,7 @@ void place(TensorDesc& desc) {
 }  // namespace
 
 TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape& shape, Scaling scaling,
-                           nyb_device device) {
+                           nyb_device device, nyb_storage storage) {
   if (shape.rank() < 1 || shape.rank() > NYB_MAX_TENSOR_RANK) {
     fail("shape ", shape, " has rank ", shape.rank(), "; a tensor's must be 1 to ", NYB_MAX_TENSOR_RANK);
   }
@@ -93,15 +100,18 @@ TensorDesc describe_tensor(const Format& format, nyb_layout layout, const Shape&
          " has K = ", shape.columns(), "; formats that fit: ", formats_that_fit(shape.columns()));
   }
   check_layout(format, layout, shape, device);
-  TensorDesc desc{&format, layout, shape, checked(format, scaling), device};
+  TensorDesc desc{&format, layout, shape, checked(format, scaling), device, storage};
+  check_storage(desc);
   place(desc);
   return desc;
 }
 
-uint32_t layouts_of(const Format& format) {
+uint32_t layouts_of(const Format& format, nyb_device device) {
   uint32_t layouts = 0;
   for (nyb_layout layout = 0; layout < kLayoutCount; ++layout)
-    layouts |= uint32_t{cpu::has_layout(format, layout)} << layout;
+    layouts |=
+        uint32_t{device == NYB_CPU ? cpu::has_layout(format, layout) : device_of(device).has_layout(format, layout)}
+        << layout;
   return layouts;
 }
 

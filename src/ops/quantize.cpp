@@ -21,13 +21,9 @@ struct Culprit {
 };
 
 // The first value that is not finite, or else the largest.
-Culprit worst_of(const Array& values, Range positions) {
-  if (values.device() != NYB_CPU) {
-    std::vector<std::byte> bytes(values.dense_bytes());
-    const Array copy = values.dense_at(bytes.data(), NYB_CPU);
-    transfer_array(values, copy, Threads());
-    return worst_of(copy, positions);
-  }
+Culprit worst_of(const Array& anywhere, Range positions) {
+  const ArrayOnCpu copy(anywhere, Threads());
+  const Array& values = copy.get();
   float worst = 0;
   int64_t position = positions.begin;
   RunOfFloats buffer;
@@ -58,8 +54,9 @@ Scaling choose_scaling(const Array& values, const Format& format, Scaling given,
   describe_tensor(format, NYB_LAYOUT_ROWS, values.shape(), given);
   if (!choose_scale && (!choose_zero || format.is_signed)) return given;
 
-  const KeyRange keys = values.device() == NYB_CPU ? cpu::range_of(values, threads)
-                                                   : device_of(values.device()).range_of(values, threads.stream());
+  const auto found =
+      values.device() == NYB_CPU ? std::nullopt : device_of(values.device()).range_of(values, threads.stream());
+  const KeyRange keys = found ? *found : cpu::range_of(ArrayOnCpu(values, threads).get(), threads);
   const auto [low, high] =
       Bounds::of({std::min(keys.low, Bounds::kKeyOfZero), std::max(keys.high, Bounds::kKeyOfZero)});
   if (!std::isfinite(low) || !std::isfinite(high)) {
@@ -90,16 +87,11 @@ void quantize(const Array& values, const Tensor& target, nyb_method method, cons
   values.require_floats();
   values.require_shape(target.desc().shape);
   require_target(target, values);
-  if (target.device() != NYB_CPU) {
-    Staging staging(target.device(), threads);
-    const Tensor rows = rows_beside(target, threads);
-    staging.device().quantize(staging.input(values), rows, threads.stream());
-    copy_tensor(rows, target, threads);
-    return staging.finish();
-  }
-  values.require_on(NYB_CPU);
-  const auto failed = cpu::quantize(values, target, threads);
-  if (!failed) return;
+  if (values.device() != NYB_CPU) values.require_on(target.device());
+  if (target.device() != NYB_CPU && quantize_on_device(values, target, threads)) return;
+  const Tensor stand_in = cpu_stand_in(target);
+  const auto failed = cpu::quantize(ArrayOnCpu(values, threads).get(), stand_in, threads);
+  if (!failed) return deliver(stand_in, target, threads);
   const Culprit culprit = worst_of(values, *failed);
   Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), format.id, values.shape()}.raise();
 }
@@ -113,7 +105,8 @@ void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) 
     return cpu::dequantize(tensor, out, threads);
   }
   Staging staging(tensor.device(), threads);
-  staging.device().dequantize(tensor, staging.output(out), threads.stream());
+  const Array placed = staging.output(out);
+  if (out.shape().elements() > 0) staging.device().dequantize(tensor, placed, threads.stream());
   staging.finish();
 }
 

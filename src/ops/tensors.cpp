@@ -12,7 +12,7 @@ namespace {
 
 Tensor allocate(const TensorDesc& desc, WeightBuffer::Contents contents) {
   if (desc.device != NYB_CPU) {
-    const auto memory = device_of(desc.device).allocate(desc.bytes, std::nullopt);
+    const auto memory = device_of(desc.device).allocate_for(desc);
     return {desc, memory->data(), Access::kWritable, memory};
   }
   auto buffer = std::make_shared<WeightBuffer>(desc.bytes, contents);
@@ -42,7 +42,9 @@ Tensor view_of(const Tensor& tensor, Range picked, const Shape& shape) {
   const int64_t first_byte = picked.size() == 0 ? 0
                              : by_rows          ? picked.begin / desc.band_rows() * desc.placement.band
                                                 : picked.begin * (desc.bytes / desc.shape[0]);
-  return tensor.view(describe_tensor(*desc.format, desc.layout, shape, desc.scaling, desc.device), first_byte);
+  return tensor.view(describe_tensor(*desc.format, desc.layout, shape, desc.scaling, desc.device,
+                                     picked.size() > 0 ? desc.storage : NYB_STORAGE_BUFFER),
+                     first_byte);
 }
 
 // `shape` is what the target must have if the source's rows go into it.

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "backends/cpu/copy.hpp"
-#include "core/device_name.hpp"
 #include "ops/tensors.hpp"
 
 namespace nyb {
@@ -23,37 +22,70 @@ void copy_elements(const Array& source, const Array& target) {
   }
 }
 
+std::span<std::byte> bytes_at(std::byte* first, int64_t count) { return {first, static_cast<size_t>(count)}; }
+
 // The target is dense.
 void upload(const Array& source, const Array& target, void* stream) {
+  if (source.dense_bytes() == 0) return;
   std::vector<std::byte> dense(source.is_dense() ? 0 : source.dense_bytes());
   if (!source.is_dense()) copy_elements(source, source.dense_at(dense.data(), NYB_CPU));
   device_of(target.device())
-      .transfer(target.at(0), source.is_dense() ? source.at(0) : dense.data(), source.dense_bytes(), stream);
+      .upload(source.is_dense() ? source.at(0) : dense.data(), bytes_at(target.at(0), target.dense_bytes()), stream);
 }
 
 void download(const Array& source, const Array& target, void* stream) {
+  if (source.dense_bytes() == 0) return;
   const Device& device = device_of(source.device());
   if (source.is_dense() && target.is_dense())
-    return device.transfer(target.at(0), source.at(0), source.dense_bytes(), stream);
+    return device.download(bytes_at(source.at(0), source.dense_bytes()), target.at(0), stream);
   const Range span = source.span();
   const int64_t before = reinterpret_cast<intptr_t>(source.at(0)) - span.begin;
   std::vector<std::byte> whole(span.size());
-  device.transfer(whole.data(), source.at(0) - before, span.size(), stream);
+  device.download(bytes_at(source.at(0) - before, span.size()), whole.data(), stream);
   copy_elements(source.moved_to(whole.data() + before, NYB_CPU), target);
 }
 
-TensorDesc rows_on(nyb_device device, const TensorDesc& desc) {
-  return describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape, desc.scaling, device);
+TensorDesc described(const TensorDesc& desc, nyb_layout layout, nyb_device device) {
+  return describe_tensor(*desc.format, layout, desc.shape, desc.scaling, device);
 }
 
-bool is_plain_rows(const Tensor& tensor) {
-  return tensor.desc().layout == NYB_LAYOUT_ROWS && tensor.strided() == nullptr;
+bool is_laid_as(const Tensor& tensor, nyb_layout layout) {
+  return tensor.desc().layout == layout && tensor.strided() == nullptr;
+}
+
+// The tensor itself if it is contiguous in this layout, and otherwise room for that on the same device.
+Tensor beside(const Tensor& tensor, nyb_layout layout, const Threads& threads) {
+  if (is_laid_as(tensor, layout)) return tensor;
+  const TensorDesc desc = described(tensor.desc(), layout, tensor.device());
+  if (desc.device == NYB_CPU) return allocate_tensor(desc);
+  const auto memory = device_of(desc.device).allocate(desc.bytes, threads.stream());
+  return {desc, memory->data(), Access::kWritable, memory};
 }
 
 // Within one device, or on the CPU.
 void convert(const Tensor& source, const Tensor& target, const Threads& threads) {
   if (source.device() == NYB_CPU) return cpu::copy(source, target, threads);
-  device_of(source.device()).copy(source, target, threads.stream());
+  if (source.desc().bytes > 0) device_of(source.device()).copy(source, target, threads.stream());
+}
+
+// The bytes travel in the device's layout, or as rows if that is its packed one.
+void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
+  const TensorDesc& placed = (source.device() == NYB_CPU ? target : source).desc();
+  const nyb_layout layout = placed.layout == NYB_LAYOUT_PACKED ? nyb_layout{NYB_LAYOUT_ROWS} : placed.layout;
+  const Device& device = device_of(placed.device);
+  device.synchronize();
+  const Tensor to = beside(target, layout, threads);
+  if (source.strided() != nullptr && source.device() != NYB_CPU) {
+    download(*source.strided(), source.strided()->dense_at(to.writable_data(), NYB_CPU), threads.stream());
+  } else {
+    const Tensor from = beside(source, layout, threads);
+    if (!is_laid_as(source, layout)) convert(source, from, threads);
+    (source.device() == NYB_CPU ? upload : download)(from.memory("the source"), to.memory("the target"),
+                                                     threads.stream());
+    source.evict(0, source.desc().bytes);
+  }
+  if (!is_laid_as(target, layout)) convert(to, target, threads);
+  device.synchronize();
 }
 
 }  // namespace
@@ -75,21 +107,30 @@ void transfer_array(const Array& source, const Array& target, const Threads& thr
 }
 
 void copy_with_device(const Tensor& source, const Tensor& target, const Threads& threads) {
-  if (source.device() == target.device()) return convert(source, target, threads);
-  if (source.device() != NYB_CPU && target.device() != NYB_CPU) {
-    // A stream belongs to one device.
-    const Threads team = threads.with_stream(nullptr);
-    return copy_with_device(on_cpu(source, team), target, team);
-  }
-  const Device& device = device_of(source.device() == NYB_CPU ? target.device() : source.device());
-  device.synchronize();
-  const Tensor from = rows_beside(source, threads);
-  const Tensor to = rows_beside(target, threads);
-  if (!is_plain_rows(source)) convert(source, from, threads);
-  device.transfer(to.writable_data(), from.data(), from.desc().bytes, threads.stream());
-  source.evict(0, source.desc().bytes);
-  if (!is_plain_rows(target)) convert(to, target, threads);
-  device.synchronize();
+  if (source.device() == NYB_CPU || target.device() == NYB_CPU) return cross(source, target, threads);
+  const bool within_one = source.device() == target.device();
+  if (within_one && device_of(source.device()).copies(source, target.desc())) return convert(source, target, threads);
+  const Threads team = within_one ? threads : threads.with_stream(nullptr);  // a stream belongs to one device
+  cross(on_cpu(source, team), target, team);
+}
+
+bool quantize_on_device(const Array& values, const Tensor& target, const Threads& threads) {
+  const Device& device = device_of(target.device());
+  const bool direct = device.quantizes_into(target.desc());
+  if (!direct && !device.quantizes_into(described(target.desc(), NYB_LAYOUT_ROWS, target.device()))) return false;
+  Staging staging(target.device(), threads);
+  const Tensor first = direct ? target : beside(target, NYB_LAYOUT_ROWS, threads);
+  const Array input = staging.input(values);
+  if (target.desc().bytes > 0) device.quantize(input, first, threads.stream());
+  if (!direct) copy_with_device(first, target, threads);
+  staging.finish();
+  return true;
+}
+
+ArrayOnCpu::ArrayOnCpu(const Array& array, const Threads& threads)
+    : bytes_(array.device() == NYB_CPU ? 0 : array.dense_bytes()),
+      array_(array.device() == NYB_CPU ? array : array.dense_at(bytes_.data(), NYB_CPU)) {
+  if (array.device() != NYB_CPU) transfer_array(array, array_, threads);
 }
 
 Tensor on_cpu(const Tensor& tensor, const Threads& threads) {
@@ -98,16 +139,8 @@ Tensor on_cpu(const Tensor& tensor, const Threads& threads) {
   return copy;
 }
 
-Tensor rows_beside(const Tensor& tensor, const Threads& threads) {
-  if (is_plain_rows(tensor)) return tensor;
-  const TensorDesc desc = rows_on(tensor.device(), tensor.desc());
-  if (desc.device == NYB_CPU) return allocate_tensor(desc);
-  const auto memory = device_of(desc.device).allocate(desc.bytes, threads.stream());
-  return {desc, memory->data(), Access::kWritable, memory};
-}
-
 Tensor cpu_stand_in(const Tensor& target) {
-  return target.device() == NYB_CPU ? target : allocate_tensor(rows_on(NYB_CPU, target.desc()));
+  return target.device() == NYB_CPU ? target : allocate_tensor(described(target.desc(), NYB_LAYOUT_ROWS, NYB_CPU));
 }
 
 void deliver(const Tensor& stand_in, const Tensor& target, const Threads& threads) {
@@ -133,9 +166,10 @@ Array Staging::input(const Array& array) {
 
 const Tensor& Staging::input(const Tensor& tensor) {
   if (tensor.device() == id_) return tensor;
-  const Tensor rows = rows_beside(tensor, threads_);
-  if (!is_plain_rows(tensor)) convert(tensor, rows, threads_);
-  return tensors_.emplace_back(rows_on(id_, tensor.desc()), input(rows.memory("x")).at(0), Access::kReadOnly);
+  const Tensor rows = beside(tensor, NYB_LAYOUT_ROWS, threads_);
+  if (!is_laid_as(tensor, NYB_LAYOUT_ROWS)) convert(tensor, rows, threads_);
+  return tensors_.emplace_back(described(tensor.desc(), NYB_LAYOUT_ROWS, id_), input(rows.memory("x")).at(0),
+                               Access::kReadOnly);
 }
 
 Array Staging::output(const Array& array, bool kept) {

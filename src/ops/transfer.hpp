@@ -15,11 +15,23 @@ void transfer_array(const Array& source, const Array& target, const Threads& thr
 // Between tensors that fit, of which at least one is on a device.
 void copy_with_device(const Tensor& source, const Tensor& target, const Threads& threads);
 
+// False, with nothing done, where the target's device leaves it to the CPU.
+bool quantize_on_device(const Array& values, const Tensor& target, const Threads& threads);
+
 // The tensor itself, or a copy on the CPU in the rows layout.
 Tensor on_cpu(const Tensor& tensor, const Threads& threads);
 
-// The tensor itself if it is contiguous in the rows layout, and otherwise room for that on the same device.
-Tensor rows_beside(const Tensor& tensor, const Threads& threads);
+// The array itself, or a copy on the CPU.
+class ArrayOnCpu {
+ public:
+  ArrayOnCpu(const Array& array, const Threads& threads);
+
+  const Array& get() const { return array_; }
+
+ private:
+  std::vector<std::byte> bytes_;
+  Array array_;
+};
 
 // A tensor on the CPU for work that only the CPU does: `target` itself, or one for deliver() to copy into it.
 Tensor cpu_stand_in(const Tensor& target);

@@ -23,7 +23,8 @@ void unary(nyb_unary_op op, const Array& x, const Array& out, const Threads& thr
     return cpu::unary(op, x, out, threads);
   }
   Staging staging(x.device(), threads);
-  staging.device().unary(op, x, staging.output(out), threads.stream());
+  const Array placed = staging.output(out);
+  if (out.shape().elements() > 0) staging.device().unary(op, x, placed, threads.stream());
   staging.finish();
 }
 

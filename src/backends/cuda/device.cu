@@ -3,10 +3,9 @@
 #include <functional>
 #include <mutex>
 
-#include "backends/cuda/census.hpp"
 #include "backends/cuda/operations.cuh"
 #include "backends/cuda/weights.cuh"
-#include "core/device_name.hpp"
+#include "backends/device.hpp"
 #include "formats/registry.hpp"
 
 namespace nyb::cuda {
@@ -98,12 +97,12 @@ class CudaDevice final : public Device {
     return memory;
   }
 
-  void transfer(std::byte* to, const std::byte* from, int64_t bytes, void* stream) const override {
-    if (bytes == 0) return;
-    on(stream, [&](const Queue& queue) {
-      NYBBLE_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue.stream));
-      NYBBLE_CUDA_CHECK(cudaStreamSynchronize(queue.stream));
-    });
+  void upload(const std::byte* from, std::span<std::byte> to, void* stream) const override {
+    transfer(to.data(), from, to.size(), stream);
+  }
+
+  void download(std::span<const std::byte> from, std::byte* to, void* stream) const override {
+    transfer(to, from.data(), from.size(), stream);
   }
 
   void synchronize() const override {
@@ -122,9 +121,11 @@ class CudaDevice final : public Device {
     });
   }
 
+  bool copies(const Tensor& /*source*/, const TensorDesc& /*target*/) const override { return true; }
+  bool quantizes_into(const TensorDesc& target) const override { return target.layout == NYB_LAYOUT_ROWS; }
+
   void copy(const Tensor& source, const Tensor& target, void* stream) const override {
     const TensorDesc& desc = source.desc();
-    if (desc.bytes == 0) return;
     if (const Array* strided = source.strided())
       return dequantize(source, strided->dense_at(target.writable_data(), desc.device), stream);
     on(stream, [&](const Queue& queue) {
@@ -135,7 +136,7 @@ class CudaDevice final : public Device {
     });
   }
 
-  KeyRange range_of(const Array& values, void* stream) const override {
+  std::optional<KeyRange> range_of(const Array& values, void* stream) const override {
     KeyRange range;
     if (values.shape().elements() == 0) return range;
     const auto memory = allocate(sizeof(range), stream);
@@ -146,15 +147,15 @@ class CudaDevice final : public Device {
   }
 
   void quantize(const Array& values, const Tensor& target, void* stream) const override {
-    if (target.desc().bytes > 0) on(stream, [&](const Queue& queue) { cuda::quantize(values, target, queue); });
+    on(stream, [&](const Queue& queue) { cuda::quantize(values, target, queue); });
   }
 
   void dequantize(const Tensor& tensor, const Array& out, void* stream) const override {
-    if (tensor.desc().bytes > 0) on(stream, [&](const Queue& queue) { cuda::dequantize(tensor, out, queue); });
+    on(stream, [&](const Queue& queue) { cuda::dequantize(tensor, out, queue); });
   }
 
   void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const override {
-    if (x.shape().elements() > 0) on(stream, [&](const Queue& queue) { cuda::unary(op, x, out, queue); });
+    on(stream, [&](const Queue& queue) { cuda::unary(op, x, out, queue); });
   }
 
   std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const override {
@@ -185,6 +186,13 @@ class CudaDevice final : public Device {
       throw Error(error.code() == cudaErrorMemoryAllocation ? NYB_ERROR_MEMORY : NYB_ERROR_DEVICE,
                   join("on ", DeviceName{NYB_CUDA + index_}, ": ", error.what()));
     }
+  }
+
+  void transfer(std::byte* to, const std::byte* from, size_t bytes, void* stream) const {
+    on(stream, [&](const Queue& queue) {
+      NYBBLE_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue.stream));
+      NYBBLE_CUDA_CHECK(cudaStreamSynchronize(queue.stream));
+    });
   }
 
   // Planning starts the device, so that a run never has to.
@@ -263,15 +271,14 @@ Census::Entry entry_for(int index) {
 
 }  // namespace
 
-// Never destroyed, since tensors may outlive it at exit.
 const Census& census() {
   static const Census& taken = *[] {
     auto* found = new Census;
     int count = 0;
     const cudaError_t status = cudaGetDeviceCount(&count);
     if (status != cudaSuccess || count == 0) found->missing = why_none(status);
-    for (int index = 0; status == cudaSuccess && index < std::min(count, kDevicesPerKind); ++index)
-      found->entries.push_back(entry_for(index));
+    for (int index = 0; status == cudaSuccess && index < count && !found->is_full(); ++index)
+      found->add(entry_for(index));
     if (status != cudaSuccess) cudaGetLastError();
     return found;
   }();

@@ -1,0 +1,1 @@
+target_sources(nybble PRIVATE src/backends/opencl/absent.cpp)

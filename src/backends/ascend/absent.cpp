@@ -1,0 +1,12 @@
+// All that a build without CANN has of this back end.
+#include "backends/device.hpp"
+
+namespace nyb::ascend {
+
+const Census& census() {
+  static const Census& none = census_of_nothing(
+      "this nybble was built without Ascend; build it again with CANN installed and its set_env.sh sourced");
+  return none;
+}
+
+}  // namespace nyb::ascend

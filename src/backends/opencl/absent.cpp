@@ -1,0 +1,18 @@
+// All that a build without OpenCL's headers has of this back end.
+#include "backends/device.hpp"
+
+namespace nyb::opencl {
+
+const Census& census() {
+  static const Census& none = census_of_nothing(
+      "this nybble was built without OpenCL; build it again with its headers (opencl-c-headers) installed");
+  return none;
+}
+
+nyb_device adopt_context(void* /*context*/, void* /*device_id*/) { fail<NYB_ERROR_DEVICE>(census().missing); }
+
+std::shared_ptr<DeviceMemory> adopt_memory(nyb_device /*device*/, void* /*memory*/, void* /*table*/) {
+  fail<NYB_ERROR_DEVICE>(census().missing);
+}
+
+}  // namespace nyb::opencl
