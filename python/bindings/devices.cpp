@@ -73,6 +73,7 @@ void bind_devices(nb::module_& module) {
   module.def("devices", [] { return without_gil(nybble::devices); });
   module.def("device_from_name", nybble::device_from_name);
   module.def("device_name", nybble::device_name);
+  module.def("device_layouts", nybble::device_layouts);
   module.def("synchronize", [](nyb_device device) { without_gil([&] { nybble::synchronize(device); }); });
   module.def("from_capsule", from_capsule, arg().noconvert());
   module.def("transfer", [](nb::handle source, nb::handle target) {

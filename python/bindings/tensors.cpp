@@ -97,10 +97,11 @@ void copy_into(nybble::Tensor& target, const nybble::Tensor& source) {
   nybble::synchronize(target.desc().device);
 }
 
-Tensor copy(const Tensor& source, nyb_layout layout, nyb_device device) {
+Tensor copy(const Tensor& source, nyb_layout layout, nyb_device device, nyb_storage storage) {
   Desc desc = source.tensor.desc();
   desc.layout = layout;
   desc.device = device;
+  desc.storage = storage;
   return filled(desc, [&](nybble::Tensor& target) { copy_into(target, source.tensor); });
 }
 
@@ -149,6 +150,7 @@ void bind_tensors(nb::module_& module) {
       .def_ro("scale", &Desc::scale)
       .def_ro("zero_point", &Desc::zero_point)
       .def_ro("device", &Desc::device)
+      .def_ro("storage", &Desc::storage)
       .def("choose_scale", choose_scale)
       .def("mnn_sizes", [](const Desc& self) {
         const nybble::MnnSizes sizes = nybble::mnn_sizes(self);

@@ -160,7 +160,8 @@ def like(model: object, result: View) -> Array:
     if not is_torch(model):
         return result
     if isinstance(result, DeviceArray):
-        return _device.torch_tensor_of(result)
+        tensor = _device.torch_tensor_of(result)
+        return like(model, np.asarray(result)) if tensor is None else tensor
     torch = sys.modules["torch"]
     if format_of(result.dtype) == "bf16":
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)

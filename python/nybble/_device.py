@@ -15,7 +15,7 @@ from nybble._dtypes import dtype_of, format_of
 from nybble._formats import format_id
 
 CPU = 0
-_CUDA = 256
+_CUDA = range(256, 512)
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1  # DLPack's number for the stream that CUDA calls 0
 _TYPES = ("f32", "f16", "bf16", "i8", "i32", "i64", "bool")
@@ -51,9 +51,12 @@ def using(stream: object) -> AbstractContextManager[None]:
 @contextmanager
 def _using(stream: object) -> Iterator[None]:
     protocol = getattr(stream, "__cuda_stream__", None)
-    handle = protocol()[1] if protocol else getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    attribute = next((name for name in ("cuda_stream", "ptr", "int_ptr") if hasattr(stream, name)), None)
+    handle = protocol()[1] if protocol else getattr(stream, attribute) if attribute else stream
     if type(handle) is not int or not 0 <= handle < 2**64:
-        raise TypeError(f"stream is {stream!r}; it must be a stream of torch or CuPy, or a cudaStream_t as an integer")
+        raise TypeError(
+            f"stream is {stream!r}; it must be a stream of torch, CuPy or PyOpenCL, or its handle as an int"
+        )
     token = _given_stream.set((handle, stream))
     try:
         yield
@@ -71,11 +74,15 @@ def stream_on(device: int) -> int:
     if given is not None:
         return given[0]
     torch = sys.modules.get("torch")
-    return int(torch.cuda.current_stream(device - _CUDA).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+    return (
+        int(torch.cuda.current_stream(device - _CUDA.start).cuda_stream)
+        if torch and device in _CUDA and torch.cuda.is_initialized()
+        else 0
+    )
 
 
 class DeviceArray(_core.DeviceView):
-    """Plain numbers on a device. `np.asarray` brings them back, and `torch.from_dlpack` shares them."""
+    """Plain numbers on a device. `np.asarray` brings them back, and `torch.from_dlpack` shares CUDA's."""
 
     def __init__(
         self,
@@ -140,10 +147,13 @@ class DeviceArray(_core.DeviceView):
         return result if dtype is None else result.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self._device - _CUDA
+        if self._device not in _CUDA:
+            raise BufferError(f"the array is on {self.device}, and only CUDA's go through DLPack; np.asarray copies it")
+        return _DLPACK_CUDA, self._device - _CUDA.start
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         """Waits for the device if the consumer's stream is not the one that wrote the array."""
+        self.__dlpack_device__()
         consumer = 0 if stream in (None, _DLPACK_DEFAULT_STREAM) else stream
         if consumer != -1 and self._writers - {consumer}:
             _core.synchronize(self._device)
@@ -198,11 +208,11 @@ def upload(array: NDArray[Any], device: object) -> DeviceArray:
 def empty(shape: Sequence[int], dtype: np.dtype[Any], device: int, for_torch: bool) -> DeviceArray:
     """Room for a result, which belongs to the call's stream. It takes no waiting, and a graph can capture it."""
     stream = stream_on(device)
-    if not for_torch:
+    if not (for_torch and device in _CUDA):
         memory = _core.Buffer(device, math.prod(shape) * dtype.itemsize, stream)
         # In this order, the memory is given back while its stream still lives.
         return written(DeviceArray([_given_stream.get(), memory], memory.address, dtype, shape, device))
-    torch, index = sys.modules["torch"], device - _CUDA
+    torch, index = sys.modules["torch"], device - _CUDA.start
     own = (
         None
         if _given_stream.get() is None
@@ -220,6 +230,6 @@ def written(array: DeviceArray) -> DeviceArray:
 
 
 def torch_tensor_of(array: DeviceArray) -> Any:
-    """Of a result that `empty` made for torch."""
+    """Of a result that `empty` made for torch. None on a device that torch does not know."""
     owner: Any = array._owner
-    return owner[0]
+    return owner[0] if array._device in _CUDA else None

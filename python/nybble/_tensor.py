@@ -176,13 +176,11 @@ def _restore(
     options: dict[str, Any],
     layout: str,
     device: str = "cpu",
+    storage: str = "buffer",
 ) -> Tensor:
     """Pickles name this function, so it keeps its name and arguments."""
-    return Tensor(
-        frombuffer(data, format, shape, stored, **options)._handle.copy(
-            LAYOUTS.number(layout), _device.device_number(device)
-        )
-    )
+    source = frombuffer(data, format, shape, stored, **options)._handle
+    return Tensor(source.copy(LAYOUTS.number(layout), _device.device_number(device), STORAGES.number(storage)))
 
 
 def _handle_of(q: object) -> _core.Tensor:
@@ -299,7 +297,7 @@ def frombuffer(
 def pack(q: Tensor) -> Tensor:
     """`q` in its device's fastest layout for matmul."""
     _handle_of(q)
-    return q.to_layout(_fastest_layout(q.format, q._device) if format_info(q.format).computable else "packed")
+    return q.to_layout(_fastest_layout(q, q._device) if format_info(q.format).computable else "packed")
 
 
 def concatenate(qs: Iterable[Tensor]) -> Tensor:

@@ -192,7 +192,7 @@ CHECK_CASE(engine, operands_elsewhere) {
 }
 
 CHECK_CASE(engine, a_second_device) {
-  if (nybble::devices().size() < 3) throw Skipped{"it needs two GPUs"};
+  if (std::ranges::count(nybble::devices(), kDevice + 1) == 0) throw Skipped{"it needs two GPUs"};
   const nybble::Tensor rows = random_weights(kind_of(NYB_Q4_0), {8, 32});
   const nybble::Tensor weights = rows.to(kDevice, NYB_LAYOUT_PACKED).to(kDevice + 1, NYB_LAYOUT_PACKED);
   const Values x = Values::normal({1, 32});

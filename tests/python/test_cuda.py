@@ -47,7 +47,7 @@ class Foreign:
 
 
 def test_names(cuda, q):
-    assert nb.devices()[:2] == ["cpu", "cuda:0"]
+    assert (nb.devices()[0], "cuda:0" in nb.devices()) == ("cpu", True)
     placed = q.to("cuda")
     assert (placed.device, placed.layout, placed.to("cuda:0"), nb.pack(placed)) == (cuda, "packed", placed, placed)
     assert repr(placed) == "nybble.Tensor(shape=(24, 64), format='q4_0', layout='packed', device='cuda:0')"
