@@ -56,6 +56,7 @@ add_library(nybble
   src/backends/cpu/unary.cpp
   src/backends/device.cpp
   src/backends/fault.cpp
+  src/backends/rows.cpp
   src/core/array.cpp
   src/core/error.cpp
   src/core/format.cpp
@@ -121,6 +122,8 @@ if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(tests/devices)
     add_subdirectory(tests/cuda)
+    add_subdirectory(tests/opencl)
   endif()
 endif()

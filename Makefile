@@ -10,7 +10,7 @@ GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]' \
-  -o -name '*.cu' -o -name '*.cuh')
+  -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
@@ -37,28 +37,43 @@ ARM_MISSING := $(strip $(if $(shell command -v aarch64-linux-gnu-g++),,g++-aarch
   $(if $(shell command -v qemu-aarch64),,qemu-user) $(if $(wildcard /usr/src/googletest),,googletest))
 SKIP_ARM = @echo "$(if $(CI),Failed,Skipped): $@ needs $(ARM_MISSING)"; test -z "$(CI)"
 
+OPENCL_PACKAGES := libclblast-dev ocl-icd-opencl-dev oclgrind opencl-c-headers pocl-opencl-icd
+
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
-.PHONY: demo test test-cpp test-cuda test-arm gpu-check bench lint lint-arm format clean tools dev package package-with-models llama.cpp
+.PHONY: demo test test-cpp test-cuda test-opencl test-arm gpu-check bench bench-opencl opencl-tools lint lint-arm format clean tools dev package package-with-models llama.cpp
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: package-with-models llama.cpp test-cpp test-cuda test-arm
-	pytest
+test: opencl-tools package-with-models llama.cpp test-cpp test-cuda test-opencl test-arm
+	pytest -k 'not opencl'
 
 dev: tools
 	$(call build,dev,-DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/bin/python")
 
 test-cpp: dev
-	$(CTEST) build/dev --label-exclude cuda
+	$(CTEST) build/dev --label-exclude 'ascend|cuda|opencl'
 
 # nvcc compiles the kernels, and the same source runs on an emulation. The package brings what the Python tests import.
 test-cuda: package dev
 	$(CTEST) build/dev --label-regex cuda
+
+test-opencl: opencl-tools package-with-models dev
+	$(CTEST) build/dev --label-regex opencl
+	pytest -k opencl
+
+bench-opencl: opencl-tools dev
+	build/dev/tests/opencl/nybble_opencl_bench
+
+# Before any build, which looks for the headers.
+opencl-tools:
+	@dpkg --status $(OPENCL_PACKAGES) >/dev/null 2>&1 || if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; \
+	  then apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(OPENCL_PACKAGES); \
+	  else echo "The OpenCL tests need Debian's $(OPENCL_PACKAGES), or their like, and are skipped without them"; fi
 
 # For a machine with a GPU. It installs and downloads nothing.
 gpu-check:
@@ -85,7 +100,7 @@ $(GGML)/bin/libggml-cpu.so: | tools
 	cmake -S "$(GGML)/source" -B "$(GGML)" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF
 	cmake --build "$(GGML)" --target ggml-cpu --parallel $(JOBS)
 
-lint: package-with-models lint-arm
+lint: opencl-tools package-with-models lint-arm
 	@$(PIP) --group peers
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .

@@ -238,8 +238,8 @@ NYB_API nyb_status nyb_tensor_bytes(const nyb_tensor_desc* desc, size_t* bytes);
 NYB_API nyb_status nyb_tensor_create(const nyb_tensor_desc* desc, nyb_tensor** tensor);
 /* A tensor that decodes to zeros. From 2 MiB up, memory is taken only as it is first written. */
 NYB_API nyb_status nyb_tensor_zeros(const nyb_tensor_desc* desc, const nyb_threads* threads, nyb_tensor** tensor);
-/* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. Any alignment works, and
- * 64 bytes is the fastest; the packed layout on a device needs 16. The const form gives a read-only tensor. */
+/* A tensor over the first nyb_tensor_bytes() of the caller's memory, which must outlive it. The const one is read-only.
+ * Alignment to 64 is the fastest. The CPU takes any; a device needs 16 for packed and tiles, or a number's size. */
 NYB_API nyb_status nyb_tensor_wrap(const nyb_tensor_desc* desc, void* data, size_t bytes, nyb_tensor** tensor);
 NYB_API nyb_status nyb_tensor_wrap_const(const nyb_tensor_desc* desc, const void* data, size_t bytes,
                                          nyb_tensor** tensor);

@@ -58,4 +58,4 @@ def from_mnn(
     )
     data = np.ascontiguousarray(_arrays.view(tiles, "tiles")) if hasattr(tiles, "__dlpack__") else tiles
     codes = np.frombuffer(data, np.int8)  # type: ignore[call-overload]
-    return Tensor(_core.from_mnn(codes, _arrays.floats(table, "table").reshape(-1), float(coef), desc))
+    return Tensor(_core.from_mnn(codes, np.asarray(_arrays.floats(table, "table")).reshape(-1), float(coef), desc))

@@ -46,6 +46,11 @@ def view(array: Array, name: str) -> View:
     return result.view(dtype_of("bf16")) if bfloat16 else result
 
 
+def on_cpu(array: Array, name: str) -> View:
+    """For work that only the CPU does."""
+    return np.asarray(view(array, name))
+
+
 def floats(array: Array, name: str) -> View:
     """An input as f32, f16 or bf16. Only f64 and foreign byte orders are copied."""
     result = array if type(array) is np.ndarray else view(array, name)

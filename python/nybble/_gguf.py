@@ -82,7 +82,7 @@ def _stored_form(name: str, value: Tensor | Array) -> tuple[str, Tensor | NDArra
     """Its format, and itself as a tensor or a NumPy array."""
     if isinstance(value, Tensor):
         return value.format, value
-    array = _arrays.view(value, name)
+    array = _arrays.on_cpu(value, name)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if (format := _dtypes.format_of(array.dtype)) is None:
         raise TypeError(f"{name} has type {array.dtype}; GGUF holds {', '.join(_dtypes.PLAIN_FORMATS)}")

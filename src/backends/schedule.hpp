@@ -38,6 +38,8 @@ class OperandList {
 // Which weights each row of a product meets.
 enum class Grouping { kDense, kSizes, kEnds, kExperts, kList };
 
+constexpr bool is_stacked(Grouping grouping) { return grouping != Grouping::kDense && grouping != Grouping::kList; }
+
 struct MatmulSpec {
   std::span<const TensorDesc> weights;  // one, unless a list
   int64_t rows;                         // of the output, or of a list's outputs together

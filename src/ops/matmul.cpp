@@ -11,8 +11,6 @@
 namespace nyb {
 namespace {
 
-bool is_stacked(Grouping grouping) { return grouping != Grouping::kDense && grouping != Grouping::kList; }
-
 void require_exact(const TensorDesc& desc, const char* name) {
   if (desc.format->family != NYB_FAMILY_PER_TENSOR || desc.format->code_bits > 8) {
     fail(name, " is ", desc,

@@ -87,9 +87,10 @@ Tensor wrap_tensor(const TensorDesc& desc, std::span<std::byte> memory, Access a
     fail("the buffer has ", memory.size(), " bytes; ", desc, " takes ", desc.bytes);
   }
   if (memory.data() == nullptr && desc.bytes > 0) fail("the buffer for ", desc, " is NULL");
-  const int alignment = desc.layout == NYB_LAYOUT_PACKED ? 16
-                        : desc.format->is_quantized()    ? 1
-                                                         : desc.format->block_bytes;
+  const int element_bytes = desc.format->id == NYB_QINT32 ? 4
+                            : desc.format->is_quantized() ? 1
+                                                          : desc.format->block_bytes;
+  const int alignment = desc.layout == NYB_LAYOUT_PACKED || desc.layout == NYB_LAYOUT_TILES ? 16 : element_bytes;
   if (desc.device != NYB_CPU && reinterpret_cast<uintptr_t>(memory.data()) % alignment != 0) {
     fail("the buffer for ", desc, " must start at a multiple of ", alignment, " bytes");
   }

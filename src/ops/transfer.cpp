@@ -103,6 +103,7 @@ void transfer_array(const Array& source, const Array& target, const Threads& thr
     return download(source, target, threads.stream());
   }
   if (!target.is_dense()) fail("the target is on ", DeviceName{target.device()}, ", where it must be contiguous");
+  device_of(target.device()).synchronize();
   upload(source, target, threads.stream());
 }
 

@@ -1,10 +1,11 @@
 """Builds the CUDA back end, checks it against the CPU and under compute-sanitizer, times it, and writes a report.
 
-It needs a GPU, nvcc, CMake and PyTorch, and no network. Every step has a time limit, which add up to ten minutes.
+It needs a GPU, nvcc, CMake and PyTorch, and no network. The steps share ten minutes.
 """
 
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/gpu"
 PROGRAMS = BUILD / "tests/cuda/nvcc"
-SMALL = ["dense/", "edges/", "header/", "inputs/", "stacked/", "tensors/"]
+SMALL = ["dense/", "edges/", "faults/", "header/", "inputs/", "stacked/", "tensors/"]
 
 
 class Report:
@@ -22,6 +23,7 @@ class Report:
 
     def __init__(self, path):
         self.path, self.outcomes, self.sections = path, {}, []
+        self.deadline = time.monotonic() + 590
 
     def add(self, name, outcome, text=""):
         print(f"{name}: {outcome}", flush=True)
@@ -32,7 +34,7 @@ class Report:
             f"# GPU check\n\n| Step | Outcome |\n|---|---|\n{summary}\n" + "\n".join(filter(None, self.sections))
         )
 
-    def run(self, name, seconds, *command, markdown=False, **environment):
+    def run(self, name, *command, markdown=False, **environment):
         start = time.monotonic()
         try:
             process = subprocess.Popen(
@@ -49,7 +51,10 @@ class Report:
             self.add(name, f"FAILED: {error}")
             return False
         try:
-            output, outcome = process.communicate(timeout=seconds)[0], "FAILED" if process.wait() else "passed"
+            output, outcome = (
+                process.communicate(timeout=max(self.deadline - start, 1))[0],
+                "FAILED" if process.wait() else "passed",
+            )
         except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
             os.killpg(process.pid, signal.SIGKILL)
             if isinstance(stop, KeyboardInterrupt):
@@ -72,13 +77,13 @@ def check(report):
         if not importlib.util.find_spec(name)
     ]
     python = [f"-DNYBBLE_BUILD_PYTHON={'OFF' if missing else 'ON'}", f"-DPython_EXECUTABLE={sys.executable}"]
+    generator = ["-GNinja"] if shutil.which("ninja") else []
     targets = ["nybble_gpu_checks", "nybble_gpu_bench", *([] if missing else ["_core"])]
     if not (
-        report.run("GPU", 10, "nvidia-smi", "--query-gpu=name,compute_cap,driver_version,memory.total", "--format=csv")
-        and report.run("Configure", 30, "cmake", "--preset", "gpu", *python)
+        report.run("GPU", "nvidia-smi", "--query-gpu=name,compute_cap,driver_version,memory.total", "--format=csv")
+        and report.run("Configure", "cmake", "--preset", "gpu", *python, *generator)
         and report.run(
             "Build",
-            200,
             "cmake",
             "--build",
             BUILD,
@@ -89,22 +94,29 @@ def check(report):
         )
     ):
         return
-    report.run("Every operation against the CPU", 70, PROGRAMS / "nybble_gpu_checks")
+    report.run("Every operation against the CPU", PROGRAMS / "nybble_gpu_checks")
     if missing:
         report.add("Python and torch tensors", f"not run, for want of {', '.join(missing)}")
     else:
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/test_cuda.py"]
-        report.run("Python and torch tensors", 40, *pytest, PYTHONPATH=str(BUILD / "package"))
-    report.run("Speed beside cuBLAS", 50, PROGRAMS / "nybble_gpu_bench", markdown=True)
-    report.run("Speed of PyTorch's int4 kernel", 30, sys.executable, "bench/gpu_torch.py", markdown=True)
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "-k",
+            "not opencl",
+            "tests/python/test_cuda.py",
+            "tests/python/test_devices.py",
+        ]
+        report.run("Python and torch tensors", *pytest, PYTHONPATH=str(BUILD / "package"), NYBBLE_TESTED_CUDA="gpu")
+    report.run("Speed beside cuBLAS", PROGRAMS / "nybble_gpu_bench", markdown=True)
+    report.run("Speed of PyTorch's int4 kernel", sys.executable, "bench/gpu_torch.py", markdown=True)
     # Some checks make calls fail on purpose.
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
-    for tool, seconds, families in [
-        ("memcheck", 70, SMALL),
-        ("racecheck", 70, SMALL[:2]),
-        ("synccheck", 30, ["edges/"]),
-    ]:
-        report.run(f"compute-sanitizer {tool}", seconds, *sanitizer, tool, PROGRAMS / "nybble_gpu_checks", *families)
+    for tool, families in [("memcheck", SMALL), ("synccheck", ["edges/"]), ("racecheck", SMALL[:2])]:
+        report.run(f"compute-sanitizer {tool}", *sanitizer, tool, PROGRAMS / "nybble_gpu_checks", *families)
 
 
 if __name__ == "__main__":

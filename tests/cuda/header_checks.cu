@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "harness.hpp"
+#include "../devices/harness.hpp"
 #include "nybble/cuda.cuh"
 
 namespace checks {

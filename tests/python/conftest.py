@@ -33,7 +33,18 @@ def cuda():
     try:
         return nb.zeros(32, "q4_0").to("cuda").device
     except RuntimeError as error:
-        (pytest.fail if os.environ.get("NYBBLE_EMULATED_CUDA") else pytest.skip)(str(error))
+        (pytest.fail if os.environ.get("NYBBLE_TESTED_CUDA") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def opencl(require):
+    require("opencl:0" in nb.devices(), "there is no OpenCL device; `make test-opencl` installs PoCL")
+    return "opencl:0"
+
+
+@pytest.fixture(scope="session", params=["cuda", "opencl"])
+def device(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(autouse=True)

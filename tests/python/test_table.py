@@ -175,14 +175,11 @@ def test_cell(cell, operation):
     getattr(cell, operation)()
 
 
-def test_cell_on_a_device(cuda, cell):
-    """Any layout goes there. The two that the device has also stay as they are, and meet every operation."""
-    own = cell.layout == "rows" or (
-        cell.layout == "packed" and cell.kind.family != "plain" and cell.kind.format != "qint32"
-    )
-    stack = cell.stack.to(cuda, cell.layout if own else None)
-    assert (stack.device, stack.to("cpu", cell.layout).tobytes()) == (cuda, cell.stack.tobytes())
-    if not own:
+def test_cell_on_a_device(device, cell):
+    """Any layout goes there. Those that the device has also stay as they are, and meet every operation."""
+    stack = cell.stack.to(device, "rows" if cell.layout == "rows" else None)
+    assert (stack.device, stack.to("cpu", cell.layout).tobytes()) == (device, cell.stack.tobytes())
+    if stack.layout != cell.layout:
         return
     assert_same_bits(np.asarray(nb.dequantize(stack)), cell.values)
     assert_same_bits(nb.gather(stack[1], [cell.n - 1, 8]), cell.values[1][[-1, 8]])

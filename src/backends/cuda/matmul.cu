@@ -5,13 +5,14 @@
 namespace nyb::cuda {
 namespace {
 
-// Kernels count rows, columns and groups in an int, with room for padding.
-constexpr int64_t kLargestExtent = int64_t{1} << 30;
 // A stretch of K must pay for filling the stages, and for storing its sums and reading them again.
 constexpr int kLeastSplitSteps = 8;
 constexpr int kMostSplits = 16;
-
-int64_t groups_of(const TensorDesc& weights) { return weights.shape.rank() == 3 ? weights.shape[0] : 1; }
+// Up to this many rows, K is split as for one. Both tilings add in the same order, so a row's bits then stay the same.
+constexpr int kSameBitsRows = 64;
+static_assert(kSameBitsRows * kFewRows.blocks * kFewRows.outputs() <=
+                  kManyRows.rows() * kManyRows.blocks * kManyRows.outputs(),
+              "the workspace is sized for the latter");
 
 // The tensor cores take 32 columns at a time, which must not hold the start of a second group.
 bool suits_tensor_cores(const Weights& weights) {
@@ -46,8 +47,10 @@ void multiply_on_tensor_cores(Product product, bool many_rows, int multiprocesso
   const int64_t bands = product.routing.most_bands;
   const int64_t tiles = bands * product.column_tiles;
   const int64_t steps = std::max<int64_t>(divide_up(weights.k, kStepDepth), 1);
-  product.split_steps = static_cast<int>(
-      divide_up(steps, std::clamp<int64_t>(multiprocessors * tiling.blocks / tiles, 1, most_splits(weights.k))));
+  const int64_t room = product.routing.rows <= kSameBitsRows
+                           ? int64_t{multiprocessors} * kFewRows.blocks / divide_up(weights.n, kFewRows.outputs())
+                           : int64_t{multiprocessors} * tiling.blocks / tiles;
+  product.split_steps = static_cast<int>(divide_up(steps, std::clamp<int64_t>(room, 1, most_splits(weights.k))));
   const auto splits = static_cast<int>(divide_up(steps, product.split_steps));
   product.partials = splits > 1 ? reinterpret_cast<float*>(partials) : nullptr;
   product.copyable = has_copyable_rows(product.x);
@@ -64,18 +67,16 @@ void multiply_on_tensor_cores(Product product, bool many_rows, int multiprocesso
   NYBBLE_CUDA_LAUNCH(add_partials, ({blocks, kAddingThreads, 0, queue.stream}), product, splits);
 }
 
-int64_t routing_bytes(Grouping grouping, const TensorDesc& weights, int64_t rows) {
+int64_t table_bytes(Grouping grouping, const TensorDesc& weights, int64_t rows) {
   static_assert(kPlainTile <= kFewRows.rows() / 2);
-  return Routing::workspace_bytes(grouping, rows, groups_of(weights), kPlainTile);
+  return routing_bytes(grouping, rows, groups_of(weights), kPlainTile);
 }
 
 }  // namespace
 
 int64_t ProductPlan::workspace_bytes(const TensorDesc& weights, int64_t rows) const {
-  if (std::max({rows, weights.n(), weights.k(), groups_of(weights)}) > kLargestExtent) {
-    fail("cannot multiply ", rows, " rows by ", weights, "; on a device, each extent is limited to 2^30");
-  }
-  // Split tiles never outnumber the blocks that run at once.
+  require_int_extents(weights, rows);
+  // Split tiles never have more outputs than the blocks that run at once could.
   const auto resident = [&](Tiling tiling) {
     return int64_t{multiprocessors} * tiling.blocks * tiling.rows() * tiling.outputs();
   };
@@ -83,7 +84,7 @@ int64_t ProductPlan::workspace_bytes(const TensorDesc& weights, int64_t rows) co
   const int64_t most = std::max(resident(kFewRows), resident(kManyRows));
   const int64_t partials =
       splits == 1 ? 0 : std::min(splits * std::min(rows * round_up(weights.n(), kRun), most), most);
-  return routing_bytes(grouping, weights, rows) + partials * int64_t{sizeof(float)};
+  return table_bytes(grouping, weights, rows) + partials * int64_t{sizeof(float)};
 }
 
 void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queue& queue) const {
@@ -95,7 +96,9 @@ void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queu
   const bool many_rows = rows * planes > 2 * kFewRows.rows() * groups_of(desc);
   const Tiling tiling = many_rows ? kManyRows : kFewRows;
 
-  Routing routing(grouping, rows, groups_of(desc), tiled ? tiling.rows() / planes : kPlainTile);
+  const int band_rows = tiled ? tiling.rows() / planes : kPlainTile;
+  Routing routing{static_cast<int>(rows), static_cast<int>(groups_of(desc)), band_rows,
+                  static_cast<int>(most_bands(grouping, rows, groups_of(desc), band_rows))};
   if (operands.groups) routing.prepare(grouping, *operands.groups, out_of_range, workspace, queue);
   if (operands.out.shape().elements() == 0) return;
   const Product product{
@@ -114,7 +117,7 @@ void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queu
   if (operands.exact_input != nullptr)
     return multiply_exactly(product, *operands.exact_input, operands.out.shape(), queue);
   if (!tiled) return multiply_plainly(product, queue);
-  multiply_on_tensor_cores(product, many_rows, multiprocessors, workspace + routing_bytes(grouping, desc, rows), queue);
+  multiply_on_tensor_cores(product, many_rows, multiprocessors, workspace + table_bytes(grouping, desc, rows), queue);
 }
 
 }  // namespace nyb::cuda

@@ -93,26 +93,7 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
   router.for_each_id([&](int row, int expert) { routing.order[atomicAdd(router.cursors + expert, 1)] = row; });
 }
 
-bool is_routed(Grouping grouping) { return grouping != Grouping::kDense && grouping != Grouping::kList; }
-
 }  // namespace
-
-// Each group, and the missing expert, may leave one band partly filled.
-Routing::Routing(Grouping grouping, int64_t all_rows, int64_t all_groups, int rows_in_band)
-    : rows(static_cast<int>(all_rows)),
-      groups(static_cast<int>(all_groups)),
-      band_rows(rows_in_band),
-      most_bands(static_cast<int>(is_routed(grouping) ? std::min(all_rows, all_rows / band_rows + all_groups + 1)
-                                                      : divide_up(all_rows, band_rows))),
-      bands(nullptr),
-      order(nullptr) {}
-
-int64_t Routing::workspace_bytes(Grouping grouping, int64_t rows, int64_t groups, int least_band_rows) {
-  if (!is_routed(grouping)) return 0;
-  const int64_t numbers = grouping == Grouping::kExperts ? rows + groups + 1 : 0;
-  return round_up(Routing(grouping, rows, groups, least_band_rows).most_bands * int64_t{sizeof(Band)} + 4 * numbers,
-                  kCacheLineBytes);
-}
 
 void Routing::prepare(Grouping grouping, const Array& given, nyb_out_of_range out_of_range, std::byte* workspace,
                       const Queue& queue) {

@@ -18,12 +18,11 @@ struct Routing {
   int groups;
   int band_rows;
   int most_bands;
-  Band* bands;  // null for a dense product. Those that the groups leave over have no rows.
-  int* order;   // for experts, the row at each place
+  Band* bands = nullptr;  // null for a dense product. Those that the groups leave over have no rows.
+  int* order = nullptr;   // for experts, the row at each place
 
-  Routing(Grouping grouping, int64_t all_rows, int64_t all_groups, int rows_in_band);
-  static int64_t workspace_bytes(Grouping grouping, int64_t rows, int64_t groups, int least_band_rows);
-  // Queues the kernel that fills the tables, which lie in the workspace. Groups that do not cover x get no bands.
+  // Queues the kernel that fills the tables, which take routing_bytes() of the workspace. Groups that do not cover x
+  // get no bands.
   void prepare(Grouping grouping, const Array& given, nyb_out_of_range out_of_range, std::byte* workspace,
                const Queue& queue);
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/queue.cuh"
-#include "core/array.hpp"
+#include "backends/rows.hpp"
 
 namespace nyb::cuda {
 
@@ -23,54 +23,31 @@ NYB_INLINE float shift_in(float (&values)[kRun], float last) {
   return first;
 }
 
-struct View {
+struct View : RowAxes {
   std::byte* data;
   nyb_format type;
   int element_bytes;
-  int64_t columns;
   int64_t column_stride_bytes;
-  int outer_axes;  // the row index is taken apart over these, from the innermost, and the rest of it has the last
-                   // stride
-  int64_t extents[NYB_MAX_ARRAY_RANK];
-  int64_t strides_bytes[NYB_MAX_ARRAY_RANK];
 
-  // A row for each index of the first `axes` axes, which are all or all but the last.
-  static View over(const Array& array, int axes) {
-    const Shape& shape = array.shape();
-    View view{array.at(0),
-              array.type().id,
-              array.type().block_bytes,
-              axes == shape.rank() ? 1 : shape.columns(),
-              array.column_stride_bytes(),
-              0,
-              {1},
-              {}};
-    for (int axis = axes - 1; axis >= 0; --axis) {
-      if (shape[axis] == 1) continue;
-      int& last = view.outer_axes;
-      if (view.extents[last] > 1 && array.stride_bytes(axis) != view.strides_bytes[last] * view.extents[last])
-        view.extents[++last] = 1;
-      if (view.extents[last] == 1) view.strides_bytes[last] = array.stride_bytes(axis);
-      view.extents[last] *= shape[axis];
-    }
-    return view;
+  static View over(const Array& array, const RowAxes& axes) {
+    return {axes, array.at(0), array.type().id, array.type().block_bytes, array.column_stride_bytes()};
   }
-  static View of_rows(const Array& array) { return over(array, std::max(array.shape().rank() - 1, 0)); }
-  static View of_elements(const Array& array) { return over(array, array.shape().rank()); }
+  static View of_rows(const Array& array) { return over(array, RowAxes::of_rows(array)); }
+  static View of_elements(const Array& array) { return over(array, RowAxes::of_elements(array)); }
   // Contiguous rows.
   static View dense(const std::byte* data, nyb_format type, int64_t columns) {
     const int bytes = format_of(type).block_bytes;
-    return {const_cast<std::byte*>(data), type, bytes, columns, bytes, 0, {}, {columns * bytes}};
+    return {{columns, 0, {}, {columns * bytes}}, const_cast<std::byte*>(data), type, bytes, bytes};
   }
 
   NYB_INLINE std::byte* row(int64_t index) const {
     std::byte* at = data;
     NYB_ROLLED
-    for (int axis = 0; axis < outer_axes; ++axis) {
+    for (int axis = 0; axis < last; ++axis) {
       at += index % extents[axis] * strides_bytes[axis];
       index /= extents[axis];
     }
-    return at + index * strides_bytes[outer_axes];
+    return at + index * strides_bytes[last];
   }
 
   // Of i32 or i64 elements.

@@ -1,9 +1,8 @@
 # What nvcc builds. It has a folder of its own because a source has one language in a folder.
-list(TRANSFORM check_sources PREPEND ../)
-add_executable(nybble_gpu_checks ${check_sources} ../header_checks.cu)
+add_executable(nybble_gpu_checks ../engine_checks.cpp ../header_checks.cu)
 nybble_nvcc(nybble_gpu_checks)
 target_compile_options(nybble_gpu_checks PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-target_link_libraries(nybble_gpu_checks PRIVATE nybble CUDA::cudart_static)
+target_link_libraries(nybble_gpu_checks PRIVATE nybble_device_checks CUDA::cudart_static)
 add_test(NAME on_a_gpu COMMAND nybble_gpu_checks)
 set_tests_properties(on_a_gpu PROPERTIES SKIP_RETURN_CODE 77)
 

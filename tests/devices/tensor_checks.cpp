@@ -1,5 +1,6 @@
 // Every kind of tensor in each of the device's layouts, through the operations whose results are the CPU's to the bit.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "harness.hpp"
@@ -11,15 +12,15 @@ void copy_and_decode(const nyb_tensor_desc& kind) {
   for (const Shape& shape : {Shape{2, 19, depth_for(kind, 333)}, Shape{1, 1, depth_for(kind, 1)}}) {
     const nybble::Tensor rows = random_weights(kind, shape);
     for (const nyb_layout layout : device_layouts(kind)) {
-      const nybble::Tensor placed = rows.to(kDevice, layout);
-      expect(bytes_of(placed) == bytes_of(rows), "the bytes differ in layout ", layout);
-      expect(bytes_of(placed.to_layout(layout)[shape[0] - 1]) == bytes_of(rows[shape[0] - 1]),
+      const nybble::Tensor there = rows.to(kDevice, layout);
+      expect(bytes_of(there) == bytes_of(rows), "the bytes differ in layout ", layout);
+      expect(bytes_of(there.to_layout(layout)[shape[0] - 1]) == bytes_of(rows[shape[0] - 1]),
              "a copy's last matrix differs");
       for (const nyb_format type : kFloatTypes) {
         const Values want(type, shape);
         const OnDevice got(want);
         nybble::dequantize(rows, want.array());
-        nybble::dequantize(placed, got.array());
+        nybble::dequantize(there, got.array());
         expect_same(got.fetch(), want, text("layout ", layout, ", type ", type));
       }
     }
@@ -71,12 +72,16 @@ void refuse_to_quantize(const nyb_tensor_desc& kind) {
     nybble::Tensor want(reference::shaped(kind, {3, k}));
     nybble::Tensor got = nybble::Tensor::zeros(want.desc()).to(kDevice, NYB_LAYOUT_ROWS);
     const OnDevice input(values);
-    nybble::quantize(input.array(), got);
+    const auto quantize_there = [&] {
+      nybble::quantize(input.array(), got);
+      nybble::synchronize(kDevice);
+    };
     const nyb_array array = values.array();
     if (nyb_quantize(&array, want.get(), nullptr, nullptr) == NYB_OK) {
+      quantize_there();
       expect(bytes_of(got) == bytes_of(want), "the bytes differ with ", bad);
     } else {
-      expect_error(NYB_ERROR_VALUE, nyb_last_error(), [] { nybble::synchronize(kDevice); });
+      expect_error(NYB_ERROR_VALUE, nyb_last_error(), quantize_there);
     }
   }
 }
@@ -85,7 +90,7 @@ void gather(const nyb_tensor_desc& kind) {
   const int64_t k = depth_for(kind, 301);
   const nybble::Tensor rows = random_weights(kind, {35, k});
   for (const nyb_layout layout : device_layouts(kind)) {
-    const nybble::Tensor placed = rows.to(kDevice, layout);
+    const nybble::Tensor there = rows.to(kDevice, layout);
     for (const nyb_out_of_range choice : {NYB_OUT_OF_RANGE_ZERO, NYB_OUT_OF_RANGE_SKIP}) {
       const bool wide = choice == NYB_OUT_OF_RANGE_ZERO;
       const Values ids = Values::of_integers({34, 0, -1, 17, wide ? int64_t{1} << 32 : 35, 17, 8, 25}, {2, 4},
@@ -93,7 +98,7 @@ void gather(const nyb_tensor_desc& kind) {
       const Values want(wide ? NYB_F32 : NYB_BF16, {2, 4, k});
       const OnDevice got(want);
       nybble::gather(rows, ids.array(), want.array(), choice);
-      nybble::gather(placed, OnDevice(ids).array(), got.array(), choice);
+      nybble::gather(there, OnDevice(ids).array(), got.array(), choice);
       expect_same(got.fetch(), want, text("layout ", layout, ", choice ", choice));
     }
   }
@@ -102,16 +107,31 @@ void gather(const nyb_tensor_desc& kind) {
 const bool added = add_for_kinds("tensors/decode", copy_and_decode) && add_for_kinds("tensors/quantize", quantize) &&
                    add_for_kinds("tensors/refuse", refuse_to_quantize) && add_for_kinds("tensors/gather", gather);
 
+// Positive floats order as their bits do, and so do negative ones.
+void expect_same_within(int steps, const Values& got, const Values& want, const std::string& what) {
+  Values nudged = got;
+  const size_t size = nybble::format_info(got.type).block_bytes;
+  for (size_t at = 0; at < got.bytes.size(); at += size) {
+    int64_t bits[2] = {};
+    std::memcpy(&bits[0], &got.bytes[at], size);
+    std::memcpy(&bits[1], &want.bytes[at], size);
+    if (std::abs(bits[0] - bits[1]) <= (size == 4 ? steps : std::min(steps, 1)))
+      std::memcpy(&nudged.bytes[at], &bits[1], size);
+  }
+  expect_same(nudged, want, what);
+}
+
 void expect_same_map(nyb_unary_op op, const Values& x, nyb_format type) {
   const Values want(type, x.shape);
   const OnDevice input(x);
   const OnDevice got(want);
   nybble::unary(op, x.array(), want.array());
   nybble::unary(op, input.array(), got.array());
-  expect_same(got.fetch(), want, text("operation ", op, " from ", x.type, " to ", type));
+  const int steps = op == NYB_LOG && !is_cuda() ? 4 : 0;  // OpenCL allows its log three, and the CPU's takes one
+  expect_same_within(steps, got.fetch(), want, text("operation ", op, " from ", x.type, " to ", type));
   if (type != x.type) return;
   nybble::unary(op, input.array(), input.array());
-  expect_same(input.fetch(), want, text("operation ", op, " in place on ", type));
+  expect_same_within(steps, input.fetch(), want, text("operation ", op, " in place on ", type));
 }
 
 // Every half there is, and floats spread over all the bit patterns.

@@ -1,7 +1,5 @@
 #include "harness.hpp"
 
-#include <cuda_runtime.h>
-
 #include <cmath>
 #include <cstring>
 #include <iostream>
@@ -53,14 +51,6 @@ bool add_for_kinds(const std::string& family, const std::function<void(const nyb
   });
 }
 
-bool is_emulated() {
-#ifdef NYBBLE_EMULATED_CUDA
-  return true;
-#else
-  return false;
-#endif
-}
-
 void expect_error(nyb_status status, const std::string& words, const std::function<void()>& call) {
   try {
     call();
@@ -69,6 +59,11 @@ void expect_error(nyb_status status, const std::string& words, const std::functi
                   status, " with '", words, "', got ", error.status(), " with '", error.what(), "'");
   }
   expect(false, "wanted an error with '", words, "'");
+}
+
+void expect_fault(nyb_status status, const std::string& words) {
+  expect_error(status, words, [] { nybble::synchronize(kDevice); });
+  nybble::synchronize(kDevice);
 }
 
 Values::Values(nyb_format element_type, Shape extents)
@@ -168,9 +163,14 @@ nyb_tensor_desc kind_of(nyb_format format, int64_t group_size, bool asymmetric) 
 }
 
 std::vector<nyb_layout> device_layouts(const nyb_tensor_desc& kind) {
-  if (!reference::takes_integers(kind)) return {NYB_LAYOUT_ROWS};
-  return {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED};
+  std::vector<nyb_layout> layouts;
+  for (nyb_layout layout = 0; layout < 32; ++layout) {
+    if ((nybble::device_layouts(kDevice, kind.format) >> layout & 1) != 0) layouts.push_back(layout);
+  }
+  return layouts;
 }
+
+nybble::Tensor placed(const nybble::Tensor& tensor) { return tensor.to(kDevice, device_layouts(tensor.desc()).back()); }
 
 Bytes bytes_of(const nybble::Tensor& tensor) {
   const nybble::Tensor rows = tensor.to(NYB_CPU, NYB_LAYOUT_ROWS);
@@ -201,7 +201,7 @@ Values product_on_device(const Values& x, const nybble::Tensor& weights, const V
 
 int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
   using namespace checks;
-  if (nyb_device device = 0; nyb_device_from_name("cuda", &device) != NYB_OK) {
+  if (const char* name = nullptr; nyb_device_name(kDevice, &name) != NYB_OK) {
     std::cout << "Skipped: " << nyb_last_error() << '\n';
     return kSkipped;
   }

@@ -1,4 +1,5 @@
 // Every kind of tensor in each of the device's layouts, through the products.
+#include <optional>
 #include <random>
 
 #include "harness.hpp"
@@ -14,7 +15,8 @@ struct Sizes {
   nyb_format output = NYB_F32;
 };
 
-void expect_product(const nyb_tensor_desc& kind, nyb_layout layout, Sizes sizes) {
+void expect_product(const nyb_tensor_desc& kind, Sizes sizes, std::optional<nyb_layout> given = std::nullopt) {
+  const nyb_layout layout = given.value_or(device_layouts(kind).back());
   const int64_t k = depth_for(kind, sizes.k);
   const nybble::Tensor rows = random_weights(kind, {sizes.n, k});
   const Values x = Values::normal({sizes.m, k}, sizes.input);
@@ -26,11 +28,10 @@ void expect_product(const nyb_tensor_desc& kind, nyb_layout layout, Sizes sizes)
 
 // Both tilings with both types of half. The depths turn the stages over, end within a step, and are split in two.
 void dense(const nyb_tensor_desc& kind) {
-  const std::vector<nyb_layout> layouts = device_layouts(kind);
-  for (const nyb_layout layout : layouts) expect_product(kind, layout, {9, 19, 531, NYB_F16});
+  for (const nyb_layout layout : device_layouts(kind)) expect_product(kind, {9, 19, 531, NYB_F16}, layout);
   for (const Sizes sizes :
        {Sizes{1, 35, 1112, NYB_BF16}, Sizes{33, 19, 264, NYB_F16, NYB_F16}, Sizes{18, 17, 131, NYB_F32}}) {
-    expect_product(kind, layouts.back(), sizes);
+    expect_product(kind, sizes);
   }
 }
 
@@ -106,6 +107,11 @@ void stacked(const nyb_tensor_desc& kind) {
 }
 
 void exact(const nyb_tensor_desc& kind) {
+  if (!is_cuda()) {
+    const nyb_tensor_desc desc = placed(random_weights(kind, {1, 8})).desc();
+    return expect_error(NYB_ERROR_VALUE, "no exact product",
+                        [&] { nybble::Plan::matmul(desc, 1, NYB_ACTIVATIONS_EXACT); });
+  }
   const nybble::Tensor rows = random_weights(kind, {3, 11, 301});
   const Values bias = Values::of_integers({-7, 0, 1 << 30, 5, 4, 3, 2, 1, 0, -1, -(1 << 30)}, {11}, NYB_I32);
   const nyb_array addends = bias.array();
@@ -145,27 +151,41 @@ const bool added = add_for_kinds("dense", dense) && add_for_kinds("stacked", sta
 CHECK_CASE(edges, of_the_tiles) {
   for (const Sizes sizes : {Sizes{16, 128, 512, NYB_F16}, Sizes{5, 130, 96, NYB_F16}, Sizes{64, 256, 256, NYB_F16},
                             Sizes{65, 257, 96, NYB_F16}}) {
-    expect_product(kind_of(NYB_Q4_0), NYB_LAYOUT_PACKED, sizes);
+    expect_product(kind_of(NYB_Q4_0), sizes);
   }
 }
 
 CHECK_CASE(edges, of_the_rows) {
   for (const int64_t m : {1, 2, 7, 8, 9, 15, 16, 17, 24, 25, 32, 33, 47, 48, 49, 63, 64, 129}) {
-    for (const nyb_format type : {NYB_BF16, NYB_F32})
-      expect_product(kind_of(NYB_Q4_1), NYB_LAYOUT_PACKED, {m, 67, 32, type});
+    for (const nyb_format type : {NYB_BF16, NYB_F32}) expect_product(kind_of(NYB_Q4_1), {m, 67, 32, type});
+  }
+}
+
+// On OpenCL, up to eight rows take one kernel and more take the other.
+CHECK_CASE(edges, a_row_keeps_its_bits) {
+  const nybble::Tensor weights = placed(random_weights(kind_of(NYB_Q4_K), {67, 4096}));
+  const std::vector<float> floats = Values::normal({64, 4096}).floats();
+  for (const nyb_format type : {NYB_F16, NYB_F32}) {
+    const auto first_row = [&](int64_t m) {
+      const std::vector<float> all =
+          product_on_device(Values::of(std::span(floats).first(m * 4096), {m, 4096}, type), weights).floats();
+      return Values::of(std::span(all).first(67), {67});
+    };
+    for (const int64_t m : {2, 5, 9, 64})
+      expect_same(first_row(m), first_row(is_cuda() || m <= 8 ? 1 : 10), text(m, " rows"));
   }
 }
 
 CHECK_CASE(edges, of_the_depth) {
   for (const int64_t k : {1, 7, 8, 24, 32, 33, 63, 64, 72, 80, 128, 200, 320, 384, 448, 1023, 1024, 1096, 2600}) {
-    expect_product(kind_of(NYB_INT4, k < 512 ? 32 : 512, k % 3 == 0), NYB_LAYOUT_PACKED, {3, 16, k, NYB_F16, NYB_BF16});
+    expect_product(kind_of(NYB_INT4, k < 512 ? 32 : 512, k % 3 == 0), {3, 16, k, NYB_F16, NYB_BF16});
   }
-  expect_product(kind_of(NYB_Q4_K), NYB_LAYOUT_PACKED, {35, 9, 1280, NYB_BF16});
+  expect_product(kind_of(NYB_Q4_K), {35, 9, 1280, NYB_BF16});
 }
 
 CHECK_CASE(edges, of_the_groups) {
   const Stack stack(kind_of(NYB_Q4_0), {3, 21, 64});
-  for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+  for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
     stack.expect_groups(layout, {0, 0, 0}, NYB_GROUP_ENDS, NYB_F16);
     stack.expect_groups(layout, {17, 1, 16}, NYB_GROUP_ENDS, NYB_F32);
     stack.expect_groups(layout, {65, 0, 40}, NYB_GROUP_SIZES, NYB_F16);
@@ -173,7 +193,8 @@ CHECK_CASE(edges, of_the_groups) {
   }
   const Stack deep(kind_of(NYB_Q4_0), {2, 21, 1056});
   for (const nyb_out_of_range choice : {NYB_OUT_OF_RANGE_ZERO, NYB_OUT_OF_RANGE_SKIP}) {
-    deep.expect_experts(NYB_LAYOUT_PACKED, Values::normal({2, 1056}, NYB_BF16), {1, 2, 0, 1}, choice);
+    deep.expect_experts(device_layouts(kind_of(NYB_Q4_0)).back(), Values::normal({2, 1056}, NYB_BF16), {1, 2, 0, 1},
+                        choice);
   }
 }
 
@@ -184,23 +205,30 @@ CHECK_CASE(edges, of_the_routing) {
   std::vector<int64_t> ids(600);
   std::vector<int64_t> sizes(1100);
   for (int64_t& id : ids) ++sizes[id = static_cast<int64_t>(random() % 12 * 99 + random() % 2 * 10)];
-  stack.expect_experts(NYB_LAYOUT_PACKED, Values::normal({300, 32}, NYB_F16), ids, NYB_OUT_OF_RANGE_ERROR);
-  stack.expect_groups(NYB_LAYOUT_PACKED, sizes, NYB_GROUP_ENDS, NYB_F16);
+  stack.expect_experts(device_layouts(kind_of(NYB_Q4_0)).back(), Values::normal({300, 32}, NYB_F16), ids,
+                       NYB_OUT_OF_RANGE_ERROR);
+  stack.expect_groups(device_layouts(kind_of(NYB_Q4_0)).back(), sizes, NYB_GROUP_ENDS, NYB_F16);
 }
 
 CHECK_CASE(large, products) {
-  if (is_emulated()) throw Skipped{"it needs a GPU"};
+  if (kTested.emulated) throw Skipped{"it is too long for an emulation"};
   for (const nyb_tensor_desc& kind :
        {kind_of(NYB_Q4_0), kind_of(NYB_Q4_K), kind_of(NYB_INT4, 128), kind_of(NYB_Q6_K)}) {
+    const nybble::Tensor rows = random_weights(kind, {2051, 8192});
+    const nybble::Tensor weights = placed(rows);
     for (const int64_t m : {1, 16, 64, 517}) {
-      for (const nyb_format type : kFloatTypes) expect_product(kind, NYB_LAYOUT_PACKED, {m, 2051, 8192, type});
+      for (const nyb_format type : kFloatTypes) {
+        const Values x = Values::normal({m, 8192}, type);
+        expect_close(product_on_device(x, weights), product_on_cpu(x, rows), text(m, " rows of type ", type));
+      }
     }
   }
   std::mt19937 random(6);
   std::vector<int64_t> ids(4096);
   for (int64_t& id : ids) id = static_cast<int64_t>(random() % 32);
   Stack(kind_of(NYB_Q4_K), {32, 768, 2048})
-      .expect_experts(NYB_LAYOUT_PACKED, Values::normal({2048, 2048}, NYB_BF16), ids, NYB_OUT_OF_RANGE_ERROR);
+      .expect_experts(device_layouts(kind_of(NYB_Q4_0)).back(), Values::normal({2048, 2048}, NYB_BF16), ids,
+                      NYB_OUT_OF_RANGE_ERROR);
 }
 
 }  // namespace

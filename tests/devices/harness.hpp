@@ -1,5 +1,5 @@
 // What the checks of a device share. They compare it with the CPU, and need no test framework, so that they build on
-// any machine with a GPU.
+// any machine that has the device.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,16 @@ namespace checks {
 using Bytes = std::vector<std::byte>;
 using Shape = std::vector<int64_t>;
 
-constexpr nyb_device kDevice = NYB_CUDA;
+// Each program defines this for its device.
+struct Tested {
+  nyb_device device;
+  bool emulated;  // and so far too slow for a model's sizes
+};
+extern const Tested kTested;
+inline const nyb_device& kDevice = kTested.device;
+
+inline bool is_cuda() { return kDevice == NYB_CUDA; }
+
 constexpr std::array<nyb_format, 3> kFloatTypes{NYB_F32, NYB_F16, NYB_BF16};
 
 // `name` starts with its family and a slash. The program runs those that start with one of its arguments.
@@ -32,9 +41,6 @@ struct Skipped {
   std::string reason;
 };
 
-// Whether the device is the emulation, which is far too slow for a model's sizes.
-bool is_emulated();
-
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream joined;
@@ -48,6 +54,9 @@ void expect(bool holds, const Parts&... what) {
 }
 
 void expect_error(nyb_status status, const std::string& words, const std::function<void()>& call);
+
+// The device has kept this error, and only this one.
+void expect_fault(nyb_status status, const std::string& words);
 
 // Numbers on the CPU.
 struct Values {
@@ -88,7 +97,10 @@ void expect_close(const Values& got, const Values& want, const std::string& what
 // In the rows layout on the CPU. Rows differ in size and in their mean, so that scales and offsets do too.
 nybble::Tensor random_weights(const nyb_tensor_desc& kind, const Shape& shape, uint32_t seed = 2);
 nyb_tensor_desc kind_of(nyb_format format, int64_t group_size = 0, bool asymmetric = false);
+// Rows, and then any other that the device has.
 std::vector<nyb_layout> device_layouts(const nyb_tensor_desc& kind);
+// On the device, in the last of those.
+nybble::Tensor placed(const nybble::Tensor& tensor);
 // In the rows layout.
 Bytes bytes_of(const nybble::Tensor& tensor);
 // The next depth from `about` up that the kind can have.

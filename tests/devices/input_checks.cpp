@@ -8,7 +8,7 @@ namespace checks {
 namespace {
 
 nybble::Tensor packed(const Values& values, const nyb_tensor_desc& kind) {
-  return reference::quantized(values.array(), kind).to(kDevice, NYB_LAYOUT_PACKED);
+  return placed(reference::quantized(values.array(), kind));
 }
 
 CHECK_CASE(inputs, sums_are_kept_in_f32) {
@@ -26,8 +26,7 @@ CHECK_CASE(inputs, large_activations) {
   const nybble::Tensor rows = random_weights(kind_of(NYB_Q4_K), {40, 256});
   for (const nyb_format type : {NYB_F32, NYB_BF16}) {
     const Values x = Values::of(floats, {3, 256}, type);
-    expect_close(product_on_device(x, rows.to(kDevice, NYB_LAYOUT_PACKED)), product_on_cpu(x, rows),
-                 text("type ", type));
+    expect_close(product_on_device(x, placed(rows)), product_on_cpu(x, rows), text("type ", type));
   }
 }
 
@@ -57,7 +56,7 @@ CHECK_CASE(inputs, zeros_give_zeros) {
 CHECK_CASE(inputs, what_is_not_finite_stays_in_its_row) {
   const nybble::Tensor rows = random_weights(kind_of(NYB_Q5_1), {20, 96});
   std::vector<float> floats = Values::normal({5, 96}).floats();
-  for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+  for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
     for (const nyb_format type : kFloatTypes) {
       const nybble::Tensor weights = rows.to(kDevice, layout);
       const std::vector<float> clean = product_on_device(Values::of(floats, {5, 96}, type), weights).floats();
@@ -96,10 +95,10 @@ CHECK_CASE(inputs, any_strides) {
   const nybble::Tensor stack = random_weights(kind_of(NYB_INT4, 20, true), {2, 3, 64});
   for (const nyb_format type : {NYB_F32, NYB_F16}) {
     const Values source = Values::normal({Strides::kRoom}, type);
-    const OnDevice placed(source);
+    const OnDevice there(source);
     for (size_t i = 0; i < kStrides.size(); ++i) {
       const nyb_array x = kStrides[i].of(source.array());
-      const nyb_array placed_x = kStrides[i].of(placed.array());
+      const nyb_array placed_x = kStrides[i].of(there.array());
       const Strides& of_out = kStrides[i % (kStrides.size() - 1)];
       // call(x, out) runs where x is. What the output does not cover must stay.
       const auto compare = [&](const char* what, auto expect_agreement, auto call) {
@@ -111,12 +110,12 @@ CHECK_CASE(inputs, any_strides) {
       };
       compare("relu", expect_same, [](const nyb_array& in, const nyb_array& out) { nybble::unary(NYB_RELU, in, out); });
       compare("dequantize", expect_same, [&](const nyb_array& in, const nyb_array& out) {
-        nybble::dequantize(stack.to(in.device, NYB_LAYOUT_PACKED), out);
+        nybble::dequantize(stack.to(in.device, device_layouts(stack.desc()).back()), out);
       });
       compare("float weights", expect_same, [](const nyb_array& in, const nyb_array& out) {
         nybble::dequantize(nybble::Tensor::wrap(in).to_layout(NYB_LAYOUT_ROWS), out);
       });
-      for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+      for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
         compare("matmul", expect_close, [&](const nyb_array& in, const nyb_array& out) {
           nybble::matmul(in, rows.to(in.device, layout), out, {nullptr, NYB_ACTIVATIONS_FLOAT});
         });
@@ -140,18 +139,30 @@ CHECK_CASE(inputs, rows_at_any_address) {
     nyb_tensor_desc desc = rows.desc();
     desc.device = kDevice;
     const nybble::Buffer memory(kDevice, rows.bytes().size() + 1);
-    nybble::Tensor placed = nybble::Tensor::wrap(desc, memory.bytes().subspan(1));
-    placed.copy_from(rows);
+    nybble::Tensor there = nybble::Tensor::wrap(desc, memory.bytes().subspan(1));
+    there.copy_from(rows);
     const Values x = Values::normal({2, 256});
-    expect_close(product_on_device(x, placed), product_on_cpu(x, rows), "an odd address");
-    desc.layout = NYB_LAYOUT_PACKED;
+    expect_close(product_on_device(x, there), product_on_cpu(x, rows), "an odd address");
+    desc.layout = device_layouts(kind).back();
+    if (desc.layout == NYB_LAYOUT_ROWS) continue;
     const nybble::Buffer more(kDevice, nybble::tensor_bytes(desc) + 8);
     expect_error(NYB_ERROR_VALUE, "multiple of 16", [&] { nybble::Tensor::wrap(desc, more.bytes().subspan(8)); });
   }
 }
 
+CHECK_CASE(inputs, numbers_need_their_alignment) {
+  const nybble::Buffer memory(kDevice, 33);
+  for (const nyb_format format : {NYB_F32, NYB_QINT32}) {
+    nyb_tensor_desc desc = reference::shaped(kind_of(format), {8});
+    desc.device = kDevice;
+    expect_error(NYB_ERROR_VALUE, "multiple of 4", [&] { nybble::Tensor::wrap(desc, memory.bytes().subspan(1)); });
+  }
+  const nyb_array odd = nybble::array(&memory.bytes()[1], NYB_F16, {8}, kDevice);
+  expect_error(NYB_ERROR_VALUE, "multiples of 2 bytes", [&] { nybble::unary(NYB_RELU, odd, odd); });
+}
+
 CHECK_CASE(inputs, nothing) {
-  for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+  for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
     for (const auto [m, n, k] : {std::array<int64_t, 3>{0, 5, 32}, {2, 0, 32}, {2, 5, 0}, {40, 5, 0}, {0, 0, 0}}) {
       for (const nyb_format format : {NYB_Q4_0, NYB_INT4}) {
         const nybble::Tensor weights =
@@ -166,16 +177,21 @@ CHECK_CASE(inputs, nothing) {
   }
 }
 
+nybble::Buffer buffer_or_skip(size_t bytes) try { return {kDevice, bytes}; } catch (const nybble::Error& error) {
+  if (error.status() != NYB_ERROR_MEMORY) throw;
+  throw Skipped{error.what()};
+}
+
 // Only the last rows are written and read, so that the emulation can do it too.
 CHECK_CASE(inputs, a_marker_past_2_to_the_32_bytes) {
   constexpr int64_t kGroups = (1 << 17) + 1;
   constexpr int64_t kDepth = 4096;
   const nybble::Tensor marker = random_weights(kind_of(NYB_Q4_0), {16, kDepth});
   const Values x = Values::normal({1, kDepth}, NYB_F16);
-  for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+  for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
     nyb_tensor_desc desc = nybble::describe(NYB_Q4_0, {kGroups, 16, kDepth}, layout);
     desc.device = kDevice;
-    const nybble::Buffer memory(kDevice, nybble::tensor_bytes(desc));
+    const nybble::Buffer memory = buffer_or_skip(nybble::tensor_bytes(desc));
     const nybble::Tensor stack = nybble::Tensor::wrap(desc, memory.bytes());
     stack[kGroups - 1].copy_from(marker);
     const OnDevice out(Values(NYB_F32, {1, 1, 16}));
@@ -194,7 +210,7 @@ CHECK_CASE(inputs, a_marker_past_2_to_the_32_bytes) {
 
 // Overlapping rows make 2^31 + 4096 elements of a small array, whose last element only the last row has.
 CHECK_CASE(large, a_marker_past_2_to_the_31_elements) {
-  if (is_emulated()) throw Skipped{"it needs a GPU"};
+  if (kTested.emulated) throw Skipped{"it is too long for an emulation"};
   constexpr int64_t kRows = (1 << 19) + 1;
   constexpr int64_t kDepth = 4096;
   std::vector<float> floats(kRows + kDepth - 1);
@@ -203,7 +219,7 @@ CHECK_CASE(large, a_marker_past_2_to_the_31_elements) {
   nyb_array values = nybble::array(source.array().data, NYB_F32, {kRows, kDepth}, kDevice);
   values.strides_bytes[0] = sizeof(float);
   const nybble::Tensor rows = nybble::quantize(values, NYB_Q4_0);
-  for (const nyb_layout layout : {NYB_LAYOUT_ROWS, NYB_LAYOUT_PACKED}) {
+  for (const nyb_layout layout : device_layouts(kind_of(NYB_Q4_0))) {
     const nybble::Tensor weights = rows.to_layout(layout);
     const Values last(NYB_F32, {1, kDepth});
     nybble::gather(weights, Values::of_integers({kRows - 1}, {1}).array(), last.array());

@@ -1,0 +1,94 @@
+#include "backends/opencl/arguments.hpp"
+
+#include <cstring>
+
+#include "backends/rows.hpp"
+
+namespace nyb::opencl {
+namespace {
+
+// None, for an array with no elements.
+std::pair<cl_mem, int64_t> place_of(const Context& context, const Array& array) {
+  if (array.shape().elements() == 0) return {nullptr, 0};
+  const auto [memory, offset] = Memory::of(context.get(), array);
+  if (memory.image().texels) fail(array.name(), " lies in an image, which only a tensor with the image storage can");
+  return {memory.buffer(), offset};
+}
+
+ArrayArgument argument_for(const Context& context, const Array& array, const RowAxes& axes) {
+  const auto [buffer, offset] = place_of(context, array);
+  View view{offset,
+            array.type().id,
+            array.type().block_bytes,
+            axes.columns,
+            array.column_stride_bytes(),
+            axes.last,
+            axes.strides_bytes[axes.last],
+            {},
+            {}};
+  std::copy_n(axes.extents, axes.last, view.extents);
+  std::copy_n(axes.strides_bytes, axes.last, view.strides);
+  return {buffer, view};
+}
+
+}  // namespace
+
+ArrayArgument ArrayArgument::of_rows(const Context& context, const Array& array) {
+  return argument_for(context, array, RowAxes::of_rows(array));
+}
+
+ArrayArgument ArrayArgument::of_elements(const Context& context, const Array& array) {
+  return argument_for(context, array, RowAxes::of_elements(array));
+}
+
+TensorArgument::TensorArgument(const Context& context, const Tensor& tensor) {
+  const TensorDesc& desc = tensor.desc();
+  const Coding coding = desc.coding();
+  const bool tiles = desc.layout == NYB_LAYOUT_TILES;
+  const bool qint32 = desc.format->id == NYB_QINT32;
+  weights = {desc.n(),
+             desc.k(),
+             0,
+             desc.placement.band,
+             desc.placement.matrix,
+             tiles ? desc.placement.first_table : divide_up(desc.k() * coding.bits, 8),
+             coding.table_width,
+             coding.group_size,
+             coding.zero,
+             coding.flip,
+             coding.scale,
+             cl_int{qint32},
+             {}};
+  if (desc.bytes == 0) return;
+  const Array bytes = tensor.memory("the tensor");
+  if (desc.storage == NYB_STORAGE_IMAGE) {
+    const auto [memory, offset] = Memory::of(context.get(), bytes);
+    const Image& held = memory.image();
+    const auto [width, height] = image_size(desc);
+    if (offset != 0 || held.width < width || held.height < height ||
+        static_cast<int64_t>(info<size_t>(library().clGetMemObjectInfo, memory.buffer(), CL_MEM_SIZE)) <
+            desc.bytes - weights.table) {
+      fail(desc, " needs an image of ", width, " x ", height, " texels, and a table of ", desc.bytes - weights.table,
+           " bytes");
+    }
+    buffer = memory.buffer();
+    image = held.texels.get();
+    weights.table = 0;
+  } else if (tensor.strided() != nullptr) {
+    const ArrayArgument numbers = ArrayArgument::of_rows(context, bytes);
+    buffer = numbers.buffer;
+    weights.numbers = numbers.view;
+  } else {
+    std::tie(buffer, weights.first) = place_of(context, bytes);
+    const int64_t element_bytes = qint32 ? 4 : desc.format->block_bytes;
+    weights.numbers = {
+        weights.first, desc.format->id, element_bytes, desc.k(), element_bytes, 0, desc.placement.band, {}, {}};
+  }
+}
+
+FaultArgument::FaultArgument(const Context& context, const Shape& shape, int64_t limit) : kept(context.fault()) {
+  const Fault fault{Fault::kNone, 0, 0, limit, shape};
+  std::memcpy(&known, &fault, sizeof(fault));
+}
+
+}  // namespace nyb::opencl

@@ -1,0 +1,189 @@
+#include "backends/opencl/device.hpp"
+
+#include "backends/opencl/arguments.hpp"
+
+namespace nyb::opencl {
+namespace {
+
+constexpr cl_image_format kTexel{CL_RGBA, CL_SIGNED_INT32};
+
+Owned<cl_mem> retained(cl_mem memory) {
+  NYB_CL(clRetainMemObject, memory);
+  return Owned<cl_mem>(memory);
+}
+
+}  // namespace
+
+Context& OpenClDevice::context() const {
+  if (context_ != nullptr) return *context_;
+  const std::scoped_lock lock(mutex_);
+  if (context_ != nullptr) return *context_;
+  const cl_context_properties platform[] = {
+      CL_CONTEXT_PLATFORM, reinterpret_cast<cl_context_properties>(property<cl_platform_id>(CL_DEVICE_PLATFORM)), 0};
+  return *(
+      context_ = new Context(
+          given_ != nullptr ? given_ : NYB_CL_MAKE(clCreateContext, &platform[0], 1U, &id_, nullptr, nullptr), id_));
+}
+
+bool OpenClDevice::has_layout(const Format& format, nyb_layout layout) const {
+  return layout == NYB_LAYOUT_ROWS || (layout == NYB_LAYOUT_TILES && format.family == NYB_FAMILY_GROUPS);
+}
+
+Owned<cl_mem> OpenClDevice::new_buffer(int64_t bytes) const {
+  if (const auto most = property<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE); static_cast<cl_ulong>(bytes) > most) {
+    fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes on ", DeviceName{number_},
+                           "; its limit for one buffer is ", most, " (CL_DEVICE_MAX_MEM_ALLOC_SIZE)");
+  }
+  return Owned<cl_mem>(bytes == 0 ? nullptr
+                                  : NYB_CL_MAKE(clCreateBuffer, context().get(), cl_mem_flags{CL_MEM_READ_WRITE},
+                                                static_cast<size_t>(bytes), nullptr));
+}
+
+std::shared_ptr<DeviceMemory> OpenClDevice::allocate(int64_t bytes, std::optional<void*> /*stream*/) const {
+  return Memory::make(context().get(), new_buffer(bytes), bytes);
+}
+
+std::shared_ptr<DeviceMemory> OpenClDevice::allocate_for(const TensorDesc& desc) const {
+  if (desc.storage != NYB_STORAGE_IMAGE || desc.bytes == 0) return allocate(desc.bytes, std::nullopt);
+  if (property<cl_bool>(CL_DEVICE_IMAGE_SUPPORT) == CL_FALSE)
+    fail(DeviceName{number_}, " has no images (CL_DEVICE_IMAGE_SUPPORT); use a buffer");
+  const auto [width, height] = image_size(desc);
+  const auto require_within = [&](int64_t texels, cl_device_info limit, const char* name) {
+    if (static_cast<size_t>(texels) <= property<size_t>(limit)) return;
+    fail(desc, " needs ", texels, " texels, and the device's ", name, " is ", property<size_t>(limit),
+         "; a buffer holds it");
+  };
+  require_within(width, CL_DEVICE_IMAGE2D_MAX_WIDTH, "CL_DEVICE_IMAGE2D_MAX_WIDTH");
+  require_within(height, CL_DEVICE_IMAGE2D_MAX_HEIGHT, "CL_DEVICE_IMAGE2D_MAX_HEIGHT");
+  cl_image_desc shape{};
+  shape.image_type = CL_MEM_OBJECT_IMAGE2D;
+  shape.image_width = width;
+  shape.image_height = height;
+  Owned<cl_mem> texels(
+      NYB_CL_MAKE(clCreateImage, context().get(), cl_mem_flags{CL_MEM_READ_ONLY}, &kTexel, &shape, nullptr));
+  return Memory::make(context().get(), new_buffer(desc.bytes - desc.placement.first_table), desc.bytes,
+                      {std::move(texels), width, height, desc.placement.band});
+}
+
+std::shared_ptr<DeviceMemory> OpenClDevice::adopt(cl_mem memory, cl_mem table) const {
+  const auto get = library().clGetMemObjectInfo;
+  const auto size_of = [&](cl_mem object, cl_mem_object_type type) {
+    if (object == nullptr || info<cl_context>(get, object, CL_MEM_CONTEXT) != context().get() ||
+        info<cl_mem_object_type>(get, object, CL_MEM_TYPE) != type) {
+      fail("the memory must be a buffer, or a 2-D image and its table, in the context of ", DeviceName{number_});
+    }
+    return static_cast<int64_t>(info<size_t>(get, object, CL_MEM_SIZE));
+  };
+  if (table == nullptr) {
+    const int64_t bytes = size_of(memory, CL_MEM_OBJECT_BUFFER);
+    const auto known = Memory::over(memory);  // with one address, its overlaps are seen
+    return known ? known : Memory::make(context().get(), retained(memory), bytes);
+  }
+  size_of(memory, CL_MEM_OBJECT_IMAGE2D);
+  const int64_t table_bytes = size_of(table, CL_MEM_OBJECT_BUFFER);
+  const auto format = info<cl_image_format>(library().clGetImageInfo, memory, CL_IMAGE_FORMAT);
+  if (format.image_channel_order != kTexel.image_channel_order ||
+      format.image_channel_data_type != kTexel.image_channel_data_type) {
+    fail("the image's format must be CL_RGBA and CL_SIGNED_INT32");
+  }
+  const auto extent = [&](cl_image_info which) {
+    return static_cast<int64_t>(info<size_t>(library().clGetImageInfo, memory, which));
+  };
+  const int64_t width = extent(CL_IMAGE_WIDTH);
+  const int64_t height = extent(CL_IMAGE_HEIGHT);
+  return Memory::make(context().get(), retained(table), 16 * round_up(width, 2) * height + table_bytes,
+                      {retained(memory), width, height, 0});
+}
+
+template <class Byte>
+void OpenClDevice::transfer(std::span<std::byte> placed, Byte* host, void* stream, auto on_buffer,
+                            auto on_image) const {
+  const auto [memory, offset] = Memory::of(context().get(), Array("the memory", placed, number_));
+  const Image& image = memory.image();
+  cl_command_queue queue = context().queue(stream);
+  const size_t tile_bytes = image.height * image.band_bytes;
+  if (image.texels) {
+    if (offset != 0 || tile_bytes == 0 || placed.size() <= tile_bytes)
+      fail("an image is copied only whole, and only if nybble made it");
+    if constexpr (!std::is_const_v<Byte>)
+      std::fill_n(host, tile_bytes, std::byte{0});  // the texels may stop short of the padding
+    const size_t origin[3] = {};
+    const size_t region[3] = {static_cast<size_t>(image.width), static_cast<size_t>(image.height), 1};
+    check(on_image(queue, image.texels.get(), CL_TRUE, origin, region, image.band_bytes, 0, host, 0, nullptr, nullptr),
+          "the copy of an image");
+  }
+  check(on_buffer(queue, memory.buffer(), CL_TRUE, offset, placed.size() - tile_bytes, host + tile_bytes, 0, nullptr,
+                  nullptr),
+        "the copy of a buffer");
+  NYB_CL(clFinish, queue);  // a blocking write need only have read the host's memory
+}
+
+void OpenClDevice::upload(const std::byte* from, std::span<std::byte> to, void* stream) const {
+  transfer(to, from, stream, library().clEnqueueWriteBuffer, library().clEnqueueWriteImage);
+}
+
+void OpenClDevice::download(std::span<const std::byte> from, std::byte* to, void* stream) const {
+  transfer({const_cast<std::byte*>(from.data()), from.size()}, to, stream, library().clEnqueueReadBuffer,
+           library().clEnqueueReadImage);
+}
+
+void OpenClDevice::synchronize() const {
+  if (context_ == nullptr) return;
+  const Fault fault = context().synchronize();
+  if (fault.kind != Fault::kNone) within([&] { return join("on ", DeviceName{number_}); }, [&] { fault.raise(); });
+}
+
+bool OpenClDevice::copies(const Tensor& source, const TensorDesc& target) const {
+  return source.desc() == target && target.storage == NYB_STORAGE_BUFFER && source.strided() == nullptr;
+}
+
+bool OpenClDevice::quantizes_into(const TensorDesc& target) const {
+  constexpr cl_device_fp_config kExact = CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT | CL_FP_DENORM;
+  return has_quantizer(*target.format) &&
+         (property<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG) & kExact) == kExact;
+}
+
+void OpenClDevice::copy(const Tensor& source, const Tensor& target, void* stream) const {
+  const TensorArgument from(context(), source);
+  const TensorArgument to(context(), target);
+  NYB_CL(clEnqueueCopyBuffer, context().queue(stream), from.buffer, to.buffer, from.weights.first, to.weights.first,
+         source.desc().bytes, 0, nullptr, nullptr);
+}
+
+void OpenClDevice::quantize(const Array& values, const Tensor& target, void* stream) const {
+  opencl::quantize(values, target, queue(stream));
+}
+
+void OpenClDevice::dequantize(const Tensor& tensor, const Array& out, void* stream) const {
+  opencl::dequantize(tensor, out, queue(stream));
+}
+
+void OpenClDevice::unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const {
+  opencl::unary(op, x, out, queue(stream));
+}
+
+// Planning builds the programs, so that a run never has to.
+std::unique_ptr<Schedule> OpenClDevice::schedule_matmul(const MatmulSpec& spec) const {
+  if (spec.activations == NYB_ACTIVATIONS_EXACT)
+    fail("OpenCL has no exact product; give x as floats, or move the weights to the CPU");
+  int64_t bytes = 0;
+  for (const TensorDesc& weights : spec.weights) {
+    bytes = product_workspace_bytes(spec.grouping, weights, spec.rows);
+    context().program(options_for(weights));
+  }
+  if (is_stacked(spec.grouping)) context().program(kElementwise);
+  return std::make_unique<QueuedSchedule>(bytes, [this, bytes, grouping = spec.grouping, choice = spec.out_of_range](
+                                                     const Operands& operands, std::byte* workspace, void* stream) {
+    multiply(operands, grouping, choice, {"the workspace", {workspace, static_cast<size_t>(bytes)}, number_},
+             queue(stream));
+  });
+}
+
+std::unique_ptr<Schedule> OpenClDevice::schedule_gather(nyb_out_of_range out_of_range) const {
+  return std::make_unique<QueuedSchedule>(
+      0, [this, out_of_range](const Operands& operands, std::byte* /*workspace*/, void* stream) {
+        gather(operands, out_of_range, queue(stream));
+      });
+}
+
+}  // namespace nyb::opencl

@@ -1,0 +1,67 @@
+#include "backends/opencl/memory.hpp"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+namespace nyb::opencl {
+namespace {
+
+struct AddressSpace {
+  std::mutex mutex;
+  std::map<int64_t, std::pair<const Memory*, std::weak_ptr<Memory>>> by_address;
+  std::map<cl_mem, int64_t> addresses;  // of plain buffers
+  int64_t next = int64_t{1} << 60;
+};
+
+AddressSpace& space() {
+  static auto& only = *new AddressSpace;
+  return only;
+}
+
+}  // namespace
+
+std::shared_ptr<Memory> Memory::make(cl_context context, Owned<cl_mem> buffer, int64_t bytes, Image image) {
+  const std::scoped_lock lock(space().mutex);
+  const int64_t address = std::exchange(space().next, space().next + round_up(bytes + 1, 4096));
+  auto& entry = space().by_address[address];
+  if (buffer && !image.texels) space().addresses[buffer.get()] = address;
+  auto memory = std::make_shared<Memory>(context, std::move(buffer), bytes, std::move(image), address);
+  entry = {memory.get(), memory};
+  return memory;
+}
+
+std::shared_ptr<Memory> Memory::over(cl_mem buffer) {
+  const std::scoped_lock lock(space().mutex);
+  const auto found = space().addresses.find(buffer);
+  return found == space().addresses.end() ? nullptr : space().by_address.at(found->second).second.lock();
+}
+
+std::pair<const Memory&, int64_t> Memory::of(cl_context context, const Array& array) {
+  const Range span = array.span();
+  const std::scoped_lock lock(space().mutex);
+  const auto after = space().by_address.upper_bound(span.begin);
+  const Memory* memory = after == space().by_address.begin() ? nullptr : std::prev(after)->second.first;
+  if (memory == nullptr || span.end > memory->addresses_.end || memory->context_ != context) {
+    fail(array.name(), " does not lie within a buffer of ", DeviceName{array.device()},
+         "; its address must come from nyb_buffer_data");
+  }
+  return {*memory, reinterpret_cast<intptr_t>(array.at(0)) - memory->addresses_.begin};
+}
+
+Memory::Memory(cl_context context, Owned<cl_mem> buffer, int64_t bytes, Image image, int64_t address)
+    : context_(context), buffer_(std::move(buffer)), image_(std::move(image)), addresses_{address, address + bytes} {}
+
+// OpenCL keeps an object until the work that uses it is done.
+Memory::~Memory() {
+  const std::scoped_lock lock(space().mutex);
+  space().by_address.erase(addresses_.begin);
+  const auto found = space().addresses.find(buffer());
+  if (found != space().addresses.end() && found->second == addresses_.begin) space().addresses.erase(found);
+}
+
+std::byte* Memory::data() const {
+  return reinterpret_cast<std::byte*>(addresses_.begin);
+}  // NOLINT(performance-no-int-to-ptr)
+
+}  // namespace nyb::opencl

@@ -1,0 +1,24 @@
+// The operations, as the device calls them. Each queues its kernels and returns.
+#pragma once
+
+#include "backends/opencl/context.hpp"
+
+namespace nyb::opencl {
+
+struct Queue {
+  Context& context;
+  cl_command_queue queue;
+};
+
+// Whether there is a kernel that quantizes into the format's rows.
+bool has_quantizer(const Format& format);
+void quantize(const Array& values, const Tensor& target, const Queue& queue);
+void dequantize(const Tensor& tensor, const Array& out, const Queue& queue);
+void gather(const Operands& operands, nyb_out_of_range out_of_range, const Queue& queue);
+void unary(nyb_unary_op op, const Array& x, const Array& out, const Queue& queue);
+
+int64_t product_workspace_bytes(Grouping grouping, const TensorDesc& weights, int64_t rows);
+void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_of_range, const Array& workspace,
+              const Queue& queue);
+
+}  // namespace nyb::opencl

@@ -1,0 +1,102 @@
+#include "backends/opencl/program.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "backends/fault.hpp"
+#include "opencl_sources.hpp"
+
+namespace nyb::opencl {
+namespace {
+
+// The numbers that the host and the kernels share.
+std::string constants() {
+#define NYB_NAMED(name) std::pair<const char*, int>(#name, name)
+  const std::array all{NYB_NAMED(NYB_F16),
+                       NYB_NAMED(NYB_BF16),
+                       NYB_NAMED(NYB_I32),
+                       NYB_NAMED(NYB_Q4_0),
+                       NYB_NAMED(NYB_OUT_OF_RANGE_ERROR),
+                       NYB_NAMED(NYB_OUT_OF_RANGE_SKIP),
+                       NYB_NAMED(NYB_SQRT),
+                       NYB_NAMED(NYB_RSQRT),
+                       NYB_NAMED(NYB_LOG),
+                       NYB_NAMED(NYB_RECIPROCAL),
+                       NYB_NAMED(NYB_RELU),
+                       NYB_NAMED(NYB_LOGICAL_NOT)};
+#undef NYB_NAMED
+  std::string options =
+      join(" -DFAULT_ROW_ID=", Fault::kRowId, " -DFAULT_EXPERT_ID=", Fault::kExpertId, " -DFAULT_GROUP=", Fault::kGroup,
+           " -DFAULT_GROUPS=", Fault::kGroups, " -DFAULT_WEIGHT=", Fault::kWeight, " -DDENSE=", kDenseCode,
+           " -DENDS=", kEndsCode, " -DEXPERTS=", kExpertsCode, " -DFEW_ROWS=", kFewRows, " -DFEW_OUTPUTS=", kFewOutputs,
+           " -DMANY_OUTPUTS=", kManyOutputs);
+  for (const auto& [name, value] : all) options += join(" -D", name, '=', value);
+  return options;
+}
+
+}  // namespace
+
+std::string options_for(const TensorDesc& weights) {
+  const Format& format = *weights.format;
+  if (format.family == NYB_FAMILY_BLOCKS) {
+    return join("-DDECODE=decode_", format.name, " -DBLOCK_SIZE=", format.block_size,
+                " -DBLOCK_BYTES=", format.block_bytes);
+  }
+  if (!format.is_affine() || format.code_bits > 8) return "";
+  const bool image = weights.storage == NYB_STORAGE_IMAGE && weights.bytes > 0;
+  return join("-DBITS=", format.code_bits, weights.layout == NYB_LAYOUT_TILES ? " -DTILES" : "",
+              image ? " -DIMAGE" : "");
+}
+
+Program::Program(cl_context context, cl_device_id device, const std::string& options) {
+  const auto get = library().clGetDeviceInfo;
+  const auto sizes = info<std::array<size_t, 16>>(get, device, CL_DEVICE_MAX_WORK_ITEM_SIZES);
+  items_ = static_cast<int>(std::bit_floor(
+      std::min({size_t{kMostItems}, sizes[0], info<size_t>(get, device, CL_DEVICE_MAX_WORK_GROUP_SIZE)})));
+  most_items_ = info<cl_uint>(get, device, CL_DEVICE_ADDRESS_BITS) == 32 ? UINT32_MAX : SIZE_MAX;
+  const bool rounds =
+      (info<cl_device_fp_config>(get, device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0;
+  for (; items_ >= kLeastItems; items_ /= 2) {
+    if (build(context, device, options + (rounds ? " -cl-fp32-correctly-rounded-divide-sqrt" : ""))) return;
+  }
+  fail<NYB_ERROR_DEVICE>("the OpenCL device cannot run nybble's kernels in work-groups of ", kLeastItems,
+                         " (CL_KERNEL_WORK_GROUP_SIZE, CL_DEVICE_LOCAL_MEM_SIZE)");
+}
+
+bool Program::build(cl_context context, cl_device_id device, const std::string& options) {
+  const bool elementwise = options.starts_with(kElementwise);
+  std::vector sources = elementwise
+                            ? std::vector{kViewSource, kRoutingSource, kQuantizeSource, kUnarySource}
+                            : std::vector{kViewSource, kRoutingSource, kBlocksSource, kWeightsSource, kMatmulSource};
+  const Owned<cl_program> program(
+      NYB_CL_MAKE(clCreateProgramWithSource, context, static_cast<cl_uint>(sources.size()), sources.data(), nullptr));
+  const std::string all = join("-cl-std=CL1.2 -w -DITEMS=", items_, constants(), ' ', options);
+  if (const cl_int status = library().clBuildProgram(program.get(), 1, &device, all.c_str(), nullptr, nullptr);
+      status != CL_SUCCESS) {
+    fail<NYB_ERROR_DEVICE>("the OpenCL compiler failed with status ", status, " on the kernels for '", options, "':\n",
+                           text_info(library().clGetProgramBuildInfo, program.get(), device, CL_PROGRAM_BUILD_LOG));
+  }
+  const auto local_bytes = info<cl_ulong>(library().clGetDeviceInfo, device, CL_DEVICE_LOCAL_MEM_SIZE);
+  const auto get = library().clGetKernelWorkGroupInfo;
+  bool fit = true;
+  for (const char* name : elementwise ? std::vector{"route", "encode_blocks", "encode_per_tensor", "unary"}
+                                      : std::vector{"decode_rows", "multiply_few", "multiply_many"}) {
+    cl_kernel kernel = (kernels_[name] = Owned<cl_kernel>(NYB_CL_MAKE(clCreateKernel, program.get(), name))).get();
+    fit = fit && info<size_t>(get, kernel, device, CL_KERNEL_WORK_GROUP_SIZE) >= static_cast<size_t>(items_) &&
+          info<cl_ulong>(get, kernel, device, CL_KERNEL_LOCAL_MEM_SIZE) <= local_bytes;
+  }
+  return fit;
+}
+
+void Program::enqueue(cl_command_queue queue, cl_kernel kernel, int64_t groups) const {
+  const size_t local = items_;
+  const size_t global = groups * local;
+  if (global > most_items_)
+    fail("the operation takes ", global, " work-items; this OpenCL device's limit is ", most_items_,
+         " (CL_DEVICE_ADDRESS_BITS)");
+  NYB_CL(clEnqueueNDRangeKernel, queue, kernel, 1, nullptr, &global, &local, 0, nullptr, nullptr);
+  NYB_CL(clFlush, queue);
+}
+
+}  // namespace nyb::opencl
