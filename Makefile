@@ -22,7 +22,7 @@ cmake --build build/$1 --parallel $(JOBS)
 endef
 CTEST := ctest --parallel $(JOBS) --output-on-failure --test-dir
 
-TIDY_EACH := xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
+TIDY_EACH := xargs -n 1 -P $(JOBS) python tools/tidy.py "$(CACHE)/tidy" build/lint
 # Clang 14's analyzer cannot read a struct that is a template argument. In these files it supposes that loops over a
 # Geometry run no times, and then reports what they set as unset.
 GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.cpp

@@ -29,9 +29,8 @@ class Buffer {
   Py_buffer view_{};
 };
 
-inline void* to_pointer(uintptr_t address) {
-  return reinterpret_cast<void*>(address);
-}  // NOLINT(performance-no-int-to-ptr)
+// NOLINTNEXTLINE(performance-no-int-to-ptr)
+inline void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 inline nyb_threads on_stream(uintptr_t stream) { return nybble::on_stream(to_pointer(stream)); }
 
 // The base of Python's DeviceArray, which keeps the memory alive.

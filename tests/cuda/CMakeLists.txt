@@ -53,8 +53,9 @@ if(TARGET _core AND NOT SKBUILD)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan OUTPUT_STRIP_TRAILING_WHITESPACE)
   foreach(tests test_cuda.py test_devices.py test_table.py::test_cell_on_a_device)
     string(REGEX MATCH "^test_[a-z]+" name ${tests})
-    add_test(NAME emulated_python_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-      COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider --capture=sys -k "not opencl" tests/python/${tests})
+    add_test(NAME emulated_python_${name}
+      COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider --capture=sys -k "not opencl"
+      ${PROJECT_SOURCE_DIR}/tests/python/${tests})
     set_tests_properties(emulated_python_${name} PROPERTIES ENVIRONMENT
       "PYTHONPATH=${PROJECT_BINARY_DIR}/package;LD_PRELOAD=${asan} libstdc++.so.6;ASAN_OPTIONS=detect_leaks=0;OCL_ICD_VENDORS=${CMAKE_CURRENT_SOURCE_DIR}/emulation;NYBBLE_TESTED_CUDA=emulated")
   endforeach()

@@ -254,6 +254,7 @@ std::string why_none(cudaError_t status) {
   return join("the NVIDIA driver does not start (", cudaGetErrorName(status), ": ", cudaGetErrorString(status), ')');
 }
 
+// The device lives until the process ends.
 Census::Entry entry_for(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -278,7 +279,7 @@ const Census& census() {
     const cudaError_t status = cudaGetDeviceCount(&count);
     if (status != cudaSuccess || count == 0) found->missing = why_none(status);
     for (int index = 0; status == cudaSuccess && index < count && !found->is_full(); ++index)
-      found->add(entry_for(index));
+      found->add(entry_for(index));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
     if (status != cudaSuccess) cudaGetLastError();
     return found;
   }();

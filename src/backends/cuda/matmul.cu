@@ -23,7 +23,7 @@ bool suits_tensor_cores(const Weights& weights) {
 int64_t most_splits(int64_t k) { return std::clamp<int64_t>(k / kStepDepth / kLeastSplitSteps, 1, kMostSplits); }
 
 bool has_copyable_rows(const View& x) {
-  int64_t addresses = reinterpret_cast<intptr_t>(x.data);
+  auto addresses = reinterpret_cast<intptr_t>(x.data);
   for (const int64_t stride : x.strides_bytes) addresses |= stride;
   return x.element_bytes == 2 && x.column_stride_bytes == 2 && addresses % 16 == 0;
 }

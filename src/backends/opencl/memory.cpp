@@ -60,8 +60,7 @@ Memory::~Memory() {
   if (found != space().addresses.end() && found->second == addresses_.begin) space().addresses.erase(found);
 }
 
-std::byte* Memory::data() const {
-  return reinterpret_cast<std::byte*>(addresses_.begin);
-}  // NOLINT(performance-no-int-to-ptr)
+// NOLINTNEXTLINE(performance-no-int-to-ptr)
+std::byte* Memory::data() const { return reinterpret_cast<std::byte*>(addresses_.begin); }
 
 }  // namespace nyb::opencl

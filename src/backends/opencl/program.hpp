@@ -45,9 +45,8 @@ class Program {
   // One that has `pass` stands for several.
   template <class Argument>
   static void arguments_to(cl_kernel kernel, cl_uint& index, const Argument& argument) {
-    const auto set = [&](const auto& value) {
-      NYB_CL(clSetKernelArg, kernel, index++, sizeof(value), &value);
-    };  // NOLINT(bugprone-sizeof-expression)
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): some are handles
+    const auto set = [&](const auto& value) { NYB_CL(clSetKernelArg, kernel, index++, sizeof(value), &value); };
     if constexpr (requires { argument.pass(set); }) {
       argument.pass(set);
     } else {

@@ -20,8 +20,8 @@
 // ---- What kernels see ----
 
 struct dim3 {
-  dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1)
-      : x(x_), y(y_), z(z_) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1) : x(x_), y(y_), z(z_) {}
   unsigned x, y, z;
 };
 
@@ -159,7 +159,7 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, int /*which*/, int bytes) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "the limit on a kernel's parameters");
+  static_assert(sizeof(std::tuple<Parameters...>) <= 4096, "the limit on a kernel's parameters");
   return emulation::launch(*config, reinterpret_cast<const void*>(kernel),
                            [kernel, copies = std::tuple<Parameters...>(arguments...)] { std::apply(kernel, copies); });
 }
