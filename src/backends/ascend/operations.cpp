@@ -1,0 +1,134 @@
+#include "backends/ascend/operations.hpp"
+
+#include "backends/fault.hpp"
+
+namespace nyb::ascend {
+namespace {
+
+static_assert(kMostAxes == NYB_MAX_ARRAY_RANK);
+static_assert(static_cast<int>(Operation::kNot) == NYB_LOGICAL_NOT);
+static_assert(static_cast<int>(Problem::kGroup) == Fault::kGroup &&
+              static_cast<int>(Problem::kWeight) == Fault::kWeight);
+
+int32_t bytes_of(Type type) {
+  if (type == Type::kF16 || type == Type::kBf16) return 2;
+  return type == Type::kByte ? 1 : type == Type::kI64 ? 8 : 4;
+}
+
+View one_row(Address data, Type type, int64_t count) { return view_of(data, type, 1, count, 0); }
+
+}  // namespace
+
+// A core is started only for a tile's worth of work, or for a row that needs the scalar unit.
+Grid Queue::over(const View& view) const {
+  const int64_t tiles = divide_up(view.rows * round_up(view.columns, 32), kTile);
+  const int64_t wanted = view.column_stride == view.element_bytes ? tiles : std::max(tiles, view.rows);
+  return {static_cast<uint32_t>(std::min(wanted, vector_cores)), stream};
+}
+
+Report Queue::report(const Shape& shape, int64_t limit) const {
+  Report result{records, {}};
+  result.known.limit = limit;
+  result.known.call = call;
+  result.known.rank = shape.rank();
+  std::ranges::copy(shape.extents(), result.known.shape);
+  return result;
+}
+
+Type type_of(const Format& format) {
+  switch (format.id) {
+    case NYB_F32: return Type::kF32;
+    case NYB_F16: return Type::kF16;
+    case NYB_BF16: return Type::kBf16;
+    case NYB_I32: return Type::kI32;
+    case NYB_I64: return Type::kI64;
+    default: return Type::kByte;
+  }
+}
+
+View view_of(Address data, Type type, int64_t rows, int64_t columns, int64_t row_bytes) {
+  return {data, type, bytes_of(type), rows, columns, bytes_of(type), 1, {rows}, {row_bytes}};
+}
+
+// Outer axes that follow one another in memory become one.
+View view_of(const Array& array) {
+  const Shape& shape = array.shape();
+  const Address data = shape.elements() == 0 ? 0 : address_of(array.at(0));
+  View view = view_of(data, type_of(array.type()), shape.rows(), shape.columns(), 0);
+  if (shape.columns() > 1) view.column_stride = array.column_stride_bytes();
+  int64_t axes = 0;
+  for (int axis = 0; axis < shape.rank() - 1; ++axis) {
+    if (shape[axis] == 1) continue;
+    const bool joins = axes > 0 && view.strides[axes - 1] == shape[axis] * array.stride_bytes(axis);
+    if (!joins) view.extents[axes++] = 1;
+    view.extents[axes - 1] *= shape[axis];
+    view.strides[axes - 1] = array.stride_bytes(axis);
+  }
+  view.axes = std::max<int64_t>(axes, 1);
+  return view;
+}
+
+void require_decodable(const TensorDesc& desc) {
+  const Format& format = *desc.format;
+  if (format.is_float() || desc.layout == NYB_LAYOUT_PLANAR || (format.is_affine() && format.code_bits <= 8)) return;
+  fail("cannot compute on ", desc,
+       "; Ascend takes q4_0 in the planar layout, int4, int8, quint8, qint8, quint4, qint4, f32, f16 and bf16");
+}
+
+void map(Operation operation, const Array& x, const Array& out, const Queue& queue) {
+  const Array from = x.ordered_as(out);
+  const Array to = out.ordered_as(out);
+  const auto view = [dense = from.is_dense() && to.is_dense()](const Array& array) {
+    return dense ? one_row(address_of(array.at(0)), type_of(array.type()), array.shape().elements()) : view_of(array);
+  };
+  const MapJob job{view(from), view(to), operation, 0};
+  launch(job, queue.over(job.out));
+}
+
+void quantize(const Array& values, const Tensor& target, const Queue& queue) {
+  const Matrix matrix = target.matrix(0);
+  const QuantizeJob job{view_of(values), address_of(matrix.data), address_of(matrix.table),
+                        queue.report(values.shape(), NYB_Q4_0)};
+  launch(job, queue.over(job.values));
+}
+
+// Unless the tensor is over a strided array, the rows of all its matrices follow one another.
+void dequantize(const Tensor& tensor, const Array& out, const Queue& queue) {
+  if (tensor.strided() != nullptr) return map(Operation::kConvert, *tensor.strided(), out, queue);
+  require_decodable(tensor.desc());
+  decode_rows(tensor, 0, 0, view_of(out), 0, queue);
+}
+
+void decode_rows(const Tensor& tensor, int64_t matrix, int64_t first_row, const View& out, Gate gate,
+                 const Queue& queue) {
+  const TensorDesc& desc = tensor.desc();
+  const Matrix source = tensor.matrix(matrix);
+  const Address first = address_of(source.data) + first_row * source.band_bytes;
+  const int64_t k = source.k;
+  if (desc.format->is_float()) {
+    View floats = view_of(first, type_of(*desc.format), out.rows, k, source.band_bytes);
+    if (k > 1) floats.column_stride += source.column_gap_bytes;
+    return launch(MapJob{floats, out, Operation::kConvert, gate}, queue.over(out));
+  }
+  if (desc.layout == NYB_LAYOUT_PLANAR) {
+    const View scales = one_row(address_of(source.table) + first_row * k / 16, Type::kByte, out.rows * k / 16);
+    return launch(PlanarJob{one_row(first, Type::kByte, out.rows * k / 2), scales, out, gate}, queue.over(out));
+  }
+  const Coding& coding = source.coding;
+  const int64_t code_bytes = divide_up(k * coding.bits, 8);
+  const AffineJob job{
+      .codes = view_of(first, Type::kByte, out.rows, code_bytes, source.band_bytes),
+      .table = view_of(first + code_bytes, Type::kByte, out.rows, source.band_bytes - code_bytes, source.band_bytes),
+      .out = out,
+      .bits = coding.bits,
+      .is_signed = desc.format->is_signed,
+      .table_width = coding.table_width,
+      .zero_point = static_cast<float>(desc.scaling.zero_point),
+      .scale = coding.scale,
+      .group_size = coding.group_size,
+      .gate = gate,
+  };
+  launch(job, queue.over(out));
+}
+
+}  // namespace nyb::ascend
