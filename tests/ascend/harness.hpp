@@ -1,0 +1,75 @@
+// Checks that need no test framework, so that they build wherever CANN does.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "nybble/nybble.hpp"
+
+namespace checks {
+
+using Dims = std::vector<int64_t>;
+
+// Its name starts with its family and a slash.
+void add(const std::string& name, std::function<void()> check);
+
+void expect(bool holds, const std::string& what);
+// `work`, or else the wait that follows it, must fail with a message that has `words`.
+void expect_error(nyb_status status, const std::string& words, const std::function<void()>& work);
+// Empty if there is none.
+std::string error_of(const std::function<void()>& work);
+
+std::string name_of(nyb_format format);
+int64_t count_of(const Dims& shape);
+// The same numbers on every call.
+std::vector<float> normal(int64_t count, unsigned seed = 1);
+
+enum class Order { kDense, kEveryOtherRow, kColumnSlice, kTransposed, kReversed, kOneRowRepeated };
+constexpr Order kOutputOrders[] = {Order::kDense, Order::kEveryOtherRow, Order::kColumnSlice, Order::kTransposed,
+                                   Order::kReversed};
+
+// An array with the same strides on the CPU and on the device. The bytes between its elements hold a pattern.
+class Twin {
+ public:
+  Twin(nyb_format type, const Dims& shape, Order order = Order::kDense);
+  // Rounded to the type.
+  Twin(nyb_format type, const Dims& shape, const std::vector<float>& values, Order order = Order::kDense);
+
+  template <class T>
+  static Twin of(nyb_format type, const Dims& shape, const std::vector<T>& elements, Order order = Order::kDense) {
+    Twin twin(type, shape, order);
+    twin.fill(elements.data());
+    return twin;
+  }
+
+  const nyb_array& cpu() const { return cpu_; }
+  const nyb_array& device() const { return device_; }
+  // In row-major order. The second fails if the device has written between the elements.
+  std::vector<double> cpu_values() const { return values_in(bytes_); }
+  std::vector<double> device_values() const;
+
+ private:
+  void fill(const void* dense);
+  int64_t offset_of(int64_t position) const;
+  std::vector<double> values_in(const std::vector<std::byte>& bytes) const;
+
+  int64_t element_bytes_;
+  int64_t count_;
+  int64_t origin_ = 0;
+  nyb_array cpu_;
+  nyb_array device_{};
+  std::vector<std::byte> bytes_;
+  std::shared_ptr<nybble::Buffer> buffer_;
+};
+
+// NaN matches NaN, and zeros and infinities must match in sign.
+void expect_close(const std::vector<double>& got, const std::vector<double>& expected, double relative_error = 0);
+void expect_same_bytes(const nybble::Tensor& on_device, const nybble::Tensor& on_cpu);
+
+// The kinds of kinds.hpp, in the layout in which Ascend computes on them.
+bool is_supported(const nyb_tensor_desc& kind);
+nybble::Tensor to_device(const nybble::Tensor& tensor);
+nybble::Tensor planar(const Dims& shape, nyb_device device);
+
+}  // namespace checks

@@ -1,0 +1,168 @@
+// ACL for one device. Only a call that promises to wait runs what is queued: a copy or a free does not.
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <stdexcept>
+
+#include "acl/acl.h"
+#include "machine.hpp"
+
+namespace model {
+namespace {
+
+constexpr size_t kDeviceBytes = size_t{32} << 30;
+// Beyond this an allocation gets no garbage, so that a test of large offsets need not commit the memory.
+constexpr size_t kMostGarbageBytes = 64 << 20;
+
+struct Runtime {
+  std::recursive_mutex mutex;
+  bool initialized = false;
+  std::map<uintptr_t, size_t> allocations;
+  std::map<void*, std::deque<std::function<void()>>> streams{{nullptr, {}}};
+};
+
+Runtime& runtime() {
+  static auto* const only = new Runtime;  // never freed, since tensors may outlive it at exit
+  return *only;
+}
+
+thread_local bool has_device = false;
+thread_local std::string recent_error;
+
+// A violation becomes `status`.
+aclError guarded(aclError status, const std::function<void()>& work) {
+  if (!has_device) return ACL_ERROR_RT_CONTEXT_NULL;
+  const std::scoped_lock lock(runtime().mutex);
+  try {
+    work();
+    return ACL_SUCCESS;
+  } catch (const std::logic_error& error) {
+    recent_error = error.what();
+    return status;
+  }
+}
+
+std::deque<std::function<void()>>& queued_on(void* stream) {
+  const auto found = runtime().streams.find(stream);
+  require(found != runtime().streams.end(), "there is no such stream");
+  return found->second;
+}
+
+// What follows a violation is dropped.
+void drain(void* stream) {
+  std::deque<std::function<void()>> work;
+  work.swap(queued_on(stream));
+  for (const auto& each : work) each();
+}
+
+void copy(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+  const auto count = static_cast<int64_t>(bytes);
+  require(bytes > 0 && bytes <= room && is_on_device(to, count) == (kind != ACL_MEMCPY_DEVICE_TO_HOST) &&
+              is_on_device(from, count) == (kind != ACL_MEMCPY_HOST_TO_DEVICE),
+          "a copy's memory is not where its kind says");
+  std::memcpy(to, from, bytes);
+}
+
+}  // namespace
+
+bool is_on_device(const void* data, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  auto after = runtime().allocations.upper_bound(address);
+  if (after == runtime().allocations.begin()) return false;
+  --after;
+  return address + bytes <= after->first + after->second;
+}
+
+void launch(int64_t cores, void* stream, std::function<void()> kernel) {
+  const std::scoped_lock lock(runtime().mutex);
+  queued_on(stream).emplace_back([cores, placed = has_device, kernel = std::move(kernel)] {
+    require(placed && cores > 0, "a launch has no device or no blocks");
+    run_on_cores(static_cast<int>(cores), kernel);
+  });
+}
+
+}  // namespace model
+
+using model::guarded;
+using model::require;
+using model::runtime;
+
+aclError aclInit(const char* /*config*/) {
+  const std::scoped_lock lock(runtime().mutex);
+  if (runtime().initialized) return ACL_ERROR_REPEAT_INITIALIZE;
+  runtime().initialized = true;
+  return ACL_SUCCESS;
+}
+
+const char* aclGetRecentErrMsg() { return model::recent_error.empty() ? nullptr : model::recent_error.c_str(); }
+const char* aclrtGetSocName() { return "Ascend910B4"; }
+
+aclError aclrtGetDeviceCount(uint32_t* count) {
+  *count = 1;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDevice(int32_t* device) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] { *device = 0; });
+}
+
+aclError aclrtSetDevice(int32_t device) {
+  if (device != 0 || !runtime().initialized) return ACL_ERROR_INVALID_PARAM;
+  model::has_device = true;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] { runtime().streams[*stream = new char].clear(); });
+}
+
+aclError aclrtDestroyStream(aclrtStream stream) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] {
+    require(stream != nullptr && model::queued_on(stream).empty(), "a stream is destroyed with work on it");
+    runtime().streams.erase(stream);
+    delete static_cast<char*>(stream);
+  });
+}
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return guarded(ACL_ERROR_RT_AICORE_EXCEPTION, [&] { model::drain(stream); });
+}
+
+aclError aclrtSynchronizeDevice() {
+  return guarded(ACL_ERROR_RT_AICORE_EXCEPTION, [] {
+    for (const auto& stream : runtime().streams) model::drain(stream.first);
+  });
+}
+
+aclError aclrtMalloc(void** data, size_t bytes, aclrtMemMallocPolicy /*policy*/) {
+  return guarded(bytes == 0 ? ACL_ERROR_INVALID_PARAM : ACL_ERROR_RT_MEMORY_ALLOCATION, [&] {
+    require(bytes > 0 && bytes <= model::kDeviceBytes && posix_memalign(data, 64, bytes) == 0, "there is no memory");
+    model::fill_with_garbage(static_cast<std::byte*>(*data),
+                             static_cast<int64_t>(std::min(bytes, model::kMostGarbageBytes)));
+    runtime().allocations[reinterpret_cast<uintptr_t>(*data)] = bytes;
+  });
+}
+
+aclError aclrtFree(void* data) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] {
+    require(runtime().allocations.erase(reinterpret_cast<uintptr_t>(data)) == 1, "there is no such allocation");
+    std::free(data);
+  });
+}
+
+aclError aclrtMemset(void* data, size_t room, int32_t value, size_t bytes) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] {
+    require(bytes <= room && model::is_on_device(data, static_cast<int64_t>(bytes)), "a fill is not on the device");
+    std::memset(data, value, bytes);
+  });
+}
+
+aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] { model::copy(to, room, from, bytes, kind); });
+}
+
+aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind,
+                          aclrtStream stream) {
+  return guarded(ACL_ERROR_INVALID_PARAM,
+                 [&] { model::queued_on(stream).emplace_back([=] { model::copy(to, room, from, bytes, kind); }); });
+}
