@@ -210,11 +210,12 @@ class AscendDevice final : public Device {
 };
 
 // Atlas A2 is Ascend910B1 to B4, and A3 is Ascend910_93xx. Plain Ascend910B is an older design.
-std::string why_unfit() {
+Census::Entry entry_for(int32_t index) {
   const char* reported = aclrtGetSocName();
   const std::string_view name = reported == nullptr ? "unknown" : reported;
-  if ((name.starts_with("Ascend910B") && name != "Ascend910B") || name.starts_with("Ascend910_93")) return "";
-  return join("its chip is ", name, ", and the kernels are for Atlas A2 and A3");
+  if ((name.starts_with("Ascend910B") && name != "Ascend910B") || name.starts_with("Ascend910_93"))
+    return {new AscendDevice(index), ""};
+  return {nullptr, join("its chip is ", name, ", and the kernels are for Atlas A2 and A3")};
 }
 
 }  // namespace
@@ -228,10 +229,8 @@ const Census& census() {
     } else if (aclrtGetDeviceCount(&count) != ACL_SUCCESS || count == 0) {
       found->missing = "the Ascend driver finds no NPU; check npu-smi info and ASCEND_RT_VISIBLE_DEVICES";
     }
-    for (int32_t index = 0; found->missing.empty() && index < int64_t{count} && !found->is_full(); ++index) {
-      const std::string unfit = why_unfit();
-      found->add({unfit.empty() ? new AscendDevice(index) : nullptr, unfit});
-    }
+    for (int32_t index = 0; found->missing.empty() && index < int64_t{count} && !found->is_full(); ++index)
+      found->add(entry_for(index));
     return found;
   }();
   return taken;

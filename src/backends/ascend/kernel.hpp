@@ -51,7 +51,7 @@ NYB_CORE bool is_closed(Gate gate) {
 // The second pipe of the event waits for all that the first has been given.
 template <HardEvent kEvent>
 NYB_CORE void await(TPipe& pipe) {
-  const auto id = static_cast<int32_t>(pipe.FetchEventID(kEvent));
+  const auto id = static_cast<uint8_t>(pipe.FetchEventID(kEvent));
   AscendC::SetFlag<kEvent>(id);
   AscendC::WaitFlag<kEvent>(id);
 }

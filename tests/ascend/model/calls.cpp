@@ -102,7 +102,7 @@ bool holds(Comparison mode, double a, double b) {
 }
 
 double largest_of(const std::byte* data, Type type, int64_t count) {
-  double largest = -INFINITY;
+  double largest = -HUGE_VAL;
   for (int64_t i = 0; i < count; ++i) {
     const double value = load(type, data, i);
     require(!std::isnan(value), "a reduction meets NaN");

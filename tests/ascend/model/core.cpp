@@ -248,7 +248,7 @@ Local Queue::dequeue() {
   return {&buffer, buffer.lease};
 }
 
-void Queue::free(const Local& tensor) {
+void Queue::release(const Local& tensor) {
   Buffer& buffer = own(tensor);
   require(buffer.state != Buffer::kQueued, "FreeTensor of a tensor that is still queued");
   buffer.state = Buffer::kFree;

@@ -186,7 +186,7 @@ class TQue {
   }
   template <class T>
   void FreeTensor(LocalTensor<T>& tensor) {
-    queue_.free(tensor.place());
+    queue_.release(tensor.place());
   }
 
  private:

@@ -147,7 +147,7 @@ class Queue {
   Local allocate();
   void enqueue(const Local& tensor);
   Local dequeue();
-  void free(const Local& tensor);
+  void release(const Local& tensor);
   // For the end of a kernel.
   void require_idle() const;
 
