@@ -230,7 +230,7 @@ const Census& census() {
       found->missing = "the Ascend driver finds no NPU; check npu-smi info and ASCEND_RT_VISIBLE_DEVICES";
     }
     for (int32_t index = 0; found->missing.empty() && index < int64_t{count} && !found->is_full(); ++index)
-      found->add(entry_for(index));
+      found->add(entry_for(index));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the census keeps it
     return found;
   }();
   return taken;
