@@ -10,7 +10,7 @@ GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]' \
-  -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl')
+  -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
@@ -43,13 +43,14 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
-.PHONY: demo test test-cpp test-cuda test-opencl test-arm gpu-check bench bench-opencl opencl-tools lint lint-arm format clean tools dev package package-with-models llama.cpp
+.PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
+.PHONY: lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: opencl-tools package-with-models llama.cpp test-cpp test-cuda test-opencl test-arm
+test: opencl-tools package-with-models llama.cpp test-cpp test-cuda test-opencl test-ascend test-arm
 	pytest -k 'not opencl'
 
 dev: tools
@@ -75,6 +76,15 @@ opencl-tools:
 	  then apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(OPENCL_PACKAGES); \
 	  else echo "The OpenCL tests need Debian's $(OPENCL_PACKAGES), or their like, and are skipped without them"; fi
 
+# The Ascend kernels and host code run on a strict model of the chip.
+test-ascend: package dev
+	$(CTEST) build/dev --label-regex ascend
+
+# For a machine with an NPU and CANN. It installs and downloads nothing.
+ascend-check:
+	cmake -S . -B build/ascend -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_ASCEND=ON -DNYBBLE_CUDA=OFF -DNYBBLE_EMULATE_CUDA=OFF
+	cmake --build build/ascend --parallel $(JOBS) --target ascend_check
+
 # For a machine with a GPU. It installs and downloads nothing.
 gpu-check:
 	$(PYTHON) tests/cuda/gpu_check.py build/gpu-check.md
@@ -88,7 +98,8 @@ bench: package-with-models $(GGML)/bin/libggml-cpu.so
 	@$(PIP) --group peers
 	nybble bench
 	GGML_LIBRARIES="$(GGML)/bin" python bench/against_peers.py build/speed.png
-	$(CC) -O2 -shared -fPIC -Iinclude bench/from_c.c build/wheel/libnybble.a -lstdc++ -o build/from_c.so
+	$(CC) -O2 -shared -fPIC -Iinclude bench/from_c.c build/wheel/libnybble.a -lstdc++ \
+	  $(if $(TOOLKIT),-L$(TOOLKIT)../lib64 -lcudart_static) -o build/from_c.so
 	python bench/costs.py build/from_c.so
 	python bench/speed.py
 
@@ -108,7 +119,7 @@ lint: opencl-tools package-with-models lint-arm
 	mypy
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
 	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
-	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu,$(CPP_FILES))) | $(TIDY_EACH)
+	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES))) | $(TIDY_EACH)
 	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
 	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude

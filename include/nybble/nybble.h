@@ -94,7 +94,7 @@ NYB_API nyb_status nyb_synchronize(nyb_device device);
 
 /* Memory on a device, aligned to at least 64 bytes, for callers with no allocator of their own. Without `threads`, any
  * stream may use it, and destroying it waits for the device. With them, it is taken and given back in the order of
- * their stream, which must outlive it, and nothing waits. */
+ * their stream, which must outlive it, and only on Ascend does that wait. */
 typedef struct nyb_buffer nyb_buffer;
 
 NYB_API nyb_status nyb_buffer_create(nyb_device device, size_t bytes, const nyb_threads* threads, nyb_buffer** buffer);

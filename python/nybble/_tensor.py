@@ -165,7 +165,7 @@ class Tensor:
 
 def _fastest_layout(q: Tensor, device: int) -> str:
     layouts = LAYOUTS.in_mask(_core.device_layouts(device, format_id(q.format)))
-    return next(layout for layout in ("packed", q.layout, "rows") if layout in layouts)
+    return next(layout for layout in ("packed", "planar", q.layout, "rows") if layout in layouts)
 
 
 def _restore(

@@ -61,7 +61,7 @@ class Device {
   virtual void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const = 0;
 
   virtual std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const = 0;
-  virtual std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range out_of_range) const = 0;
+  virtual std::unique_ptr<Schedule> schedule_gather(const TensorDesc& weights, nyb_out_of_range out_of_range) const = 0;
 };
 
 // A device's Schedule: one share of one phase, which queues each product in turn.

@@ -21,7 +21,7 @@ Plan Plan::gather(const TensorDesc& weights, int64_t ids, nyb_out_of_range out_o
   };
   auto schedule = weights.device == NYB_CPU
                       ? cpu::schedule_gather(weights, ids, out_of_range == NYB_OUT_OF_RANGE_ZERO, threads)
-                      : device_of(weights.device).schedule_gather(out_of_range);
+                      : device_of(weights.device).schedule_gather(weights, out_of_range);
   return {{&weights, 1}, ids, "ids", out_of_range, check, std::move(schedule)};
 }
 

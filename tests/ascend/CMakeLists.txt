@@ -5,7 +5,7 @@ set_property(DIRECTORY PROPERTY LABELS ascend)
 add_library(nybble_ascend_check_objects OBJECT harness.cpp product_checks.cpp tensor_checks.cpp unary_checks.cpp)
 nybble_internal(nybble_ascend_check_objects)
 target_compile_options(nybble_ascend_check_objects PRIVATE -O0)
-target_link_libraries(nybble_ascend_check_objects PUBLIC nybble)
+target_link_libraries(nybble_ascend_check_objects PUBLIC nybble_device_runner)
 
 if(NYBBLE_HAS_ASCEND)
   add_executable(nybble_ascend_checks)
@@ -19,12 +19,15 @@ if(BUILD_SHARED_LIBS)
 endif()
 
 # Linked ahead of the static library, these objects take the place of its Ascend back end.
-add_executable(nybble_ascend_model_checks ${NYBBLE_ASCEND_KERNELS} ${NYBBLE_ASCEND_HOST} counter_checks.cpp
-  model_checks.cpp model/calls.cpp model/core.cpp model/numbers.cpp model/runtime.cpp)
-nybble_internal(nybble_ascend_model_checks)
-target_include_directories(nybble_ascend_model_checks BEFORE PRIVATE model)
-target_compile_options(nybble_ascend_model_checks PRIVATE -O1)
-target_link_libraries(nybble_ascend_model_checks PRIVATE nybble_ascend_check_objects)
+add_library(nybble_ascend_model OBJECT ${NYBBLE_ASCEND_KERNELS} ${NYBBLE_ASCEND_HOST} model/calls.cpp model/core.cpp
+  model/numbers.cpp model/runtime.cpp)
+add_executable(nybble_ascend_model_checks counter_checks.cpp model_checks.cpp)
+foreach(target nybble_ascend_model nybble_ascend_model_checks)
+  nybble_internal(${target})
+  target_include_directories(${target} BEFORE PRIVATE model)
+  target_compile_options(${target} PRIVATE -O1)
+endforeach()
+target_link_libraries(nybble_ascend_model_checks PRIVATE nybble_ascend_model nybble_ascend_check_objects)
 # CANN compiles the kernels as C++17.
 set_source_files_properties(${NYBBLE_ASCEND_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -std=c++17)
 set_source_files_properties(counter_checks.cpp model_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -33,3 +36,8 @@ set_source_files_properties(model/calls.cpp model/numbers.cpp PROPERTIES COMPILE
 foreach(family catches counters model products tensors unary)
   add_test(NAME ascend_${family} COMMAND nybble_ascend_model_checks ${family}/)
 endforeach()
+
+if(COMMAND add_python_test)
+  target_link_libraries(_core PRIVATE nybble_ascend_model)
+  add_python_test(ascend_python test_ascend.py)
+endif()

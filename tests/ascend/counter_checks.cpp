@@ -19,7 +19,7 @@ model::Counters cost_of(const std::string& name, const std::function<void()>& wo
             << cost.bytes_written << " written, " << cost.copies << " copies, " << cost.vector_calls
             << " vector calls, " << cost.cube_tiles << " cube tiles, " << cost.most_unified_bytes
             << " bytes of the unified buffer\n";
-  expect(cost.most_unified_bytes <= nyb::ascend::kUnifiedBudgetBytes, "the unified buffer's budget to hold");
+  expect_that(cost.most_unified_bytes <= nyb::ascend::kUnifiedBudgetBytes, "the unified buffer's budget to hold");
   return cost;
 }
 
@@ -29,11 +29,11 @@ void quantizer_reads_once(nyb_format type, Order order) {
   const Twin input(type, {256, 4096}, normal(kCount), order);
   nybble::Tensor tensor = planar({256, 4096}, NYB_ASCEND);
   const auto cost = cost_of("quantize 256 x 4096 " + name_of(type), [&] { nybble::quantize(input.device(), tensor); });
-  expect(cost.bytes_read == kCount * nybble::format_info(type).block_bytes && cost.bytes_read_again == 0,
-         "each input byte to be read once");
-  expect(cost.bytes_written == kCount / 32 * 18, "each output byte to be written once");
-  expect(cost.cores == model::kVectorCores && cost.most_in_queue == 2, "every core, and two tiles in flight");
-  expect(cost.vector_calls * 3 < kCount / 32, "three times as many blocks as vector calls");
+  expect_that(cost.bytes_read == kCount * nybble::format_info(type).block_bytes && cost.bytes_read_again == 0,
+              "each input byte to be read once");
+  expect_that(cost.bytes_written == kCount / 32 * 18, "each output byte to be written once");
+  expect_that(cost.cores == model::kVectorCores && cost.most_in_queue == 2, "every core, and two tiles in flight");
+  expect_that(cost.vector_calls * 3 < kCount / 32, "three times as many blocks as vector calls");
 }
 
 void dequantizer_reads_once() {
@@ -41,14 +41,14 @@ void dequantizer_reads_once() {
   const nybble::Tensor tensor = to_device(nybble::quantize(nybble::array(values.data(), {256, 4096}), NYB_Q4_0));
   const Twin out(NYB_F32, {256, 4096});
   const auto cost = cost_of("dequantize 256 x 4096 to f32", [&] { nybble::dequantize(tensor, out.device()); });
-  expect(cost.bytes_read == kCount / 32 * 18 && cost.bytes_read_again == 0 && cost.bytes_written == 4 * kCount,
-         "each byte to move once");
+  expect_that(cost.bytes_read == kCount / 32 * 18 && cost.bytes_read_again == 0 && cost.bytes_written == 4 * kCount,
+              "each byte to move once");
 }
 
 void tail_is_exact() {
   const Twin x(NYB_F16, {4099}, normal(4099));
   const auto cost = cost_of("relu of 4099 f16", [&] { nybble::unary(NYB_RELU, x.device(), x.device()); });
-  expect(cost.bytes_read == 2 * 4099 && cost.bytes_written == 2 * 4099, "no byte beyond the tail to move");
+  expect_that(cost.bytes_read == 2 * 4099 && cost.bytes_written == 2 * 4099, "no byte beyond the tail to move");
 }
 
 void empty_groups_are_not_read(nyb_format format) {
@@ -63,7 +63,7 @@ void empty_groups_are_not_read(nyb_format format) {
   };
   const auto all = cost_for(std::vector<int32_t>(8, 1), "all");
   const auto one = cost_for({0, 0, 0, 8, 0, 0, 0, 0}, "one");
-  expect(8 * one.cube_tiles == all.cube_tiles && 5 * one.bytes_read < all.bytes_read, "only one group's work");
+  expect_that(8 * one.cube_tiles == all.cube_tiles && 5 * one.bytes_read < all.bytes_read, "only one group's work");
 }
 
 void tilings_fit() {
@@ -74,19 +74,22 @@ void tilings_fit() {
       for (const int64_t n : {1, 67, 4096, 32768}) {
         const auto tiling = nyb::ascend::tile_product(chip, type, m, n, 65535);
         const int64_t step = int64_t{tiling.baseK} * bytes;
-        expect(2 * step * std::max(tiling.baseM, tiling.baseN) <= 64 << 10 && tiling.baseM * tiling.baseN <= 32 << 10 &&
-                   step * (tiling.baseM * tiling.depthA1 + tiling.baseN * tiling.depthB1) < 512 << 10,
-               "a tiling within L0 and L1");
+        expect_that(2 * step * std::max(tiling.baseM, tiling.baseN) <= 64 << 10 &&
+                        tiling.baseM * tiling.baseN <= 32 << 10 &&
+                        step * (tiling.baseM * tiling.depthA1 + tiling.baseN * tiling.depthB1) < 512 << 10,
+                    "a tiling within L0 and L1");
       }
     }
   }
   nyb::ascend::Chip small = chip;
   small.l0c_bytes /= 4;
-  expect(nyb::ascend::tile_product(small, Type::kF16, 4096, 4096, 4096).baseN == 64, "a narrower tile for less L0C");
+  expect_that(nyb::ascend::tile_product(small, Type::kF16, 4096, 4096, 4096).baseN == 64,
+              "a narrower tile for less L0C");
   small.l1_bytes = 1024;
-  expect(error_of([&] { nyb::ascend::tile_product(small, Type::kF16, 4096, 4096, 4096); }).find("1024 bytes of L1") !=
-             std::string::npos,
-         "a tiling beyond L1 to be refused");
+  expect_that(error_of([&] {
+                nyb::ascend::tile_product(small, Type::kF16, 4096, 4096, 4096);
+              }).find("1024 bytes of L1") != std::string::npos,
+              "a tiling beyond L1 to be refused");
 }
 
 // Beside CANN's own: x and 64 MiB of weights in f32, the sums for those weights, and the groups.
@@ -94,7 +97,8 @@ void workspace_is_bounded() {
   nyb_tensor_desc desc = nybble::describe(NYB_INT4, {64, 151936, 4096});
   desc.device = NYB_ASCEND;
   const size_t bytes = nybble::Plan::grouped_matmul(desc, 16, NYB_GROUP_ENDS).workspace_bytes();
-  expect(bytes == model::kSystemWorkspaceBytes + (64 << 20) + 2 * 16 * 4096 * 4 + 1024 + 64, "the documented size");
+  expect_that(bytes == model::kSystemWorkspaceBytes + (64 << 20) + 2 * 16 * 4096 * 4 + 1024 + 64,
+              "the documented size");
 }
 
 void run_only_queues() {
@@ -106,13 +110,13 @@ void run_only_queues() {
   const nybble::Plan plan = nybble::Plan::matmul(weights.desc(), 1);
   const nybble::Buffer workspace(NYB_ASCEND, plan.workspace_bytes());
   aclrtStream stream = nullptr;
-  expect(aclrtCreateStream(&stream) == ACL_SUCCESS, "a stream");
+  expect_that(aclrtCreateStream(&stream) == ACL_SUCCESS, "a stream");
   const nyb_threads threads = nybble::on_stream(stream);
   model::counters() = {};
   plan.run(nybble::operands(weights, &x.device(), &out.device(), workspace.bytes()), &threads);
-  expect(aclrtSynchronizeStream(nullptr) == ACL_SUCCESS && model::counters().launches == 0, "nothing to have run");
-  expect(aclrtSynchronizeStream(stream) == ACL_SUCCESS && model::counters().launches == 4, "four launches");
-  expect(aclrtDestroyStream(stream) == ACL_SUCCESS, "an idle stream");
+  expect_that(aclrtSynchronizeStream(nullptr) == ACL_SUCCESS && model::counters().launches == 0, "nothing to have run");
+  expect_that(aclrtSynchronizeStream(stream) == ACL_SUCCESS && model::counters().launches == 4, "four launches");
+  expect_that(aclrtDestroyStream(stream) == ACL_SUCCESS, "an idle stream");
   nybble::matmul(x.cpu(), on_cpu, out.cpu(), {.activations = NYB_ACTIVATIONS_FLOAT});
   expect_close(out.device_values(), out.cpu_values(), 1e-4);
 }

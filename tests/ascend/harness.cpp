@@ -1,9 +1,7 @@
-// Runs the checks whose names start with the argument, or all of them.
 #include "harness.hpp"
 
 #include <cmath>
 #include <cstring>
-#include <iostream>
 #include <random>
 #include <sstream>
 
@@ -12,39 +10,13 @@ namespace {
 
 constexpr std::byte kPattern{0x5a};
 
-struct Check {
-  std::string name;
-  std::function<void()> run;
-};
-
-std::vector<Check>& all_checks() {
-  static std::vector<Check> all;
-  return all;
-}
-
 nyb_array bytes_at(const std::byte* data, size_t count, nyb_device device) {
   return nybble::array(data, NYB_I8, {static_cast<int64_t>(count)}, device);
 }
 
 }  // namespace
 
-void add(const std::string& name, std::function<void()> check) { all_checks().push_back({name, std::move(check)}); }
-
-void expect(bool holds, const std::string& what) {
-  if (!holds) throw std::runtime_error("expected " + what);
-}
-
-void expect_error(nyb_status status, const std::string& words, const std::function<void()>& work) {
-  try {
-    work();
-    nybble::synchronize(NYB_ASCEND);
-  } catch (const nybble::Error& error) {
-    const std::string message = error.what();
-    return expect(error.status() == status && message.find(words) != std::string::npos,
-                  "'" + words + "', not '" + message + "'");
-  }
-  expect(false, "an error with '" + words + "'");
-}
+const Tested kTested{NYB_ASCEND, false};
 
 std::string error_of(const std::function<void()>& work) {
   try {
@@ -142,12 +114,12 @@ std::vector<double> Twin::device_values() const {
                    bytes_at(bytes.data(), bytes.size(), NYB_CPU));
   std::vector<double> values = values_in(bytes);
   for (int64_t i = 0; i < count_; ++i) std::fill_n(&bytes[offset_of(i)], element_bytes_, kPattern);
-  expect(std::ranges::count(bytes, kPattern) == std::ssize(bytes), "nothing to be written outside the array");
+  expect_that(std::ranges::count(bytes, kPattern) == std::ssize(bytes), "nothing to be written outside the array");
   return values;
 }
 
 void expect_close(const std::vector<double>& got, const std::vector<double>& expected, double relative_error) {
-  expect(got.size() == expected.size(), "as many values");
+  expect_that(got.size() == expected.size(), "as many values");
   for (size_t i = 0; i < got.size(); ++i) {
     const double a = got[i];
     const double b = expected[i];
@@ -156,7 +128,7 @@ void expect_close(const std::vector<double>& got, const std::vector<double>& exp
     std::ostringstream text;
     text.precision(10);
     text << b << " at " << i << ", not " << a;
-    expect(false, text.str());
+    expect_that(false, text.str());
   }
 }
 
@@ -164,7 +136,7 @@ void expect_same_bytes(const nybble::Tensor& on_device, const nybble::Tensor& on
   const nybble::Tensor back = on_device.to(NYB_CPU, on_cpu.desc().layout);
   const auto got = back.bytes();
   const auto first = std::ranges::mismatch(got, on_cpu.bytes()).in1;
-  expect(first == got.end(), "the CPU's bytes, but byte " + std::to_string(first - got.begin()) + " differs");
+  expect_that(first == got.end(), "the CPU's bytes, but byte " + std::to_string(first - got.begin()) + " differs");
 }
 
 bool is_supported(const nyb_tensor_desc& kind) {
@@ -183,23 +155,3 @@ nybble::Tensor planar(const Dims& shape, nyb_device device) {
 }
 
 }  // namespace checks
-
-int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): error_of catches them
-  const std::string unusable = checks::error_of([] { nybble::device_from_name("ascend"); });
-  if (!unusable.empty()) {
-    std::cout << unusable << '\n';
-    return 1;
-  }
-  int passed = 0;
-  int failed = 0;
-  for (const checks::Check& check : checks::all_checks()) {
-    if (argc > 1 && !check.name.starts_with(argv[1])) continue;
-    const std::string error = checks::error_of(check.run);
-    const std::string later = checks::error_of([] { nybble::synchronize(NYB_ASCEND); });
-    const bool good = error.empty() && later.empty();
-    ++(good ? passed : failed);
-    if (!good) std::cout << "FAILED " << check.name << ": " << error << ' ' << later << std::endl;
-  }
-  std::cout << passed << " passed, " << failed << " failed\n";
-  return passed > 0 && failed == 0 ? 0 : 1;
-}

@@ -1,23 +1,16 @@
-// Checks that need no test framework, so that they build wherever CANN does.
+// What the checks of Ascend share, to compare it with the CPU.
 #pragma once
 
-#include <functional>
-#include <string>
 #include <vector>
 
-#include "nybble/nybble.hpp"
+#include "../devices/runner.hpp"
 
 namespace checks {
 
 using Dims = std::vector<int64_t>;
 
-// Its name starts with its family and a slash.
-void add(const std::string& name, std::function<void()> check);
-
-void expect(bool holds, const std::string& what);
-// `work`, or else the wait that follows it, must fail with a message that has `words`.
-void expect_error(nyb_status status, const std::string& words, const std::function<void()>& work);
-// Empty if there is none.
+inline void expect_that(bool holds, const std::string& what) { expect(holds, "expected ", what); }
+// The message of its error. Empty if there is none.
 std::string error_of(const std::function<void()>& work);
 
 std::string name_of(nyb_format format);

@@ -232,7 +232,7 @@ void fresh_memory_is_garbage() {
   };
   run(kernel, 1, reinterpret_cast<Address>(buffer.bytes().data()), false);
   for (const int first : {0, 256, 512})
-    expect(std::ranges::count(buffer.bytes().subspan(first, 256), std::byte{0}) < 16, "garbage");
+    expect_that(std::ranges::count(buffer.bytes().subspan(first, 256), std::byte{0}) < 16, "garbage");
 }
 
 void counts_a_second_read() {
@@ -240,13 +240,14 @@ void counts_a_second_read() {
   model::counters() = {};
   run([](Bench b) { copy_in(b.bytes(), b.memory + 10 * GetBlockIdx(), 13); }, 2,
       reinterpret_cast<Address>(buffer.bytes().data()), false);
-  expect(model::counters().bytes_read == 26 && model::counters().bytes_read_again == 3, "3 of 26 bytes read again");
+  expect_that(model::counters().bytes_read == 26 && model::counters().bytes_read_again == 3,
+              "3 of 26 bytes read again");
 }
 
 void frees_without_waiting() {
   void* memory = nullptr;
   const nybble::Buffer starts_the_device(NYB_ASCEND, 1);
-  expect(aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_HUGE_FIRST) == ACL_SUCCESS, "memory");
+  expect_that(aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_HUGE_FIRST) == ACL_SUCCESS, "memory");
   model::launch(1, nullptr, [=] { global<int32_t>(reinterpret_cast<Address>(memory)).GetValue(0); });
   expect_error(NYB_ERROR_DEVICE, "outside every allocation", [&] { aclrtFree(memory); });
 }

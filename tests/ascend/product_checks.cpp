@@ -42,7 +42,7 @@ std::vector<double> product_of(const Twin& x, const nybble::Tensor& weights, con
 // Sums are f32 and no operand is rounded, so only a narrow output adds to the CPU's bound.
 void expect_near(const Twin& out, const std::vector<double>& expected) {
   const std::vector<double> got = out.device_values();
-  expect(got.size() == expected.size(), "as many values");
+  expect_that(got.size() == expected.size(), "as many values");
   double error = 0;
   double norm = 0;
   for (size_t i = 0; i < got.size(); ++i) {
@@ -51,7 +51,7 @@ void expect_near(const Twin& out, const std::vector<double>& expected) {
   }
   const nyb_format type = out.cpu().type;
   const double bound = type == NYB_F32 ? 1e-10 : type == NYB_F16 ? 0x1p-22 : 0x1p-16;
-  expect(error <= bound * norm, "a small normalized MSE, not " + std::to_string(error / norm));
+  expect_that(error <= bound * norm, "a small normalized MSE, not " + std::to_string(error / norm));
 }
 
 struct Case {

@@ -60,7 +60,8 @@ void gives_known_bytes() {
   nybble::Tensor got = planar({32}, NYB_ASCEND);
   nybble::quantize(nybble::array(values.data(), {32}), got);
   constexpr uint8_t kBytes[18] = {0x78, 0x01, 0, 0, 0, 0, 0, 0, 0x03, 0, 0, 0, 0, 0, 0, 0, 0x00, 0x3c};
-  expect(std::memcmp(got.to(NYB_CPU, NYB_LAYOUT_PLANAR).bytes().data(), kBytes, 18) == 0, "ggml's codes and scale");
+  expect_that(std::memcmp(got.to(NYB_CPU, NYB_LAYOUT_PLANAR).bytes().data(), kBytes, 18) == 0,
+              "ggml's codes and scale");
 }
 
 void refuses_weights() {
@@ -72,7 +73,7 @@ void refuses_weights() {
     nybble::Tensor on_cpu = planar({5, 7, 512}, NYB_CPU);
     nybble::Tensor got = planar({5, 7, 512}, NYB_ASCEND);
     const std::string words = error_of([&] { nybble::quantize(input.cpu(), on_cpu); });
-    expect(words.find("3, 2, 77") != std::string::npos, "the CPU to name the index");
+    expect_that(words.find("3, 2, 77") != std::string::npos, "the CPU to name the index");
     expect_error(NYB_ERROR_VALUE, words, [&] { nybble::quantize(input.device(), got); });
   }
 }

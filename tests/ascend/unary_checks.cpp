@@ -71,7 +71,7 @@ void maps_from_threads() {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  for (const std::string& error : errors) expect(error.empty(), "no error, not " + error);
+  for (const std::string& error : errors) expect_that(error.empty(), "no error, not " + error);
 }
 
 [[maybe_unused]] const bool registered = [] {

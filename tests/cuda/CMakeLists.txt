@@ -48,17 +48,21 @@ endforeach()
 set_tests_properties(emulated_large PROPERTIES SKIP_REGULAR_EXPRESSION "0 passed, 0 failed")
 
 # A build with the tests is never installed, so its extension can be the emulation's.
-if(TARGET _core AND NOT SKBUILD)
+if(TARGET _core AND Python_EXECUTABLE AND NOT SKBUILD)
   target_link_libraries(_core PRIVATE nybble_emulated_tiles nybble_emulation)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan OUTPUT_STRIP_TRAILING_WHITESPACE)
-  foreach(tests test_cuda.py test_devices.py test_table.py::test_cell_on_a_device)
-    string(REGEX MATCH "^test_[a-z]+" name ${tests})
-    add_test(NAME emulated_python_${name}
-      COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider --capture=sys -k "not opencl"
+  set_property(GLOBAL PROPERTY NYBBLE_PYTHON_ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/package
+    "LD_PRELOAD=${asan} libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 NYBBLE_TESTED_CUDA=emulated
+    OCL_ICD_VENDORS=${CMAKE_CURRENT_SOURCE_DIR}/emulation)  # which has no drivers
+  function(add_python_test name tests)
+    add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider --capture=sys -k "not opencl"
       ${PROJECT_SOURCE_DIR}/tests/python/${tests})
-    set_tests_properties(emulated_python_${name} PROPERTIES ENVIRONMENT
-      "PYTHONPATH=${PROJECT_BINARY_DIR}/package;LD_PRELOAD=${asan} libstdc++.so.6;ASAN_OPTIONS=detect_leaks=0;OCL_ICD_VENDORS=${CMAKE_CURRENT_SOURCE_DIR}/emulation;NYBBLE_TESTED_CUDA=emulated")
-  endforeach()
+    get_property(environment GLOBAL PROPERTY NYBBLE_PYTHON_ENVIRONMENT)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
+  endfunction()
+  add_python_test(emulated_python_cuda test_cuda.py)
+  add_python_test(emulated_python_devices test_devices.py)
+  add_python_test(emulated_python_table test_table.py::test_cell_on_a_device)
 endif()
 
 # The checks must fail, and print `symptom`, once `right` in the product's source has become `wrong`.

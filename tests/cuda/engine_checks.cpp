@@ -211,7 +211,8 @@ CHECK_CASE(engine, an_exact_sum_that_overflows) {
   const nybble::Tensor full = nybble::quantize(OnDevice(Values::constant({1, kDepth}, 255)).array(), NYB_QUINT8);
   const OnDevice codes(Values(NYB_I32, {1, 1}));
   nybble::matmul(full, full, codes.array());
-  expect_fault(NYB_ERROR_VALUE, text("the sum for row 0, output 0 is ", 255 * 255 * kDepth, ", which overflows int32"));
+  expect_error(NYB_ERROR_VALUE, text("the sum for row 0, output 0 is ", 255 * 255 * kDepth, ", which overflows int32"),
+               [] {});
   const OnDevice floats(Values(NYB_F32, {1, 1}));
   nybble::matmul(full, full, floats.array());
   expect(floats.fetch().floats()[0] == static_cast<float>(255 * 255 * kDepth), "a float output must hold it");

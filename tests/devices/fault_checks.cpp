@@ -12,8 +12,10 @@ CHECK_CASE(faults, a_bad_id_gives_zeros_and_a_later_error) {
     const OnDevice out(Values(NYB_F32, {1, 2, 32}));
     experts ? nybble::expert_matmul(x.array(), stack, ids.array(), out.array())
             : nybble::gather(stack[0], ids.array(), out.array());
-    expect_fault(NYB_ERROR_INDEX, text("the id at index [0, 1] is 40; it must be at least 0 and below the ",
-                                       experts ? "expert count, 2" : "row count, 32"));
+    expect_error(NYB_ERROR_INDEX,
+                 text("the id at index [0, 1] is 40; it must be at least 0 and below the ",
+                      experts ? "expert count, 2" : "row count, 32"),
+                 [] {});
     const std::vector<float> got = out.fetch().floats();
     expect(std::vector(got.begin() + 32, got.end()) == std::vector<float>(32) && std::abs(got[3]) < 100,
            "the rows are wrong");
@@ -27,7 +29,7 @@ CHECK_CASE(faults, bad_groups_write_nothing) {
   const OnDevice out(before);
   const auto attempt = [&](const std::vector<int64_t>& groups, nyb_grouping grouping, const char* words) {
     nybble::grouped_matmul(x.array(), stack, OnDevice(Values::of_integers(groups, {3})).array(), grouping, out.array());
-    expect_fault(NYB_ERROR_VALUE, words);
+    expect_error(NYB_ERROR_VALUE, words, [] {});
     expect_same(out.fetch(), before, words);
   };
   attempt({1, 1, 1}, NYB_GROUP_SIZES, "the groups add up to 3 rows, but x has 4");

@@ -2,19 +2,11 @@
 
 #include <cmath>
 #include <cstring>
-#include <iostream>
 #include <numeric>
 #include <random>
 
 namespace checks {
 namespace {
-
-constexpr int kSkipped = 77;
-
-std::vector<std::pair<std::string, std::function<void()>>>& all() {
-  static std::vector<std::pair<std::string, std::function<void()>>> checks;
-  return checks;
-}
 
 int64_t elements(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -35,11 +27,6 @@ Values output_for(const Values& x, const nybble::Tensor& weights, nyb_format typ
 
 }  // namespace
 
-bool add(const std::string& name, std::function<void()> check) {
-  all().emplace_back(name, std::move(check));
-  return true;
-}
-
 // Beside the CPU's kinds, groups that the tensor cores take: of several steps, of a step and a half, and of a whole
 // row.
 bool add_for_kinds(const std::string& family, const std::function<void(const nyb_tensor_desc&)>& check) {
@@ -49,21 +36,6 @@ bool add_for_kinds(const std::string& family, const std::function<void(const nyb
                                kind_of(NYB_INT8, 1 << 20)});
     for (const nyb_tensor_desc& kind : kinds) add(family + '/' + reference::name_of(kind), [=] { check(kind); });
   });
-}
-
-void expect_error(nyb_status status, const std::string& words, const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const nybble::Error& error) {
-    return expect(error.status() == status && std::strstr(error.what(), words.c_str()) != nullptr, "wanted status ",
-                  status, " with '", words, "', got ", error.status(), " with '", error.what(), "'");
-  }
-  expect(false, "wanted an error with '", words, "'");
-}
-
-void expect_fault(nyb_status status, const std::string& words) {
-  expect_error(status, words, [] { nybble::synchronize(kDevice); });
-  nybble::synchronize(kDevice);
 }
 
 Values::Values(nyb_format element_type, Shape extents)
@@ -198,34 +170,3 @@ Values product_on_device(const Values& x, const nybble::Tensor& weights, const V
 }
 
 }  // namespace checks
-
-int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
-  using namespace checks;
-  if (const char* name = nullptr; nyb_device_name(kDevice, &name) != NYB_OK) {
-    std::cout << "Skipped: " << nyb_last_error() << '\n';
-    return kSkipped;
-  }
-  const std::vector<std::string> prefixes(arguments + 1, arguments + count);
-  int passed = 0;
-  int failed = 0;
-  int skipped = 0;
-  for (size_t i = 0; i < all().size(); ++i) {  // NOLINT(modernize-loop-convert): one with no name adds others
-    const auto [name, check] = all()[i];
-    const auto starts = [&full = name](const std::string& prefix) { return full.starts_with(prefix); };
-    if (name.empty()) check();
-    if (name.empty() || !(prefixes.empty() || std::ranges::any_of(prefixes, starts))) continue;
-    try {
-      check();
-      nybble::synchronize(kDevice);
-      ++passed;
-    } catch (const Skipped& skip) {
-      std::cout << "Skipped " << name << ": " << skip.reason << std::endl;
-      ++skipped;
-    } catch (const std::exception& error) {
-      std::cout << "FAILED " << name << ": " << error.what() << std::endl;
-      ++failed;
-    }
-  }
-  std::cout << passed << " passed, " << failed << " failed, " << skipped << " skipped\n";
-  return failed > 0 || passed + skipped == 0 ? 1 : 0;
-}

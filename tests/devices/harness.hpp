@@ -1,62 +1,23 @@
-// What the checks of a device share. They compare it with the CPU, and need no test framework, so that they build on
-// any machine that has the device.
+// What the checks of CUDA and OpenCL share, to compare them with the CPU.
 #pragma once
 
-#include <functional>
 #include <span>
-#include <sstream>
-#include <string>
 #include <vector>
 
 #include "../cpp/kinds.hpp"
+#include "runner.hpp"
 
 namespace checks {
 
 using Bytes = std::vector<std::byte>;
 using Shape = std::vector<int64_t>;
 
-// Each program defines this for its device.
-struct Tested {
-  nyb_device device;
-  bool emulated;  // and so far too slow for a model's sizes
-};
-extern const Tested kTested;
-inline const nyb_device& kDevice = kTested.device;
-
 inline bool is_cuda() { return kDevice == NYB_CUDA; }
 
 constexpr std::array<nyb_format, 3> kFloatTypes{NYB_F32, NYB_F16, NYB_BF16};
 
-// `name` starts with its family and a slash. The program runs those that start with one of its arguments.
-bool add(const std::string& name, std::function<void()> check);
 // Once for each kind of tensor, in the families "<family>/<kind>".
 bool add_for_kinds(const std::string& family, const std::function<void(const nyb_tensor_desc&)>& check);
-
-#define CHECK_CASE(family, name)                                                \
-  void family##_##name();                                                       \
-  const bool added_##family##_##name = add(#family "/" #name, family##_##name); \
-  void family##_##name()
-
-struct Skipped {
-  std::string reason;
-};
-
-template <class... Parts>
-std::string text(const Parts&... parts) {
-  std::ostringstream joined;
-  (joined << ... << parts);
-  return joined.str();
-}
-
-template <class... Parts>
-void expect(bool holds, const Parts&... what) {
-  if (!holds) throw std::runtime_error(text(what...));
-}
-
-void expect_error(nyb_status status, const std::string& words, const std::function<void()>& call);
-
-// The device has kept this error, and only this one.
-void expect_fault(nyb_status status, const std::string& words);
 
 // Numbers on the CPU.
 struct Values {

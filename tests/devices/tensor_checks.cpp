@@ -72,10 +72,7 @@ void refuse_to_quantize(const nyb_tensor_desc& kind) {
     nybble::Tensor want(reference::shaped(kind, {3, k}));
     nybble::Tensor got = nybble::Tensor::zeros(want.desc()).to(kDevice, NYB_LAYOUT_ROWS);
     const OnDevice input(values);
-    const auto quantize_there = [&] {
-      nybble::quantize(input.array(), got);
-      nybble::synchronize(kDevice);
-    };
+    const auto quantize_there = [&] { nybble::quantize(input.array(), got); };
     const nyb_array array = values.array();
     if (nyb_quantize(&array, want.get(), nullptr, nullptr) == NYB_OK) {
       quantize_there();

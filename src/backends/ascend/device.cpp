@@ -145,7 +145,8 @@ class AscendDevice final : public Device {
         });
   }
 
-  std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range /*out_of_range*/) const override {
+  std::unique_ptr<Schedule> schedule_gather(const TensorDesc& /*weights*/,
+                                            nyb_out_of_range /*out_of_range*/) const override {
     fail("Ascend has no gather; it has quantize, dequantize, the unary operations, and dense, listed and grouped ",
          "products, so keep this table on the CPU");
   }

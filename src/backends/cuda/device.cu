@@ -167,7 +167,8 @@ class CudaDevice final : public Device {
     });
   }
 
-  std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range out_of_range) const override {
+  std::unique_ptr<Schedule> schedule_gather(const TensorDesc& /*weights*/,
+                                            nyb_out_of_range out_of_range) const override {
     return schedule(0, [out_of_range](const Operands& operands, std::byte* /*workspace*/, const Queue& queue) {
       if (operands.out.shape().elements() > 0) gather(operands, out_of_range, queue);
     });

@@ -179,7 +179,9 @@ std::unique_ptr<Schedule> OpenClDevice::schedule_matmul(const MatmulSpec& spec) 
   });
 }
 
-std::unique_ptr<Schedule> OpenClDevice::schedule_gather(nyb_out_of_range out_of_range) const {
+std::unique_ptr<Schedule> OpenClDevice::schedule_gather(const TensorDesc& weights,
+                                                        nyb_out_of_range out_of_range) const {
+  context().program(options_for(weights));
   return std::make_unique<QueuedSchedule>(
       0, [this, out_of_range](const Operands& operands, std::byte* /*workspace*/, void* stream) {
         gather(operands, out_of_range, queue(stream));

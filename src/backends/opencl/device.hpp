@@ -27,7 +27,7 @@ class OpenClDevice final : public Device {
   void dequantize(const Tensor& tensor, const Array& out, void* stream) const override;
   void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const override;
   std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const override;
-  std::unique_ptr<Schedule> schedule_gather(nyb_out_of_range out_of_range) const override;
+  std::unique_ptr<Schedule> schedule_gather(const TensorDesc& weights, nyb_out_of_range out_of_range) const override;
 
  private:
   template <class T>
