@@ -9,7 +9,7 @@ GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
-CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.hpp' -o -name '*.[ch]' \
+CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' \
   -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
@@ -119,7 +119,8 @@ lint: opencl-tools package-with-models lint-arm
 	mypy
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
 	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
-	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES))) | $(TIDY_EACH)
+	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES))) \
+	  | $(TIDY_EACH)
 	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
 	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude

@@ -34,14 +34,16 @@ endfunction()
 
 set(untiled_sources ${NYBBLE_CUDA_SOURCES})
 list(REMOVE_ITEM untiled_sources ${NYBBLE_TILE_SOURCES})
-add_emulated_objects(nybble_emulation emulation/instructions.cpp emulation/runtime.cpp emulation/threads.cpp ${untiled_sources})
+add_emulated_objects(nybble_emulation emulation/instructions.cpp emulation/runtime.cpp emulation/threads.cpp
+  ${untiled_sources})
 add_emulated_objects(nybble_emulated_tiles ${NYBBLE_TILE_SOURCES})
 add_emulated_objects(nybble_emulated_check_objects engine_checks.cpp header_checks.cu)
 set_source_files_properties(emulation/instructions.cpp emulation/threads.cpp PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(engine_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(nybble_emulated_checks)
-target_link_libraries(nybble_emulated_checks PRIVATE nybble_device_checks nybble_emulated_check_objects nybble_emulated_tiles nybble_emulation)
+target_link_libraries(nybble_emulated_checks PRIVATE nybble_device_checks nybble_emulated_check_objects
+  nybble_emulated_tiles nybble_emulation)
 foreach(family ${NYBBLE_CHECK_FAMILIES} engine header)
   add_test(NAME emulated_${family} COMMAND nybble_emulated_checks ${family}/)
 endforeach()
@@ -50,7 +52,8 @@ set_tests_properties(emulated_large PROPERTIES SKIP_REGULAR_EXPRESSION "0 passed
 # A build with the tests is never installed, so its extension can be the emulation's.
 if(TARGET _core AND Python_EXECUTABLE AND NOT SKBUILD)
   target_link_libraries(_core PRIVATE nybble_emulated_tiles nybble_emulation)
-  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan OUTPUT_STRIP_TRAILING_WHITESPACE)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan
+    OUTPUT_STRIP_TRAILING_WHITESPACE)
   set_property(GLOBAL PROPERTY NYBBLE_PYTHON_ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/package
     "LD_PRELOAD=${asan} libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 NYBBLE_TESTED_CUDA=emulated
     OCL_ICD_VENDORS=${CMAKE_CURRENT_SOURCE_DIR}/emulation)  # which has no drivers
@@ -81,7 +84,8 @@ function(add_mutant name right wrong symptom)
     set_target_properties(nybble_${name}_objects PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   endif()
   add_executable(nybble_${name})
-  target_link_libraries(nybble_${name} PRIVATE nybble_device_checks nybble_emulated_check_objects nybble_${name}_objects nybble_emulation)
+  target_link_libraries(nybble_${name} PRIVATE nybble_device_checks nybble_emulated_check_objects
+    nybble_${name}_objects nybble_emulation)
   add_test(NAME catches_${name} COMMAND nybble_${name} edges/of_the_tiles)
   set_tests_properties(catches_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
