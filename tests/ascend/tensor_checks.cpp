@@ -75,6 +75,11 @@ void refuses_weights() {
     const std::string words = error_of([&] { nybble::quantize(input.cpu(), on_cpu); });
     expect_that(words.find("3, 2, 77") != std::string::npos, "the CPU to name the index");
     expect_error(NYB_ERROR_VALUE, words, [&] { nybble::quantize(input.device(), got); });
+    on_cpu.copy_from(got);
+    std::vector<float> decoded(values.size());
+    nybble::dequantize(on_cpu, nybble::array(decoded.data(), NYB_F32, {5, 7, 512}));
+    expect_that(std::isnan(decoded[(3 * 7 + 2) * 512 + 64]) && std::isfinite(decoded[(3 * 7 + 2) * 512 + 63]),
+                "a scale of NaN in that block alone");
   }
 }
 

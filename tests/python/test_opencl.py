@@ -71,3 +71,18 @@ def test_without_a_loader_or_a_driver_only_this_device_is_lost(opencl, tmp_path,
     assert ("opencl" in done.stdout, "(32,)" in done.stdout) == (False, True)
     assert "RuntimeError: cannot use opencl:0: the OpenCL loader" in done.stderr
     assert cause in done.stderr
+
+
+def test_a_forked_child_is_told_that_the_device_is_not_its_own(opencl):
+    code = f"""
+import os, numpy as np, nybble as nb
+q = nb.zeros((4, 32), "q4_0").to({opencl!r})
+if os.fork() == 0:
+    try:
+        nb.matmul(np.ones(32, np.float32), q)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "before this process was forked" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -1,22 +1,26 @@
 #include "backends/opencl/context.hpp"
 
-#include <utility>
-
 namespace nyb::opencl {
 
 Context::Context(cl_context context, cl_device_id device)
     : context_(context),
       device_(device),
-      own_queue_(NYB_CL_MAKE(clCreateCommandQueue, context, device, cl_command_queue_properties{0})) {
+      own_queue_(
+          Owned<cl_command_queue>(NYB_CL_MAKE(clCreateCommandQueue, context, device, cl_command_queue_properties{0}))) {
   cl_long16 none{};
   fault_.reset(NYB_CL_MAKE(clCreateBuffer, context, cl_mem_flags{CL_MEM_COPY_HOST_PTR}, sizeof(none), &none));
 }
 
-cl_command_queue Context::queue(void* stream) {
-  if (stream == nullptr) return own_queue_.get();
+void Context::require_own_process() const {
+  if (getpid() == process_) return;
+  fail<NYB_ERROR_DEVICE>("OpenCL was in use before this process was forked, and cannot be used after; spawn a new one");
+}
+
+Context::HeldQueue Context::queue(void* stream) {
+  if (stream == nullptr) return own_queue_;
   auto* given = static_cast<cl_command_queue>(stream);
-  const std::scoped_lock lock(queues_mutex_);
-  if (std::ranges::count(busy_, given, &Owned<cl_command_queue>::get) > 0) return given;
+  const std::scoped_lock lock(lists_mutex_);
+  if (const auto known = std::ranges::find(busy_, given, &HeldQueue::get); known != busy_.end()) return *known;
   const auto get = library().clGetCommandQueueInfo;
   if (info<cl_context>(get, given, CL_QUEUE_CONTEXT) != context_ ||
       info<cl_device_id>(get, given, CL_QUEUE_DEVICE) != device_) {
@@ -27,22 +31,41 @@ cl_command_queue Context::queue(void* stream) {
     fail("the queue runs its work out of order; it must be an in-order one");
   }
   NYB_CL(clRetainCommandQueue, given);
-  return busy_.emplace_back(given).get();
+  return busy_.emplace_back(Owned<cl_command_queue>(given));
 }
 
 const Program& Context::program(const std::string& options) {
-  const std::scoped_lock lock(programs_mutex_);
-  return programs_.try_emplace(options, context_, device_, options).first->second;
+  const auto find = [&] {
+    const std::scoped_lock lock(lists_mutex_);
+    const auto found = programs_.find(options);
+    return found == programs_.end() ? nullptr : &found->second;
+  };
+  if (const Program* known = find()) return *known;
+  const std::scoped_lock building(building_mutex_);
+  if (const Program* known = find()) return *known;
+  std::map<std::string, Program> built;
+  built.try_emplace(options, context_, device_, options);
+  const std::scoped_lock lock(lists_mutex_);
+  programs_.merge(built);
+  return programs_.at(options);
 }
 
 Fault Context::synchronize() {
-  const std::scoped_lock lock(queues_mutex_);
-  for (const auto& queue : std::exchange(busy_, {})) NYB_CL(clFinish, queue.get());
+  const std::scoped_lock waiting(waiting_mutex_);
+  std::vector<HeldQueue> queues;
+  {
+    const std::scoped_lock lock(lists_mutex_);
+    queues = busy_;
+    std::erase_if(busy_, [](const HeldQueue& queue) { return queue.use_count() == 2; });  // no call holds these
+  }
+  for (const HeldQueue& queue : queues) NYB_CL(clFinish, queue.get());
   Fault fault;
   NYB_CL(clEnqueueReadBuffer, own_queue_.get(), fault_.get(), CL_TRUE, 0, sizeof(fault), &fault, 0, nullptr, nullptr);
   const Fault none;
-  if (fault.kind != Fault::kNone)
+  if (fault.kind != Fault::kNone) {
     NYB_CL(clEnqueueWriteBuffer, own_queue_.get(), fault_.get(), CL_TRUE, 0, sizeof(none), &none, 0, nullptr, nullptr);
+    NYB_CL(clFinish, own_queue_.get());  // or it might erase the next fault
+  }
   return fault;
 }
 

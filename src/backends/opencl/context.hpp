@@ -1,6 +1,8 @@
 // What nybble keeps for one device in one OpenCL context: its queues, its programs and its fault.
 #pragma once
 
+#include <unistd.h>
+
 #include <vector>
 
 #include "backends/fault.hpp"
@@ -17,8 +19,11 @@ class Context {
   cl_context get() const { return context_; }
   cl_mem fault() const { return fault_.get(); }
 
-  // The caller's, which synchronize() will then wait for, or nybble's own for null.
-  cl_command_queue queue(void* stream);
+  // The caller's, or nybble's own for null. synchronize() waits for what is enqueued while the result is held.
+  using HeldQueue = std::shared_ptr<std::remove_pointer_t<cl_command_queue>>;
+  HeldQueue queue(void* stream);
+  // A driver's threads do not survive a fork.
+  void require_own_process() const;
   // Built at its first use.
   const Program& program(const std::string& options);
   // Waits for every queue, and takes the fault.
@@ -27,11 +32,14 @@ class Context {
  private:
   cl_context context_;
   cl_device_id device_;
-  Owned<cl_command_queue> own_queue_;
+  pid_t process_ = getpid();
+  HeldQueue own_queue_;
   Owned<cl_mem> fault_;
-  std::mutex queues_mutex_;
-  std::vector<Owned<cl_command_queue>> busy_;
-  std::mutex programs_mutex_;
+  // A run takes neither of the first two, which are held while the device or its compiler works.
+  std::mutex waiting_mutex_;
+  std::mutex building_mutex_;
+  std::mutex lists_mutex_;
+  std::vector<HeldQueue> busy_;
   std::map<std::string, Program> programs_;
 };
 

@@ -15,7 +15,10 @@ Owned<cl_mem> retained(cl_mem memory) {
 }  // namespace
 
 Context& OpenClDevice::context() const {
-  if (context_ != nullptr) return *context_;
+  if (Context* made = context_) {
+    made->require_own_process();
+    return *made;
+  }
   const std::scoped_lock lock(mutex_);
   if (context_ != nullptr) return *context_;
   const cl_context_properties platform[] = {
@@ -100,7 +103,8 @@ void OpenClDevice::transfer(std::span<std::byte> placed, Byte* host, void* strea
                             auto on_image) const {
   const auto [memory, offset] = Memory::of(context().get(), Array("the memory", placed, number_));
   const Image& image = memory.image();
-  cl_command_queue queue = context().queue(stream);
+  const Context::HeldQueue held = context().queue(stream);
+  cl_command_queue queue = held.get();
   const size_t tile_bytes = image.height * image.band_bytes;
   if (image.texels) {
     if (offset != 0 || tile_bytes == 0 || placed.size() <= tile_bytes)
@@ -146,7 +150,8 @@ bool OpenClDevice::quantizes_into(const TensorDesc& target) const {
 void OpenClDevice::copy(const Tensor& source, const Tensor& target, void* stream) const {
   const TensorArgument from(context(), source);
   const TensorArgument to(context(), target);
-  NYB_CL(clEnqueueCopyBuffer, context().queue(stream), from.buffer, to.buffer, from.weights.first, to.weights.first,
+  const Context::HeldQueue held = context().queue(stream);
+  NYB_CL(clEnqueueCopyBuffer, held.get(), from.buffer, to.buffer, from.weights.first, to.weights.first,
          source.desc().bytes, 0, nullptr, nullptr);
 }
 

@@ -26,7 +26,7 @@ template <class... Arguments>
 void run_over(const Queue& queue, const std::string& options, const char* kernel, int64_t rows, int64_t columns,
               int size, const Arguments&... arguments) {
   const Program& program = queue.context.program(options);
-  program.run(queue.queue, kernel, divide_up(rows * divide_up(columns, size), program.items()), arguments...);
+  program.run(queue.queue.get(), kernel, divide_up(rows * divide_up(columns, size), program.items()), arguments...);
 }
 
 void decode(const Tensor& tensor, const Array* ids, nyb_out_of_range out_of_range, const Array& out,
@@ -108,12 +108,12 @@ void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_
   const Routing routing{tables.buffer, {tables.view.offset, code, rows, groups, band_rows, bands, out_of_range}};
   if (operands.groups) {
     context.program(kElementwise)
-        .run(queue.queue, "route", 1, routing, ArrayArgument::of_elements(context, *operands.groups),
+        .run(queue.queue.get(), "route", 1, routing, ArrayArgument::of_elements(context, *operands.groups),
              FaultArgument(context, operands.groups->shape(), code == kExpertsCode ? groups : rows));
   }
   if (operands.out.shape().elements() == 0) return;
   const auto column_tiles = static_cast<cl_int>(divide_up(desc.n(), many ? kManyOutputs : kFewOutputs));
-  program.run(queue.queue, many ? "multiply_many" : "multiply_few", int64_t{bands} * column_tiles,
+  program.run(queue.queue.get(), many ? "multiply_many" : "multiply_few", int64_t{bands} * column_tiles,
               TensorArgument(context, operands.weights), ArrayArgument::of_rows(context, operands.input),
               operands.bias ? ArrayArgument::of_rows(context, *operands.bias) : ArrayArgument{},
               ArrayArgument::of_rows(context, operands.out), routing,

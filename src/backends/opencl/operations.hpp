@@ -7,7 +7,7 @@ namespace nyb::opencl {
 
 struct Queue {
   Context& context;
-  cl_command_queue queue;
+  Context::HeldQueue queue;
 };
 
 // Whether there is a kernel that quantizes into the format's rows.
