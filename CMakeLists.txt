@@ -53,6 +53,7 @@ add_library(nybble
   src/backends/cpu/multiplier.cpp
   src/backends/cpu/quantize.cpp
   src/backends/cpu/routing.cpp
+  src/backends/cpu/search.cpp
   src/backends/cpu/unary.cpp
   src/backends/device.cpp
   src/backends/fault.cpp
@@ -74,6 +75,7 @@ add_library(nybble
   src/ops/matmul.cpp
   src/ops/plan.cpp
   src/ops/quantize.cpp
+  src/ops/search.cpp
   src/ops/tensors.cpp
   src/ops/transfer.cpp
   src/ops/unary.cpp

@@ -163,7 +163,9 @@ typedef struct nyb_format_info {
   int32_t computable;  /* whether it can be quantized, dequantized, gathered and multiplied */
   nyb_family family;
   int32_t in_gguf;
-  uint32_t layouts; /* bit i is set if it has nyb_layout i on the CPU */
+  uint32_t layouts;   /* bit i is set if it has nyb_layout i on the CPU */
+  int32_t group_size; /* of a computable block format: the elements that share a scale; otherwise 0 */
+  int32_t reserved;
 } nyb_format_info;
 
 NYB_API size_t nyb_format_count(void);
@@ -285,12 +287,20 @@ NYB_API nyb_status nyb_to_mnn(const nyb_tensor* tensor, const nyb_array* tiles, 
  * An output has exactly the result's shape and overlaps no input. A refused call writes nothing. */
 
 typedef int32_t nyb_method;
-enum { NYB_METHOD_FAST = 0 };
+enum { NYB_METHOD_FAST = 0, NYB_METHOD_BEST = 1 /* searches for the least squared error, on the CPU */ };
 
 typedef struct nyb_quantize_options {
   size_t struct_size;
   nyb_method method;
   int32_t reserved; /* 0 */
+  /* NULL, or how much each column's squared error counts: [K], or [G, K] for G matrices. Either method then searches.
+   */
+  const nyb_array* importance;
+  /* Both NULL, or for a matrix of a block format in rows, with `best`: columns are quantized in `order` [K], which
+   * keeps each block and group together, and each makes up for the errors before it. `feedback` is a dense, lower
+   * triangular f32 F [K, K]. With a row's errors e in that order, |F e| is what is kept small. */
+  const nyb_array* feedback;
+  const nyb_array* order;
 } nyb_quantize_options;
 
 enum { NYB_CHOOSE_SCALE = 1, NYB_CHOOSE_ZERO_POINT = 2 };

@@ -82,11 +82,16 @@ void choose_scale(Desc& desc, nb::handle values, int32_t choices, uintptr_t stre
 }
 
 // Into `room`, unless that is None.
-Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t stream) {
+Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t stream, nyb_method method,
+                nb::handle importance, nb::handle feedback, nb::handle order) {
   const Array input(values);
+  const OptionalArray weights(importance);
+  const OptionalArray factor(feedback);
+  const OptionalArray columns(order);
+  const nyb_quantize_options options{sizeof(options), method, 0, weights.get(), factor.get(), columns.get()};
   const nyb_threads threads = on_stream(stream);
   Tensor target = room.is_none() ? Tensor(nybble::Tensor(desc), true) : wrap(room, desc);
-  without_gil([&] { nybble::quantize(input.get(), target.tensor, nullptr, &threads); });
+  without_gil([&] { nybble::quantize(input.get(), target.tensor, &options, &threads); });
   return target;
 }
 
@@ -183,7 +188,7 @@ void bind_tensors(nb::module_& module) {
              [](nb::handle values) { return Tensor(nybble::Tensor::wrap(Array(values).get()), false, hold(values)); });
   module.def("zeros", [](const Desc& desc) { return made([&] { return nybble::Tensor::zeros(desc); }); });
   module.def("join", join);
-  module.def("quantize", quantize, arg(), arg(), arg().none(), arg());
+  module.def("quantize", quantize, arg(), arg(), arg().none(), arg(), arg(), arg().none(), arg().none(), arg().none());
   module.def("from_affine", from_affine, arg(), arg(), arg().none(), arg());
   module.def("from_mnn", from_mnn);
   module.def("dequantize", [](const Tensor& tensor, nb::handle out, uintptr_t stream) {

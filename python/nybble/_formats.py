@@ -16,14 +16,16 @@ class FormatInfo:
     family: str
     in_gguf: bool
     layouts: tuple[str, ...]
+    group_size: int
+    """Of a block format: how many weights share a scale."""
 
 
 @cache
 def formats() -> tuple[FormatInfo, ...]:
     """Every type that nybble knows, whether or not it computes on it."""
     return tuple(
-        FormatInfo(name, id, size, nbytes, computable, _FAMILIES[family], in_gguf, LAYOUTS.in_mask(layouts))
-        for name, id, size, nbytes, computable, family, in_gguf, layouts in _core.formats()
+        FormatInfo(name, id, size, nbytes, computable, _FAMILIES[family], in_gguf, LAYOUTS.in_mask(layouts), group)
+        for name, id, size, nbytes, computable, family, in_gguf, layouts, group in _core.formats()
     )
 
 
@@ -63,6 +65,6 @@ class Choice:
 _FAMILIES = ("plain", "blocks", "groups", "per-tensor")
 LAYOUTS = Choice("layout", "rows", "packed", "planar", "x8", "tiles")
 STORAGES = Choice("storage", "buffer", "image")
-METHODS = Choice("method", "fast")
+METHODS = Choice("method", "fast", "best")
 ACTIVATIONS = Choice("activations", "auto", "int8", "int16", "float")
 OUT_OF_RANGE = Choice("out_of_range", "error", "zero", "skip")

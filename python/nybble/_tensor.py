@@ -204,14 +204,16 @@ def quantize(
 ) -> Tensor:
     """Quantizes `w`, of rank 1 to 4, along its last axis and straight into `layout`, on the device where it is.
 
+    `method="best"` searches for the least squared error, on the CPU. `importance`, [K] or [G, K], weights each column's
+    squared error, and makes either method search.
+
     int4 and int8 take `group_size` (128) and `symmetric` (True). The per-tensor types take `scale` and `zero_point`,
     which otherwise span the range of `w` and zero.
     """
-    METHODS.number(method)
-    if importance is not None:
-        raise ValueError("this version cannot weight the error by importance; leave it as None")
+    how = METHODS.number(method)
     with _device.using(stream):
         values = _arrays.floats(w, "w")
+        weights = None if importance is None else _importance(importance)
         device = _device.place_of(values)
         desc = describe(
             format,
@@ -226,7 +228,20 @@ def quantize(
         if format_info(format).family == "per-tensor":
             desc.choose_scale(values, (scale is None) + 2 * (zero_point is None), _device.stream_on(device))
         room = None if device == CPU else _arrays.empty((desc.nbytes,), np.int8, device, w)
-        return Tensor(_core.quantize(values, desc, room, _device.stream_on(device)))
+        return Tensor(_core.quantize(values, desc, room, _device.stream_on(device), how, weights, None, None))
+
+
+def _importance(importance: Array) -> _arrays.View:
+    """Counts serve as well as floats."""
+    entries = _arrays.view(importance, "importance")
+    return _arrays.floats(np.asarray(entries, np.float32) if entries.dtype.kind in "biu" else entries, "importance")
+
+
+def quantize_with_feedback(w: Array, format: str, factor: Array, order: Array) -> Tensor:
+    """Quantizes a matrix's columns in `order`, so that each row's errors e, in that order, leave |factor @ e| small."""
+    values = _arrays.floats(w, "w")
+    feedback = _arrays.floats(factor, "factor"), _arrays.integers(order, "order")
+    return Tensor(_core.quantize(values, describe(format, values.shape), None, 0, METHODS.number("best"), None, *feedback))
 
 
 def dequantize(q: Tensor, dtype: object = np.float32, *, stream: object = None) -> Array:

@@ -96,7 +96,10 @@ nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_q
   return guarded([&] {
     const nyb_quantize_options given = options == nullptr ? nyb_quantize_options{} : sized(options, "options");
     require_unreserved(given.reserved, "options");
-    quantize(to_array(values, "the array", Where::kAnywhere), required(target, "target").tensor, given.method,
+    const QuantizeOptions asked{given.method, to_optional_array(given.importance, "the importance", Where::kAnywhere),
+                                to_optional_array(given.feedback, "the feedback"),
+                                to_optional_array(given.order, "the order")};
+    quantize(to_array(values, "the array", Where::kAnywhere), required(target, "target").tensor, asked,
              to_threads(threads));
   });
 }

@@ -1,6 +1,7 @@
 #include "formats/registry.hpp"
 
 #include "core/error.hpp"
+#include "formats/search.hpp"
 #include "runtime/dispatch.hpp"
 
 namespace nyb {
@@ -15,6 +16,11 @@ const Codec& codec_of(const Format& format) {
   const Codec* codec = active<Codecs>().find(format.id);
   if (codec == nullptr) refuse_format(format);
   return *codec;
+}
+
+int group_size_of(const Format& format) {
+  const BlockSearches* searches = active<Searches>().find(format.id);
+  return searches == nullptr ? 0 : searches->group_size;
 }
 
 void refuse_format(const Format& format) {

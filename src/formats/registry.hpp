@@ -15,6 +15,8 @@ void require_computable(const Format& format);
 // For the active instruction set. Refuses such a format by name. The affine formats have formats/affine.hpp instead.
 const Codec& codec_of(const Format& format);
 [[noreturn]] void refuse_format(const Format& format);
+// The elements that share a scale in a block format that has a codec, and otherwise 0.
+int group_size_of(const Format& format);
 
 const Format& format_named(std::string_view name);
 

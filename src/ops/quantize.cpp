@@ -80,20 +80,33 @@ Scaling choose_scaling(const Array& values, const Format& format, Scaling given,
   return given;
 }
 
-void quantize(const Array& values, const Tensor& target, nyb_method method, const Threads& threads) {
-  const Format& format = *target.desc().format;
-  require_computable(format);
-  if (method != NYB_METHOD_FAST) fail("unknown method ", method, "; the method is fast (0)");
+void quantize(const Array& values, const Tensor& target, const QuantizeOptions& options, const Threads& threads) {
+  const TensorDesc& desc = target.desc();
+  require_computable(*desc.format);
+  const bool searches = needs_search(options, desc);
   values.require_floats();
-  values.require_shape(target.desc().shape);
+  values.require_shape(desc.shape);
   require_target(target, values);
   if (values.device() != NYB_CPU) values.require_on(target.device());
-  if (target.device() != NYB_CPU && quantize_on_device(values, target, threads)) return;
+  if (!searches && target.device() != NYB_CPU && quantize_on_device(values, target, threads)) return;
+
+  const float* factor = options.feedback ? checked_factor(*options.feedback, desc) : nullptr;
+  const auto order = options.order ? checked_order(*options.order, desc) : std::vector<int64_t>();
   const Tensor stand_in = cpu_stand_in(target);
-  const auto failed = cpu::quantize(ArrayOnCpu(values, threads).get(), stand_in, threads);
-  if (!failed) return deliver(stand_in, target, threads);
-  const Culprit culprit = worst_of(values, *failed);
-  Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), format.id, values.shape()}.raise();
+  std::optional<cpu::Search> search;
+  if (searches && !options.feedback) {
+    search.emplace(stand_in.desc(), checked_importance(options.importance, desc, threads),
+                   options.method == NYB_METHOD_BEST);
+  }
+  const ArrayOnCpu input(values, threads);
+  // Before feedback, this only finds out whether the format can hold the values.
+  if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, threads)) {
+    const Culprit culprit = worst_of(values, *failed);
+    Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), desc.format->id, values.shape()}
+        .raise();
+  }
+  if (options.feedback && desc.bytes > 0) cpu::quantize_with_feedback(input.get(), factor, order, stand_in, threads);
+  deliver(stand_in, target, threads);
 }
 
 void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) {

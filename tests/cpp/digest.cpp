@@ -103,6 +103,37 @@ void print_hashes(const nyb_tensor_desc& kind) {
               of_bytes.value(), of_values.value(), hash_products(tensor));
 }
 
+// The best method: plain, with importance, and with feedback.
+void print_search_hash(const nyb_tensor_desc& kind) {
+  const nyb_family family = nybble::format_info(kind.format).family;
+  if (family != NYB_FAMILY_BLOCKS && family != NYB_FAMILY_GROUPS) return;
+  constexpr int64_t kOutputs = 19;
+  const int64_t k = ragged_depth(kind);
+  const std::vector<float> values = make_rows(kOutputs, k, 1);
+  const std::vector<float> bell = make_rows(1, k * k, 4);
+  std::vector<float> importance(k);
+  std::vector<float> factor(k * k);
+  std::vector<int64_t> order(k);
+  for (int64_t j = 0; j < k; ++j) {
+    importance[j] = j / 32 == 1 ? 0 : std::abs(bell[j]);
+    order[j] = k - 1 - j;
+    for (int64_t i = 0; i <= j; ++i) factor[j * k + i] = i == j ? bell[j] + 4 : bell[j * k + i] / 8;
+  }
+  const nyb_array arrays[] = {array(importance.data(), {k}), array(factor.data(), {k, k}), array(order.data(), {k})};
+
+  Hash hash;
+  const auto add = [&](const nyb_array* weights, const nyb_array* feedback, const nyb_array* columns) {
+    const nyb_quantize_options options{sizeof(options), NYB_METHOD_BEST, 0, weights, feedback, columns};
+    nybble::Tensor tensor(shaped(kind, {kOutputs, k}));
+    nybble::quantize(array(values.data(), {kOutputs, k}), tensor, &options);
+    hash.add(tensor.bytes());
+  };
+  add(nullptr, nullptr, nullptr);
+  add(&arrays[0], nullptr, nullptr);
+  if (family == NYB_FAMILY_BLOCKS) add(nullptr, &arrays[1], &arrays[2]);
+  std::printf("%-16s searches %016" PRIx64 "\n", name_of(kind).c_str(), hash.value());
+}
+
 // Bit patterns from all over the range, then those around 1.
 void print_unary_hash(nyb_unary_op op) {
   std::vector<float> values(4099);
@@ -120,6 +151,7 @@ void print_unary_hash(nyb_unary_op op) {
 int main() try {
   std::puts(nybble::instruction_set());
   for (const nyb_tensor_desc& kind : all_kinds()) print_hashes(kind);
+  for (const nyb_tensor_desc& kind : all_kinds()) print_search_hash(kind);
   for (nyb_unary_op op = NYB_SQRT; op <= NYB_RELU; ++op) print_unary_hash(op);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

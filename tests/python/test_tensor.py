@@ -93,7 +93,7 @@ def test_a_marker_past_2_to_the_31_elements_survives():
         (lambda: nb.quantize(normal(256), "iq2_xs"), ValueError, "iq2_xs.*not compute"),
         (lambda: nb.quantize(normal(32), 2), TypeError, "format is 2"),
         (lambda: nb.quantize(normal(32), "q4_0", method="slow"), ValueError, "'slow'.*'fast'"),
-        (lambda: nb.quantize(normal(32), "q4_0", importance=normal(32)), ValueError, "importance"),
+        (lambda: nb.quantize(normal(32), "q4_0", importance=normal(32)), ValueError, "importance.*not negative"),
         (lambda: nb.quantize(normal(), "q4_0"), ValueError, "rank 0"),
         (lambda: nb.quantize(normal(1, 1, 1, 1, 32), "q4_0"), ValueError, "rank 5"),
         (lambda: nb.quantize(normal(*[1] * 40, 32), "q4_0"), ValueError, "rank 41"),

@@ -1,8 +1,11 @@
 // Cuts a tensor into pieces that threads can write independently, in any layout.
 #pragma once
 
+#include <optional>
+
 #include "backends/cpu/kernels.hpp"
 #include "core/tensor_desc.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb::cpu {
@@ -40,8 +43,19 @@ class Patches {
 
   template <class Work>
   void run(Range some, const Threads& threads, Work work) const {
-    threads.split(some, 1, divide_up(kLeastElementsPerShare, elements_each()), [&](Range part) {
-      for (int64_t index = part.begin; index < part.end; ++index) work((*this)[index]);
+    run(some, threads, 0, [&](const Patch& patch, std::byte* /*scratch*/) { work(patch); });
+  }
+
+  // Calls work(patch, its thread's scratch memory), whose size is a multiple of a cache line.
+  template <class Work>
+  void run(Range some, const Threads& threads, int64_t scratch_bytes, Work work) const {
+    const int shares = useful_shares(threads.count(), some.size(), divide_up(kLeastElementsPerShare, elements_each()));
+    std::optional<WeightBuffer> scratch;
+    if (scratch_bytes > 0 && some.size() > 0) scratch.emplace(shares * scratch_bytes, WeightBuffer::Contents::kAny);
+    threads.run(shares, [&](int share) {
+      const Range part = some.part(share, shares);
+      std::byte* own = scratch ? scratch->data() + share * scratch_bytes : nullptr;
+      for (int64_t index = part.begin; index < part.end; ++index) work((*this)[index], own);
     });
   }
 

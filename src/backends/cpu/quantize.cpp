@@ -35,9 +35,12 @@ class FirstFailure {
 // Encodes a run of whole blocks, whose element i stands at position_of(i) in the tensor.
 template <class PositionOf>
 void encode_run(const Format& format, std::span<const float> values, std::byte* out, PositionOf position_of,
-                FirstFailure& failure) {
+                const Search* search, FirstFailure& failure) {
   const Codec& codec = codec_of(format);
-  if (codec.encode(values.data(), std::ssize(values), out)) return;
+  if (codec.encode(values.data(), std::ssize(values), out)) {
+    if (search != nullptr) search->improve(values, position_of, out);
+    return;
+  }
   int64_t bad = 0;
   while (bad + format.block_size < std::ssize(values) &&
          codec.encode(&values[bad], format.block_size, out + format.bytes(bad))) {
@@ -46,7 +49,8 @@ void encode_run(const Format& format, std::span<const float> values, std::byte* 
   failure.report(Range{0, format.block_size} + position_of(bad));
 }
 
-void quantize_rows(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+void quantize_rows(const Array& values, const Tensor& target, const Search* search, const Threads& threads,
+                   FirstFailure& failure) {
   const Format& format = *target.desc().format;
   threads.split({0, values.shape().elements()}, kCodecRun, kLeastElementsPerShare, [&](Range part) {
     alignas(kCacheLineBytes) RunOfFloats buffer;
@@ -54,13 +58,14 @@ void quantize_rows(const Array& values, const Tensor& target, const Threads& thr
       if (failure.precedes(run.begin)) return;
       encode_run(
           format, std::span(read_floats(values, run, buffer.data()), run.size()),
-          target.writable_data() + format.bytes(run.begin), [&](int64_t i) { return run.begin + i; }, failure);
+          target.writable_data() + format.bytes(run.begin), [&](int64_t i) { return run.begin + i; }, search, failure);
     });
   });
 }
 
 // The other layouts of block formats, through a patch that makes one run.
-void quantize_patches(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+void quantize_patches(const Array& values, const Tensor& target, const Search* search, const Threads& threads,
+                      FirstFailure& failure) {
   const TensorDesc& desc = target.desc();
   const Patches patches(
       desc, kCodecRun / static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(desc.n(), kPanelRows))));
@@ -77,37 +82,58 @@ void quantize_patches(const Array& values, const Tensor& target, const Threads& 
                    width * sizeof(float));
     }
     RunOfBlocks blocks;
-    encode_run(*desc.format, std::span(floats).first(count), blocks.data(), position_of, failure);
+    encode_run(*desc.format, std::span(floats).first(count), blocks.data(), position_of, search, failure);
     put_blocks(target, patch, blocks.data(), desc.format->bytes(width));
   });
 }
 
-void quantize_affine(const Array& values, const Tensor& target, const Threads& threads, FirstFailure& failure) {
+// The lines that span some groups of a row, which starts at position `start`.
+void span_groups(const Array& values, const AffineMatrix& matrix, int64_t start, Range groups, Line* lines,
+                 FirstFailure& failure) {
+  const Range row{0, values.shape().columns()};
+  const int64_t group_size = matrix.coding().group_size;
+  std::array<float, kAffinePiece> buffer;
+  KeyRange keys;
+  Range group = row.from(groups.begin * group_size, group_size);
+  row.from(group.begin, groups.size() * group_size).for_each_piece(kAffinePiece, [&](Range columns) {
+    const float* floats = read_floats(values, columns + start, buffer.data());
+    matrix.for_each_group(columns, [&](int64_t /*group*/, Range part) {
+      matrix.codec().extend(keys, floats + part.begin, part.size());
+      if (columns.begin + part.end < group.end) return;
+      const Bounds bounds = Bounds::of(std::exchange(keys, {}));
+      if (!bounds.fit_a_line()) failure.report(group + start);
+      *lines++ = bounds.fit_a_line() ? bounds.line(matrix.coding()) : Line{};
+      group = row.from(group.end, group_size);
+    });
+  });
+}
+
+void quantize_affine(const Array& values, const Tensor& target, const Search* search, const Threads& threads,
+                     FirstFailure& failure) {
   const int64_t k = target.desc().k();
   const Patches patches = affine_patches(target.desc());
-  patches.run(patches.all(), threads, [&](const Patch& patch) {
+  // A search takes a patch's rows side by side, so it keeps all of their lines.
+  const int64_t line_bytes = kPanelRows * target.desc().coding().groups * int64_t{sizeof(Line)};
+  const int64_t scratch_bytes = search == nullptr ? 0 : line_bytes + search->scratch_floats() * int64_t{sizeof(float)};
+  patches.run(patches.all(), threads, scratch_bytes, [&](const Patch& patch, std::byte* scratch) {
     const auto start_of = [&](int64_t row) { return (patch.rows_before + row) * k; };
     if (failure.precedes(start_of(patch.rows.begin))) return;
     const AffineMatrix matrix(target, patch.matrix);
-    const int64_t group_size = matrix.coding().group_size;
-    std::array<float, kAffinePiece> buffer;
-
-    const auto fit = [&](int64_t row, Range groups, Line* lines) {
-      KeyRange keys;
-      Range group = Range{0, k}.from(groups.begin * group_size, group_size);
-      Range{0, k}.from(group.begin, groups.size() * group_size).for_each_piece(kAffinePiece, [&](Range columns) {
-        const float* floats = read_floats(values, columns + start_of(row), buffer.data());
-        matrix.for_each_group(columns, [&](int64_t /*group*/, Range part) {
-          matrix.codec().extend(keys, floats + part.begin, part.size());
-          if (columns.begin + part.end < group.end) return;
-          const Bounds bounds = Bounds::of(std::exchange(keys, {}));
-          if (!bounds.fit_a_line()) failure.report(group + start_of(row));
-          *lines++ = bounds.fit_a_line() ? bounds.line(matrix.coding()) : Line{};
-          group = Range{0, k}.from(group.end, group_size);
-        });
-      });
+    const Range groups = matrix.groups_of(patch.columns);
+    const auto kept = [&](int64_t row) {
+      return reinterpret_cast<Line*>(scratch) + (row - patch.rows.begin) * groups.size();
     };
-    matrix.fill(patch, fit, [&](int64_t row, Range columns, uint8_t* codes) {
+    if (search != nullptr) {
+      for (int64_t row = patch.rows.begin; row < patch.rows.end; ++row)
+        span_groups(values, matrix, start_of(row), groups, kept(row), failure);
+      search->improve(values, patch, groups, kept(patch.rows.begin), reinterpret_cast<float*>(scratch + line_bytes));
+    }
+    const auto lines_of = [&](int64_t row, Range some, Line* lines) {
+      if (search == nullptr) return span_groups(values, matrix, start_of(row), some, lines, failure);
+      std::copy_n(kept(row) + (some.begin - groups.begin), some.size(), lines);
+    };
+    std::array<float, kAffinePiece> buffer;
+    matrix.fill(patch, lines_of, [&](int64_t row, Range columns, uint8_t* codes) {
       matrix.encode(row, columns, read_floats(values, columns + start_of(row), buffer.data()), codes);
     });
   });
@@ -115,15 +141,15 @@ void quantize_affine(const Array& values, const Tensor& target, const Threads& t
 
 }  // namespace
 
-std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads) {
+std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Threads& threads) {
   const TensorDesc& desc = target.desc();
   FirstFailure failure;
   if (desc.format->is_affine()) {
-    quantize_affine(values, target, threads, failure);
+    quantize_affine(values, target, search, threads, failure);
   } else if (desc.layout == NYB_LAYOUT_ROWS) {
-    quantize_rows(values, target, threads, failure);
+    quantize_rows(values, target, search, threads, failure);
   } else {
-    quantize_patches(values, target, threads, failure);
+    quantize_patches(values, target, search, threads, failure);
   }
   return failure.get();
 }

@@ -3,14 +3,16 @@
 
 #include <optional>
 
+#include "backends/cpu/search.hpp"
 #include "core/tensor.hpp"
 #include "formats/affine.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb::cpu {
 
-// Gives the positions, in row-major order, of the first block or group that the format cannot hold.
-std::optional<Range> quantize(const Array& values, const Tensor& target, const Threads& threads);
+// Gives the positions, in row-major order, of the first block or group that the format cannot hold. With no
+// search, the method is the fast one.
+std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Threads& threads);
 
 KeyRange range_of(const Array& values, const Threads& threads);
 

@@ -1,0 +1,97 @@
+#include "ops/search.hpp"
+
+#include <cfloat>
+#include <cmath>
+
+#include "formats/array_io.hpp"
+#include "formats/codec.hpp"
+#include "formats/registry.hpp"
+#include "ops/transfer.hpp"
+
+namespace nyb {
+
+bool needs_search(const QuantizeOptions& options, const TensorDesc& target) {
+  const Format& format = *target.format;
+  if (options.method != NYB_METHOD_FAST && options.method != NYB_METHOD_BEST)
+    fail("unknown method ", options.method, "; the methods are fast (0) and best (1)");
+  const bool best = options.method == NYB_METHOD_BEST;
+  if (options.feedback || options.order) {
+    if (!options.feedback || !options.order || options.importance || !best)
+      fail("feedback and an order go together, with the method best and no importance");
+    if (format.family != NYB_FAMILY_BLOCKS || target.layout != NYB_LAYOUT_ROWS || target.matrices() > 1)
+      fail("feedback needs one matrix of a block format in the rows layout, not ", target);
+  }
+  if (format.family == NYB_FAMILY_BLOCKS || format.family == NYB_FAMILY_GROUPS) return best || options.importance;
+  // Rounding to the nearest float is the best already.
+  if (options.importance || (best && format.family == NYB_FAMILY_PER_TENSOR)) {
+    fail(format.name, " has no scales within a row to search for; ",
+         options.importance ? "importance" : "the method best", " serves the block formats, int4 and int8");
+  }
+  return false;
+}
+
+std::vector<float> checked_importance(const std::optional<Array>& importance, const TensorDesc& target,
+                                      const Threads& threads) {
+  const int64_t k = target.k();
+  std::vector<float> entries(importance || target.bytes == 0 ? 0 : k, 1);
+  if (!importance) return entries;
+  importance->require_floats();
+  const Shape& shape = importance->shape();
+  int64_t matrices = 1;
+  for (int axis = 0; axis + 2 < target.shape.rank(); ++axis) matrices *= target.shape[axis];
+  if (shape.rank() == 0 || shape.columns() != k || (shape.rank() > 1 && shape.rows() != matrices)) {
+    fail("the importance has shape ", shape, "; for weights of shape ", target.shape, " it must be [", k, "]",
+         matrices == 1 ? "" : join(" or [", matrices, ", ", k, "]"));
+  }
+  const ArrayOnCpu given(*importance, threads);
+  RunOfFloats buffer;
+  Range{0, shape.elements()}.for_each_piece(kCodecRun, [&](Range run) {
+    for (const float entry : std::span(read_floats(given.get(), run, buffer.data()), run.size())) {
+      if (!std::isfinite(entry) || entry < 0) {
+        fail("the importance at index ", shape.index_of(std::ssize(entries)), " is ", entry,
+             "; it must be finite and not negative");
+      }
+      entries.push_back(std::abs(entry));  // never -0
+    }
+  });
+  return entries;
+}
+
+const float* checked_factor(const Array& feedback, const TensorDesc& target) {
+  const int64_t k = target.k();
+  feedback.require_type(NYB_F32);
+  feedback.require_shape(Shape(std::array{k, k}));
+  const float* factor = floats_in_place(feedback, {0, k * k});
+  if (factor == nullptr && k > 0) fail("the feedback must be contiguous and aligned");
+  for (int64_t row = 0; row < k; ++row) {
+    for (int64_t column = 0; column <= row; ++column) {
+      const float entry = factor[row * k + column];
+      if (std::isfinite(entry) && (column < row || entry >= FLT_MIN)) continue;
+      fail("the feedback at index ", feedback.shape().index_of(row * k + column), " is ", entry,
+           "; it must be finite, and positive on the diagonal");
+    }
+  }
+  return factor;
+}
+
+std::vector<int64_t> checked_order(const Array& order, const TensorDesc& target) {
+  const int64_t k = target.k();
+  order.require_integers();
+  order.require_shape(Shape(std::array{k}));
+  std::vector<int64_t> columns(k);
+  std::vector<bool> seen(k);
+  for (int64_t place = 0; place < k; ++place) {
+    const int64_t column = columns[place] = order.integer_at(place);
+    if (column < 0 || column >= k || seen[column])
+      fail("the order has ", column, " at index ", place, "; it must hold each column below ", k, " once");
+    seen[column] = true;
+    for (const int size : {target.format->block_size, group_size_of(*target.format)}) {
+      if (column / size == columns[place - place % size] / size) continue;
+      fail("the order has ", column, " at index ", place, "; for ", target.format->name, " it must keep each ", size,
+           " columns together");
+    }
+  }
+  return columns;
+}
+
+}  // namespace nyb
