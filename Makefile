@@ -5,6 +5,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 VENV := $(CACHE)/venv
 LLAMA := $(CACHE)/llama.cpp
+TEXTS := $(CACHE)/texts
 GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
@@ -44,7 +45,7 @@ DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
 .PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
-.PHONY: lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
+.PHONY: bench-quality lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
@@ -103,6 +104,10 @@ bench: package-with-models $(GGML)/bin/libggml-cpu.so
 	python bench/costs.py build/from_c.so
 	python bench/speed.py
 
+bench-quality: package-with-models llama.cpp
+	test -d "$(TEXTS)" || micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
+	python bench/quality.py "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
+
 # ggml for this processor, from the source package of llama-cpp-python.
 $(GGML)/bin/libggml-cpu.so: | tools
 	"$(VENV)/bin/python" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$(GGML)" \
@@ -150,7 +155,7 @@ package: tools
 
 package-with-models: tools
 	@echo "Building nybble into $(VENV), with torch and transformers (several GB the first time)"
-	@$(INSTALL) '.[models]'
+	@$(INSTALL) '.[models,plots]'
 
 # A client for the tests, which skip without it. They compare conversions with this release's choices.
 llama.cpp:

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import nybble as nb
+from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS
 from nybble.cli.text import printable
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -84,7 +85,31 @@ def _parser() -> argparse.ArgumentParser:
         default="q4_k_m",
         help="a llama.cpp mix, a format or f16; 'nybble info' lists them (default: %(default)s)",
     )
-    quantize.add_argument("--method", default="fast", help="how scales are chosen (default: %(default)s, the only one)")
+    quantize.add_argument("--method", default="best", help="best, which searches, or fast (default: %(default)s)")
+    quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
+    quantize.add_argument("--calibrate", metavar="TEXT", help="run the model on this text file, for the best quality")
+    quantize.add_argument(
+        "--tokens", type=_positive, default=CALIBRATION_TOKENS, metavar="N", help="the most to calibrate on (default: %(default)s)"
+    )
+    quantize.add_argument(
+        "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
+    )
+
+    compare = command("compare", "measure what a quantized file has lost")
+    compare.add_argument("original", metavar="ORIGINAL", help="a Hugging Face id, a model folder or a GGUF file")
+    compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
+    compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
+    compare.add_argument(
+        "--tokens", type=_positive, default=COMPARISON_TOKENS, metavar="N", help="the most of it to read (default: %(default)s)"
+    )
+    compare.add_argument(
+        "--activations",
+        choices=("float", "int16", "int8"),
+        default="float",
+        help="int8 adds the rounding of inputs that CPU engines do (default: %(default)s)",
+    )
+    compare.add_argument("--plot", metavar="OUT.png", help="draw the error by layer")
+    compare.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
     inspect = command("inspect", "list a GGUF file's metadata and tensors")
     inspect.add_argument("path", metavar="FILE", help="a GGUF file, or the first of its shards")

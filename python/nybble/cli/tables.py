@@ -8,7 +8,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from nybble._gguf import TensorInfo
-from nybble.cli.text import printable, size_text
+from nybble.cli.text import printable, shape_text, size_text
+from nybble.conversion.report import TensorReport
 
 _UNLIMITED_WIDTH = 10_000
 
@@ -31,6 +32,16 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Se
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text, soft_wrap=True)
+
+
+def print_tensor_errors(tensors: Iterable[TensorReport]) -> None:
+    def row(tensor: TensorReport) -> list[str]:
+        format = f"{tensor.format} (for {tensor.fallback_from})" if tensor.fallback_from else tensor.format
+        error = "0" if tensor.error == 0 else f"{100 * tensor.error:#.3g}%"
+        return [tensor.name, shape_text(tensor.shape), format, size_text(tensor.nbytes), error]
+
+    headers = ("tensor", "shape", "format", "size", "RMS error")
+    print_table(headers, map(row, tensors), right=("shape", "size", "RMS error"))
 
 
 def print_format_totals(infos: Sequence[TensorInfo]) -> None:

@@ -27,7 +27,7 @@ class Outline:
     def of(cls, metadata: Fields, names: Iterable[str]) -> "Outline":
         names = set(names)
         architecture = metadata.get("general.architecture")
-        layers = len({match[1] for match in map(_IN_LAYER.fullmatch, names) if match})
+        layers = len({match[1] for match in map(IN_LAYER.fullmatch, names) if match})
         heads = metadata.count(f"{architecture}.attention.head_count", 1)
         kv_heads = metadata.count(f"{architecture}.attention.head_count_kv", heads)
         experts = metadata.get(f"{architecture}.expert_count", 0)
@@ -35,7 +35,7 @@ class Outline:
         return cls(layers, OUTPUT not in names, heads // kv_heads, experts, is_70b)
 
 
-_IN_LAYER = re.compile(r"blk\.([0-9]+)\.(\w+)\.weight")
+IN_LAYER = re.compile(r"blk\.([0-9]+)\.(\w+)\.weight")
 _VALUES = ("attn_v", "attn_qkv")
 _KEYS = ("attn_k",)
 _ATTENTION_OUTPUT = ("attn_output",)
@@ -105,7 +105,7 @@ class Mix:
     def format_for(self, name: str, model: Outline) -> str:
         if name == (EMBEDDING if model.tied else OUTPUT):
             return self.output
-        if match := _IN_LAYER.fullmatch(name):
+        if match := IN_LAYER.fullmatch(name):
             for rule in self.raises:
                 if match[2] in rule.roles and rule.applies(int(match[1]), model):
                     return rule.format

@@ -1,62 +1,69 @@
-"""Plans a conversion, then streams it."""
+"""Checks a conversion's arguments and inputs, then streams it."""
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 import nybble as nb
+from nybble._defaults import CALIBRATION_TOKENS
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import METHODS, formats
-from nybble._gguf import TensorInfo, Writer
+from nybble._gguf import PathLike, TensorInfo, Writer
 from nybble._tensor import relative_error
 from nybble.conversion import mixes
-from nybble.conversion.fields import Fields
+from nybble.conversion.budget import parse_size
+from nybble.conversion.importance import output_importance, read_importance
 from nybble.conversion.locate import open_source
+from nybble.conversion.outputs import check_output, refuse_overwriting
+from nybble.conversion.plan import Budget, Step, plan
 from nybble.conversion.report import Report, TensorReport
-from nybble.conversion.source import Source, SourceTensor
+
+if TYPE_CHECKING:
+    from nybble.calibration.study import Study
+
+Progress = Callable[[float, str], None]
+"""Takes the share of the work that is done, and what was done last."""
 
 
 def convert(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    model: PathLike,
+    out: PathLike,
     type: str = "q4_k_m",
-    method: str = "fast",
+    method: str = "best",
     overrides: Mapping[str, str] | None = None,
-    imatrix: str | os.PathLike[str] | None = None,
+    imatrix: PathLike | None = None,
+    *,
+    calibrate: PathLike | None = None,
+    calibration_tokens: int = CALIBRATION_TOKENS,
+    size: int | str | None = None,
 ) -> Report:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
-    Memory holds one tensor at a time. `out` is replaced only when the whole file has been written.
+    Memory holds one tensor at a time, or with `calibrate` or `size` one layer and its activations. Those two need the
+    `models` extra. `out` is replaced only when the whole file has been written.
 
     Args:
         model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file with float weights.
         out: The file to write.
         type: A llama.cpp mix such as "q4_k_m", or one format for every weight matrix, such as "q4_k" or "f16".
-        method: "fast", the only method so far.
+        method: "best" or "fast", as for `quantize`.
         overrides: Formats for chosen weight matrices, by GGUF name or glob pattern: {"blk.*.ffn_down.weight": "q8_0"}.
             The first pattern that matches wins.
-        imatrix: Must be None: importance matrices are not supported.
+        imatrix: A file from llama-imatrix, of either kind, by which to weight the error.
+        calibrate: A text file. The model is run on it, and rounding errors are made up for where they matter.
+        calibration_tokens: The most of that text to use.
+        size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
+            gets its format from its measured effect on the output, and not from `type`.
 
     Raises:
         OSError: A file is missing or cannot be read, fetched or written.
-        ValueError: An argument is not accepted, or the model is malformed or not supported.
+        ValueError: An argument is not accepted, or an input is malformed or not supported.
     """
-    if imatrix is not None:
-        raise ValueError(f"imatrix is {str(imatrix)!r}; importance matrices are not supported, so it must be None")
-    return Conversion(model, out, type, method, overrides).run()
-
-
-@dataclass(frozen=True)
-class _Step:
-    source: SourceTensor
-    info: TensorInfo
-    fallback_from: str | None
+    return Conversion(model, out, type, method, overrides, imatrix, calibrate, calibration_tokens, size).run()
 
 
 class Conversion:
@@ -64,11 +71,15 @@ class Conversion:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
-        out: str | os.PathLike[str],
+        model: PathLike,
+        out: PathLike,
         type: str,
         method: str,
         overrides: Mapping[str, str] | None = None,
+        imatrix: PathLike | None = None,
+        calibrate: PathLike | None = None,
+        calibration_tokens: int = CALIBRATION_TOKENS,
+        size: int | str | None = None,
     ) -> None:
         self._type = _accepted_type("type", type, list(mixes.mixes()))
         self._method = _accepted("method", method, list(METHODS.names))
@@ -78,29 +89,63 @@ class Conversion:
             pattern: _accepted_type(f"the override for {pattern!r}", format, mixes.format_names())
             for pattern, format in (overrides or {}).items()
         }
-        self._out = Path(out)
-        if self._out.is_dir() or os.fspath(out).endswith(os.sep):
-            raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
-        if not self._out.parent.is_dir():
-            raise FileNotFoundError(f"cannot write {self._out}: the folder {self._out.parent} does not exist")
-        self._source = open_source(model)
-        _refuse_overwriting(self._source, self._out)
-        self._steps = _plan(self._source, mixes.mixes()[self._type], chosen)
+        if calibrate is not None and imatrix is not None:
+            raise ValueError("calibration measures the importance itself; give a text or an importance file, not both")
+        if calibrate is not None and self._method != "best":
+            raise ValueError(f"the method is {method!r}; calibration is a search, and needs 'best'")
+        most_bytes = None if size is None else parse_size(size)
+        self._out = check_output(out)
+        extras = [path for path in (imatrix, calibrate) if path is not None]
+        for path in extras:
+            Path(path).stat()  # A mistyped name should not wait for a download.
+
+        self._source = source = open_source(model)
+        refuse_overwriting((*source.weight_files, *source.other_files, *extras), self._out)
+        self._steps = plan(source, mixes.mixes()[self._type], chosen)
+        self._budget = None if most_bytes is None else Budget(most_bytes, self._steps, self._metadata())
+        self._importance = {}
+        if imatrix is not None:
+            needed = [step.info.name for step in self._steps if _rounds(step) or (self._budget and step.is_free)]
+            self._importance = read_importance(imatrix, {step.info.name: step.info.shape for step in self._steps}, needed)
+        self._study: Study | None = None
+        if calibrate is not None or size is not None:
+            from nybble.calibration import study  # torch takes seconds to import.
+
+            self._study = study.Study(source, calibrate, calibration_tokens)
 
     @property
     def infos(self) -> list[TensorInfo]:
-        """The tensors that `run` will write."""
+        """The tensors that `run` will write, or with a size, has written."""
         return [step.info for step in self._steps]
 
-    def run(self, on_tensor: Callable[[TensorReport], None] | None = None) -> Report:
-        """Writes the file, calling `on_tensor` after each tensor."""
+    def run(self, progress: Progress = lambda done, what: None) -> Report:
         source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
+        study, budget = self._study, self._budget
+        if self._method == "best":
+            self._importance = output_importance(self._source) | self._importance
+        measuring, writing = {}, {info.name: float(math.prod(info.shape)) for info in self.infos}
+        if study and budget:
+            measuring = study.measuring_work()
+        if study and study.calibrates:
+            writing |= study.calibrating_work()
+        done, total = 0.0, sum(measuring.values()) + sum(writing.values()) or 1
+
+        if study and budget:
+            harms = {}
+            for name, harms[name] in study.measure(budget.formats(), self._importance, self._method):
+                progress((done := done + measuring[name]) / total, f"measuring {name}")
+            self._steps = budget.choose(harms)
+        calibrated: Iterator[nb.Tensor] = iter(())
+        ranks = {name: rank for rank, name in enumerate(study.order())} if study and study.calibrates else {}
+        if study and ranks:  # The file takes its tensors as they become ready.
+            self._steps.sort(key=lambda step: ranks.get(step.info.name, -1))
+            calibrated = study.calibrate({info.name: info.format for info in self.infos})
+
         reports = []
         with Writer(self._out, self._metadata(), self.infos) as writer:
             for step in self._steps:
-                reports.append(self._write(step, writer))
-                if on_tensor:
-                    on_tensor(reports[-1])
+                reports.append(self._write(step, next(calibrated) if step.info.name in ranks else None, writer))
+                progress((done := done + writing[step.info.name]) / total, step.info.name)
         return Report(
             path=self._out,
             architecture=self._source.metadata["general.architecture"],
@@ -108,7 +153,7 @@ class Conversion:
             source_bytes=source_bytes,
             output_bytes=self._out.stat().st_size,
             tensors=tuple(reports),
-            notes=tuple(self._source.notes),
+            notes=(*self._source.notes, *(study.notes if study else ())),
         )
 
     def _metadata(self) -> dict[str, Any]:
@@ -118,20 +163,25 @@ class Conversion:
             metadata["general.file_type"] = np.uint32(file_type)
         return metadata
 
-    def _write(self, step: _Step, writer: Writer) -> TensorReport:
+    def _write(self, step: Step, stored: nb.Tensor | None, writer: Writer) -> TensorReport:
         """One tensor's whole life, so that its memory is free before the next is read."""
         info, weights = step.info, step.source.read()
         if isinstance(weights, np.ndarray) and step.source.format in FLOAT_FORMATS:
-            try:
-                stored = nb.quantize(weights, info.format, method=self._method)
-            except ValueError as problem:
-                raise ValueError(f"{step.source.origin}: {problem}") from problem
+            if stored is None:
+                importance = self._importance.get(info.name) if _rounds(step) else None
+                with step.source.blamed():
+                    stored = nb.quantize(weights, info.format, self._method, importance)
             error = relative_error(stored, weights)
             writer.write(stored)
         else:
             error = 0.0
             writer.write(weights)
         return TensorReport(info.name, tuple(info.shape), info.format, info.nbytes, error, step.fallback_from)
+
+
+def _rounds(step: Step) -> bool:
+    """Whether it goes from floats to blocks."""
+    return step.source.format in FLOAT_FORMATS and step.info.format not in FLOAT_FORMATS
 
 
 def _accepted(what: str, value: object, choices: list[str]) -> str:
@@ -146,35 +196,3 @@ def _accepted_type(what: str, value: object, choices: list[str]) -> str:
     if isinstance(value, str) and any(info.name == value.lower() and not info.in_gguf for info in formats()):
         raise ValueError(f"{what} is {value!r}, a format that GGUF cannot hold; expected one of {', '.join(choices)}")
     return _accepted(what, value, choices)
-
-
-def _refuse_overwriting(source: Source, out: Path) -> None:
-    for path in (*source.weight_files, *source.other_files):
-        if out.exists() and out.samefile(path):
-            raise ValueError(f"the output {out} is the same file as the input {path}; choose another path")
-
-
-def _plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str]) -> list[_Step]:
-    outline = mixes.Outline.of(Fields(source.metadata, "metadata"), (tensor.name for tensor in source.tensors))
-    matrices = [tensor.name for tensor in source.tensors if mixes.is_weight_matrix(tensor.name, tensor.shape)]
-    wanted = {name: mix.format_for(name, outline) for name in matrices}
-    for pattern, format in reversed(list(overrides.items())):
-        matched = [name for name in matrices if fnmatchcase(name, pattern)]
-        if not matched:
-            raise ValueError(
-                f"the override {pattern!r} matches no weight matrix; "
-                "expected a GGUF name or a glob pattern, such as 'blk.*.ffn_down.weight'"
-            )
-        wanted.update(dict.fromkeys(matched, format))
-
-    steps = []
-    for tensor in source.tensors:
-        format = mixes.fit(wanted[tensor.name], tensor.shape[-1]) if tensor.name in wanted else tensor.format
-        if tensor.format not in (*FLOAT_FORMATS, format):
-            raise ValueError(
-                f"{tensor.origin} is already quantized ({tensor.format}), and converting it to {format} would add to "
-                f"its error; expected the original weights: {', '.join(FLOAT_FORMATS)}"
-            )
-        fallback_from = wanted[tensor.name] if wanted.get(tensor.name, format) != format else None
-        steps.append(_Step(tensor, TensorInfo.of(tensor.name, format, tensor.shape), fallback_from))
-    return steps

@@ -1,6 +1,7 @@
 """A model to be converted, in GGUF's terms, whatever it is stored as."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,14 @@ class SourceTensor:
     """The file and the name that the user knows it by, for messages."""
     read: Callable[[], "NDArray[Any] | nb.Tensor"]
     """Its values, which take memory only until the result is dropped."""
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names this tensor in the errors of work on its values."""
+        try:
+            yield
+        except ValueError as problem:
+            raise ValueError(f"{self.origin}: {problem}") from problem
 
 
 @dataclass(frozen=True)

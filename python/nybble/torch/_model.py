@@ -1,7 +1,7 @@
 """A transformers model filled from a GGUF file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -43,28 +43,34 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
     ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
     file = nb.load(path)
     metadata = Fields(file.metadata, os.fspath(path))
-    architecture = architecture_of_metadata(metadata)
-    divisors = tuple(_floats(file[DIVISORS_TENSOR]).ravel().tolist()) if DIVISORS_TENSOR in file else ()
-    sizes = architecture.from_metadata(metadata, file.infos, divisors)
-    specs = _checked_specs(architecture, sizes, file.infos, metadata.origin)
-
-    with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            _config(architecture, sizes, metadata), dtype=torch.float32
-        )
+    model, architecture, sizes, specs = empty_model(metadata, file.infos, lambda name: as_floats(file[name]))
     output = EMBEDDING if sizes.tied else OUTPUT
     _fill_experts(model, file, [spec for spec in specs if spec.per_expert], activations)
     for spec in (spec for spec in specs if not spec.per_expert):
         multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
         mode = architecture.output_activations if spec.name == output and activations == "auto" else activations
-        _assign(model, spec.parameter, _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode))
+        assign(model, spec.parameter, _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode))
     if sizes.tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
+    model.generation_config.eos_token_id = end_token_ids(metadata) or None
+    return model
+
+
+def empty_model(
+    metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], torch.Tensor]
+) -> tuple[PreTrainedModel, Architecture, Hyperparameters, list[TensorSpec]]:
+    """A model for inference whose parameters have no values yet, and what is to fill them."""
+    architecture = architecture_of_metadata(metadata)
+    divisors = tuple(read(DIVISORS_TENSOR).ravel().tolist()) if DIVISORS_TENSOR in infos else ()
+    sizes = architecture.from_metadata(metadata, infos, divisors)
+    specs = _checked_specs(architecture, sizes, infos, metadata.origin)
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            _config(architecture, sizes, metadata), dtype=torch.float32
+        )
     if sizes.rope:  # Its frequencies are computed, not stored, and the meta device kept no values.
         model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
-
-    model.generation_config.eos_token_id = end_token_ids(metadata) or None
-    return model.eval()  # type: ignore[no-any-return, no-untyped-call]
+    return model.eval(), architecture, sizes, specs  # type: ignore[no-untyped-call]
 
 
 def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields) -> PreTrainedConfig:
@@ -110,14 +116,14 @@ def _checked_specs(
     return specs
 
 
-def _floats(stored: Any) -> torch.Tensor:
-    return torch.from_numpy(nb.dequantize(stored) if isinstance(stored, nb.Tensor) else stored.astype(np.float32))
+def as_floats(stored: Any) -> torch.Tensor:
+    return torch.from_numpy(nb.dequantize(stored) if isinstance(stored, nb.Tensor) else stored.astype(np.float32, order="C"))
 
 
 def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activations: str) -> torch.Tensor:
     original_order = np.argsort(spec.row_order()) if spec.rotary_heads else None
     if len(spec.shape) == 1 or format == "f32":
-        values = _floats(stored if original_order is None else stored[original_order])
+        values = as_floats(stored if original_order is None else stored[original_order])
         return values.T if spec.transposed else values
     quantized = _as_tensor(stored) if original_order is None else _as_tensor(stored).take(original_order)
     # Gathering a packed row reads its neighbours too. An unpacked table stays in the file, and only rows in use load.
@@ -133,7 +139,7 @@ def _wrap(quantized: nb.Tensor, transposed: bool, activations: str) -> Quantized
     return QuantizedWeight(quantized, transposed, "float" if quantized.format in FLOAT_FORMATS else activations)
 
 
-def _assign(model: PreTrainedModel, parameter: str, weight: torch.Tensor) -> None:
+def assign(model: torch.nn.Module, parameter: str, weight: torch.Tensor) -> None:
     module, _, attribute = parameter.rpartition(".")
     setattr(model.get_submodule(module), attribute, torch.nn.Parameter(weight, requires_grad=False))
 
@@ -147,12 +153,12 @@ def _fill_experts(model: PreTrainedModel, file: GgufFile, specs: list[TensorSpec
         stacks = [_as_tensor(file[spec.name]) for spec in parts]
         if len({stack.format for stack in stacks}) == 1:
             whole = _fuse(*stacks) if len(stacks) == 2 else stacks[0]
-            _assign(model, parameter, _floats(whole) if ordinary else _wrap(nb.pack(whole), False, activations))
+            assign(model, parameter, as_floats(whole) if ordinary else _wrap(nb.pack(whole), False, activations))
         else:
             module, _, attribute = parameter.rpartition(".")
             delattr(model.get_submodule(module), attribute)
             for name, stack in zip(_experts.UNFUSED, stacks, strict=True):
-                _assign(model, f"{module}.{name}", _wrap(nb.pack(stack), False, activations))
+                assign(model, f"{module}.{name}", _wrap(nb.pack(stack), False, activations))
 
 
 def _fuse(gate: nb.Tensor, up: nb.Tensor) -> nb.Tensor:

@@ -27,7 +27,10 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
         OSError: The file cannot be read.
         ValueError: It has no tokenizer, or one of a kind that is not supported.
     """
-    metadata = Fields(nb.load(path).metadata, os.fspath(path))
+    return tokenizer_of(Fields(nb.load(path).metadata, os.fspath(path)))
+
+
+def tokenizer_of(metadata: Fields) -> PreTrainedTokenizerFast:
     kind = metadata.choice(Keys.Tokenizer.MODEL, byte_level.MODEL, sentencepiece.MODEL, required=True)
     tokens = _texts(metadata, Keys.Tokenizer.LIST)
     types = _token_types(metadata, len(tokens))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 
@@ -11,6 +12,7 @@ import pytest
 import tiny_models
 
 import nybble as nb
+from nybble.cli import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +43,26 @@ def converted(checkpoint, tmp_path_factory):
     return convert
 
 
+@pytest.fixture
+def nybble(capsys):
+    """Runs the command in this process, and gives its status, its output and its errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    return tiny_models.save_text(tmp_path_factory.mktemp("text") / "text.txt", seed=0)
+
+
 def _downloaded(require, model):
     try:
         files = ["*config.json", "tokenizer.json", "model.safetensors"]
@@ -63,7 +85,7 @@ def gpt2(require):
 class LlamaCpp:
     """llama.cpp's own programs."""
 
-    PROGRAMS = ("llama-completion", "llama-debug", "llama-gguf-split", "llama-quantize", "llama-tokenize")
+    PROGRAMS = ("completion", "debug", "gguf-split", "imatrix", "perplexity", "quantize", "tokenize")
 
     def __init__(self, tmp_path_factory):
         self._folders = tmp_path_factory
@@ -92,10 +114,25 @@ class LlamaCpp:
         greedy = ("-n", 16, "-c", 256, "-t", 2, "--temp", 0, "--no-display-prompt", "--no-warmup")
         return self._run("llama-completion", "-m", path, "-p", prompt, *greedy, *options)
 
-    def quantize(self, path, type):
+    def quantize(self, path, type, *options):
         out = self._folders.mktemp("quantized") / "model.gguf"
-        self._run("llama-quantize", path, out, type, 2)
+        self._run("llama-quantize", *options, path, out, type, 2)
         return out
+
+    def importance(self, path, text, kind):
+        out = self._folders.mktemp("importance") / f"importance.{kind}"
+        options = ("-c", 256, "-t", 2, "--chunks", 4, "--no-ppl", "--process-output", "--output-format", kind)
+        self._run("llama-imatrix", "-m", path, "-f", text, "-o", out, *options)
+        return out
+
+    def judge(self, original, path, text, window, windows):
+        """Each figure of llama-perplexity's report, with its uncertainty."""
+        base = self._folders.mktemp("judge") / "logits"
+        options = ("-f", text, "--no-escape", "-c", window, "--chunks", windows, "-t", 2, "--kl-divergence-base", base)
+        self._run("llama-perplexity", "-m", original, *options)
+        report = self._run("llama-perplexity", "-m", path, *options, "--kl-divergence")
+        figures = re.findall(r"^(.+?) *: +([0-9.]+) ± +([0-9.]+)", report, re.MULTILINE)
+        return {" ".join(name.split()): (float(value), float(spread)) for name, value, spread in figures}
 
     def split(self, path, tensors_per_shard):
         folder = self._folders.mktemp("split")
@@ -106,5 +143,5 @@ class LlamaCpp:
 @pytest.fixture(scope="session")
 def llama_cpp(require, tmp_path_factory):
     for program in LlamaCpp.PROGRAMS:
-        require(shutil.which(program), f"{program} is not on PATH")
+        require(shutil.which(f"llama-{program}"), f"llama-{program} is not on PATH")
     return LlamaCpp(tmp_path_factory)

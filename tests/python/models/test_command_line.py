@@ -21,19 +21,6 @@ HOSTILE = "\x1b[2J[bold]:smile:[/x]\x9b\u202e\r\n"
 ESCAPED = r"\x1b[2J[bold]:smile:[/x]\x9b\u202e\r\n"
 
 
-@pytest.fixture
-def nybble(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
 def rows(output):
     return {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
 
@@ -172,7 +159,7 @@ def test_an_error_is_one_line(nybble, checkpoint, converted, tmp_path):
         (["quantize", tmp_path / "absent", out], "absent does not exist"),
         (["quantize", checkpoint("gpt2"), out, "--type", "q9"], "'q9'"),
         (["quantize", checkpoint("gpt2"), out, "--type", "int8"], "GGUF cannot hold"),
-        (["quantize", checkpoint("gpt2"), out, "--method", "best"], "'best'"),
+        (["quantize", checkpoint("gpt2"), out, "--method", "slow"], "'slow'"),
         (["quantize", tmp_path / "a\x1b[2J\nb", out], r"a\x1b[2J\nb"),
         (["inspect", tmp_path / "absent.gguf"], "absent.gguf"),
         (["inspect", checkpoint("gpt2") / "config.json", "--json"], "config.json"),

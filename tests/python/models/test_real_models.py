@@ -3,7 +3,7 @@
 import huggingface_hub
 import numpy as np
 import pytest
-from tiny_models import PROSE, TEXTS, logits, nybble_torch, original_model, tokenizers, torch, transformers
+from tiny_models import PROSE, TEXTS, logits, mean_divergence, nybble_torch, original_model, tokenizers, torch, transformers
 
 from nybble.cli import main
 
@@ -14,11 +14,6 @@ COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"  # GPT-2 is sure of what fol
 @pytest.fixture(params=["smollm", "gpt2"])
 def model(request):
     return request.getfixturevalue(request.param)
-
-
-def mean_divergence(expected, actual):
-    expected, actual = (torch.log_softmax(torch.from_numpy(values), -1) for values in (expected, actual))
-    return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
 def test_tokens_equal_the_original(model, converted, llama_cpp):

@@ -1,6 +1,7 @@
 """Small random checkpoints and tokenizers, made and saved by transformers and tokenizers themselves."""
 
 import json
+import random
 
 import gguf
 import numpy as np
@@ -180,6 +181,13 @@ def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, **chan
     return folder
 
 
+def save_text(path, seed, lines=150):
+    """The words of PROSE in a random order."""
+    words, generator = [*PROSE.split(), "café"], random.Random(seed)
+    path.write_bytes("".join(" ".join(generator.choices(words, k=20)) + "\n" for _ in range(lines)).encode())
+    return path
+
+
 def original_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
@@ -196,6 +204,18 @@ def decoded_by_gguf(path, tmp_path):
 def logits(model, ids):
     with torch.no_grad():
         return model(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def mean_divergence(expected, actual):
+    expected, actual = (torch.log_softmax(torch.from_numpy(values), -1) for values in (expected, actual))
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+def divergence(folder, path, text):
+    """Of a file from the checkpoint that it was made of, by transformers, on the first four windows of a text."""
+    windows = np.reshape(original_tokenizer(folder).encode(text.read_text()).ids[:1024], (4, 256)).tolist()
+    models = original_model(folder), nybble_torch.from_pretrained(path, activations="float")
+    return np.mean([mean_divergence(*(logits(model, ids) for model in models)) for ids in windows])
 
 
 def relative_rms(actual, expected):

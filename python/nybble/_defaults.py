@@ -1,0 +1,4 @@
+"""Defaults that the command line shows before it imports the code that uses them."""
+
+CALIBRATION_TOKENS = 16384
+COMPARISON_TOKENS = 16384

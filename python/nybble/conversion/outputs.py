@@ -1,0 +1,24 @@
+"""Checks of a file to be written, for before the long work."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from nybble._gguf import PathLike
+
+
+def check_output(out: PathLike) -> Path:
+    path = Path(out)
+    if path.is_dir() or os.fspath(out).endswith(os.sep):
+        raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {path.parent} is read-only")
+    return path
+
+
+def refuse_overwriting(inputs: Iterable[PathLike], out: Path) -> None:
+    for path in inputs:
+        if out.exists() and out.samefile(path):
+            raise ValueError(f"the output {out} is the same file as the input {path}; choose another path")
