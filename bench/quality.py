@@ -84,13 +84,17 @@ class Contest:
 
     def theirs(self, mix: str) -> Result:
         out = self._folder / f"{mix}-theirs.gguf"
-        return self._judge(out, "llama-quantize", "--imatrix", self._importance, self._original, out, mix, nb.get_num_threads())
+        return self._judge(
+            out, "llama-quantize", "--imatrix", self._importance, self._original, out, mix, nb.get_num_threads()
+        )
 
     def ours(self, mix: str, quantizer: str, size: int) -> Result:
         values = {"--imatrix": self._importance, "--calibrate": self._texts / "calibration.txt", "--size": size}
         options = [f"{option}={values[option]}" for option in quantizer.split()]
         out = self._folder / f"{mix}{quantizer.replace(' ', '')}.gguf"
-        return self._judge(out, sys.executable, "-m", "nybble", "quantize", self._original, out, "--type", mix, *options)
+        return self._judge(
+            out, sys.executable, "-m", "nybble", "quantize", self._original, out, "--type", mix, *options
+        )
 
     def _judge(self, out: Path, *command: object) -> Result:
         start = time.perf_counter()
@@ -149,14 +153,18 @@ def main() -> None:
     write_texts(arguments.corpora, arguments.folder)
 
     kept = arguments.folder / "results.json"
-    results: Results = {tuple(key): Result(**each) for key, each in json.loads(kept.read_bytes())} if kept.exists() else {}
+    results: Results = (
+        {tuple(key): Result(**each) for key, each in json.loads(kept.read_bytes())} if kept.exists() else {}
+    )
     for model in arguments.models:
         contest = Contest(model, arguments.folder)
         for mix in arguments.mixes:
             for quantizer in COLORS:
                 print(f"{model}, {mix}: {quantizer}", file=sys.stderr, flush=True)
                 results[model, mix, quantizer] = (
-                    contest.theirs(mix) if quantizer == PEER else contest.ours(mix, quantizer, results[model, mix, PEER].nbytes)
+                    contest.theirs(mix)
+                    if quantizer == PEER
+                    else contest.ours(mix, quantizer, results[model, mix, PEER].nbytes)
                 )
                 kept.write_text(json.dumps([(key, asdict(result)) for key, result in results.items()]))
     show(results)

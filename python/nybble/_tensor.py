@@ -241,7 +241,9 @@ def quantize_with_feedback(w: Array, format: str, factor: Array, order: Array) -
     """Quantizes a matrix's columns in `order`, so that each row's errors e, in that order, leave |factor @ e| small."""
     values = _arrays.floats(w, "w")
     feedback = _arrays.floats(factor, "factor"), _arrays.integers(order, "order")
-    return Tensor(_core.quantize(values, describe(format, values.shape), None, 0, METHODS.number("best"), None, *feedback))
+    return Tensor(
+        _core.quantize(values, describe(format, values.shape), None, 0, METHODS.number("best"), None, *feedback)
+    )
 
 
 def dequantize(q: Tensor, dtype: object = np.float32, *, stream: object = None) -> Array:

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_formats import DISTRIBUTIONS
 
 import nybble as nb
 from nybble._formats import format_info
 from nybble._tensor import quantize_with_feedback
 from reference import FORMATS, QUANTIZED, decoded, normal, views_of
+from test_formats import DISTRIBUTIONS
 
 SEARCHABLE = [kind for kind in QUANTIZED if kind.family != "per-tensor"]
 each_kind = pytest.mark.parametrize("kind", SEARCHABLE, ids=str)
@@ -84,7 +84,9 @@ def test_blocks_of_no_importance_are_quantized_unweighted(kind, method):
 def test_the_bytes_depend_on_a_row_and_its_importance_alone(kind):
     w, importance = normal(3, 24, kind.depth(700)), uneven(3, kind.depth(700))
     nb.set_num_threads(1)
-    rows = [quantize(kind, row, "best", entries) for matrix, entries in zip(w, importance, strict=True) for row in matrix]
+    rows = [
+        quantize(kind, row, "best", entries) for matrix, entries in zip(w, importance, strict=True) for row in matrix
+    ]
     want = b"".join(row.tobytes() for row in rows)
     nb.set_num_threads(3)
     for layout in kind.layouts:

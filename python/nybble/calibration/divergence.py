@@ -18,7 +18,12 @@ _RUN = 32
 
 @torch.no_grad()
 def compare_predictions(
-    original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str, progress: Callable[[float], None]
+    original: Source,
+    path: PathLike,
+    text: PathLike,
+    most_tokens: int,
+    activations: str,
+    progress: Callable[[float], None],
 ) -> Predictions:
     layers = Layers(original)
     windows = read_windows(text, original.metadata, layers.sizes.context, FEWEST_TOKENS, most_tokens, False)

@@ -34,7 +34,12 @@ class Study:
         self.notes: list[str] = []
         self._layers = Layers(source)
         self._windows = read_windows(
-            _SAMPLE if text is None else text, source.metadata, self._layers.sizes.context, FEWEST_TOKENS, most_tokens, True
+            _SAMPLE if text is None else text,
+            source.metadata,
+            self._layers.sizes.context,
+            FEWEST_TOKENS,
+            most_tokens,
+            True,
         )
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
             self.notes.append(f"the text gave {tokens} tokens; up to {most_tokens} would calibrate better")

@@ -89,7 +89,11 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
     quantize.add_argument("--calibrate", metavar="TEXT", help="run the model on this text file, for the best quality")
     quantize.add_argument(
-        "--tokens", type=_positive, default=CALIBRATION_TOKENS, metavar="N", help="the most to calibrate on (default: %(default)s)"
+        "--tokens",
+        type=_positive,
+        default=CALIBRATION_TOKENS,
+        metavar="N",
+        help="the most to calibrate on (default: %(default)s)",
     )
     quantize.add_argument(
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
@@ -100,7 +104,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
     compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
     compare.add_argument(
-        "--tokens", type=_positive, default=COMPARISON_TOKENS, metavar="N", help="the most of it to read (default: %(default)s)"
+        "--tokens",
+        type=_positive,
+        default=COMPARISON_TOKENS,
+        metavar="N",
+        help="the most of it to read (default: %(default)s)",
     )
     compare.add_argument(
         "--activations",

@@ -25,7 +25,12 @@ def main(
             from nybble.calibration.divergence import compare_predictions
 
             predictions = compare_predictions(
-                comparison.original, quantized, text, tokens, activations, lambda done: show(0.95 * done, "reading the text")
+                comparison.original,
+                quantized,
+                text,
+                tokens,
+                activations,
+                lambda done: show(0.95 * done, "reading the text"),
             )
         start = 0 if text is None else 0.95
         for tensor in comparison.tensors():
@@ -34,7 +39,13 @@ def main(
 
     if as_json:
         rows = [
-            {"name": row.name, "shape": row.shape, "format": row.format, "nbytes": row.nbytes, "error": _number(row.error)}
+            {
+                "name": row.name,
+                "shape": row.shape,
+                "format": row.format,
+                "nbytes": row.nbytes,
+                "error": _number(row.error),
+            }
             for row in tensors
         ]
         print(json.dumps({"tensors": rows, "text": predictions and asdict(predictions)}, indent=2, allow_nan=False))

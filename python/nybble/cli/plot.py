@@ -13,8 +13,8 @@ from nybble.conversion.report import TensorReport
 if find_spec("matplotlib") is None:
     raise ModuleNotFoundError("drawing needs matplotlib: pip install 'nybble[plots]'", name="matplotlib")
 
-from matplotlib.figure import Figure  # noqa: E402
-from matplotlib.ticker import MaxNLocator  # noqa: E402
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 _KINDS = ("png", "svg", "pdf")
 
@@ -36,7 +36,9 @@ class Plot:
         roles: dict[str, list[tuple[int, float]]] = {}
         for tensor in (tensor for tensor in tensors if is_weight_matrix(tensor.name, tensor.shape)):
             match = IN_LAYER.fullmatch(tensor.name)
-            roles.setdefault(match[2] if match else tensor.name, []).append((int(match[1]) if match else -1, tensor.error))
+            roles.setdefault(match[2] if match else tensor.name, []).append(
+                (int(match[1]) if match else -1, tensor.error)
+            )
         lines = []
         for number, points in enumerate(map(sorted, roles.values())):
             layers, errors = [layer for layer, _ in points], [100 * error for _, error in points]

@@ -13,7 +13,14 @@ from nybble.conversion.pipeline import Conversion
 
 
 def main(
-    model: str, out: str, type: str, method: str, imatrix: str | None, calibrate: str | None, tokens: int, size: str | None
+    model: str,
+    out: str,
+    type: str,
+    method: str,
+    imatrix: str | None,
+    calibrate: str | None,
+    tokens: int,
+    size: str | None,
 ) -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) is signal.SIG_DFL:  # Leaving by an exception removes the partial file.

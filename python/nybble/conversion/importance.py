@@ -54,7 +54,11 @@ def output_importance(source: Source) -> dict[str, Importance]:
     tensors = {tensor.name: tensor for tensor in source.tensors}
     name = OUTPUT if OUTPUT in tensors else EMBEDDING
     norm = [tensor for tensor in source.tensors if tensor.name.startswith("output_norm.")]
-    if name not in tensors or not norm or any(each.shape != tensors[name].shape[-1:] or each.format not in FLOAT_FORMATS for each in norm):
+    if (
+        name not in tensors
+        or not norm
+        or any(each.shape != tensors[name].shape[-1:] or each.format not in FLOAT_FORMATS for each in norm)
+    ):
         return {}
     squares = np.sum([np.asarray(tensor.read(), np.float32) ** 2 for tensor in norm], axis=0)
     # No column is given up, since a tied matrix is also the model's input.
@@ -63,7 +67,9 @@ def output_importance(source: Source) -> dict[str, Importance]:
 
 def _checked(values: Importance, what: str) -> Importance:
     for index in np.argwhere(~(np.isfinite(values) & (values >= 0)))[:1]:
-        raise ValueError(f"{what} is {values[tuple(index)]} at index {index.tolist()}; it must be finite and not negative")
+        raise ValueError(
+            f"{what} is {values[tuple(index)]} at index {index.tolist()}; it must be finite and not negative"
+        )
     return values
 
 

@@ -106,7 +106,9 @@ class Conversion:
         self._importance = {}
         if imatrix is not None:
             needed = [step.info.name for step in self._steps if _rounds(step) or (self._budget and step.is_free)]
-            self._importance = read_importance(imatrix, {step.info.name: step.info.shape for step in self._steps}, needed)
+            self._importance = read_importance(
+                imatrix, {step.info.name: step.info.shape for step in self._steps}, needed
+            )
         self._study: Study | None = None
         if calibrate is not None or size is not None:
             from nybble.calibration import study  # torch takes seconds to import.

@@ -117,7 +117,9 @@ def _checked_specs(
 
 
 def as_floats(stored: Any) -> torch.Tensor:
-    return torch.from_numpy(nb.dequantize(stored) if isinstance(stored, nb.Tensor) else stored.astype(np.float32, order="C"))
+    return torch.from_numpy(
+        nb.dequantize(stored) if isinstance(stored, nb.Tensor) else stored.astype(np.float32, order="C")
+    )
 
 
 def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activations: str) -> torch.Tensor:

@@ -106,7 +106,8 @@ def test_inputs_that_are_always_zero(editable, text, tmp_path):
 def test_a_text_as_it_is_saved_gives_the_same_file(checkpoint, text, tmp_path, encode):
     (saved := tmp_path / "un résumé.txt").write_bytes(encode(text.read_bytes().decode()))
     clean, other = (
-        calibrated(checkpoint("gpt2"), tmp_path / "out.gguf", path, tokens=512).path.read_bytes() for path in (text, saved)
+        calibrated(checkpoint("gpt2"), tmp_path / "out.gguf", path, tokens=512).path.read_bytes()
+        for path in (text, saved)
     )
     assert clean == other
 

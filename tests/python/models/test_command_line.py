@@ -13,7 +13,6 @@ import pytest
 from tiny_models import CHAT_TEMPLATE, PROSE, logits, nybble_torch, original_model, original_tokenizer, save_model
 
 import nybble as nb
-from nybble.cli import main
 from nybble.cli.text import printable
 
 COMMAND = [sys.executable, "-m", "nybble"]

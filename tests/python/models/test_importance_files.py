@@ -77,7 +77,10 @@ def spoiled(value):
     ("change", "cause"),
     [
         (lambda importance: importance.pop(QUERY), f"no importance for {QUERY}"),
-        (lambda importance: importance.update({QUERY: importance[QUERY][:64]}), f"another model.*64 values for {QUERY}"),
+        (
+            lambda importance: importance.update({QUERY: importance[QUERY][:64]}),
+            f"another model.*64 values for {QUERY}",
+        ),
         (lambda importance: importance.update({"blk.7.attn_q.weight": importance[QUERY]}), r"another model.*blk\.7"),
         (spoiled(-1), rf"{QUERY} is -1.0 at index \[5\]"),
         (spoiled(np.nan), rf"{QUERY} is nan at index \[5\]"),
@@ -112,7 +115,11 @@ def test_a_file_that_is_cut_off_is_refused(converted, save, tmp_path):
 
 def test_other_files_are_not_taken_for_importance(nybble, converted, text, tmp_path):
     source = converted("llama", "f32")
-    for path, cause in ((source, "no importance in it"), (text, "not an importance file"), (tmp_path / "no", "No such")):
+    for path, cause in (
+        (source, "no importance in it"),
+        (text, "not an importance file"),
+        (tmp_path / "no", "No such"),
+    ):
         status, _, errors = nybble("quantize", source, tmp_path / "out.gguf", "--imatrix", path)
         assert status == 1
         assert cause in errors

@@ -3,7 +3,16 @@
 import huggingface_hub
 import numpy as np
 import pytest
-from tiny_models import PROSE, TEXTS, logits, mean_divergence, nybble_torch, original_model, tokenizers, torch, transformers
+from tiny_models import (
+    PROSE,
+    TEXTS,
+    logits,
+    mean_divergence,
+    nybble_torch,
+    original_model,
+    tokenizers,
+    transformers,
+)
 
 from nybble.cli import main
 

@@ -14,7 +14,14 @@ from nybble.conversion.budget import cheapest, parse_size
 
 @pytest.mark.parametrize(
     ("size", "expected"),
-    [(1234, 1234), ("1234", 1234), ("90MB", 90_000_000), ("4.5GiB", 9 << 29), (" 1.5 kb", 1500), ("0.29g", 290_000_000)],
+    [
+        (1234, 1234),
+        ("1234", 1234),
+        ("90MB", 90_000_000),
+        ("4.5GiB", 9 << 29),
+        (" 1.5 kb", 1500),
+        ("0.29g", 290_000_000),
+    ],
 )
 def test_sizes(size, expected):
     assert parse_size(size) == expected
@@ -27,7 +34,9 @@ def test_what_is_not_a_size(size):
 
 
 @given(
-    st.lists(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 99)), min_size=1, max_size=4), min_size=1, max_size=5),
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 50), st.integers(0, 99)), min_size=1, max_size=4), min_size=1, max_size=5
+    ),
     st.integers(0, 120),
 )
 def test_the_choice_equals_trying_every_one(options, spare):
@@ -68,7 +77,9 @@ def test_the_smallest_size_that_is_named_can_be_met(nybble, checkpoint, tmp_path
 
 def test_overrides_hold_and_llama_cpp_runs_the_mixture(checkpoint, converted, llama_cpp, tmp_path):
     size = converted("llama", "q6_k").stat().st_size
-    report = nb.convert(checkpoint("llama"), tmp_path / "out.gguf", overrides={"*attn_k*": "f32", "token*": "q8_0"}, size=size)
+    report = nb.convert(
+        checkpoint("llama"), tmp_path / "out.gguf", overrides={"*attn_k*": "f32", "token*": "q8_0"}, size=size
+    )
     assert report.output_bytes <= size
     assert {tensor.format for tensor in report.tensors if "attn_k" in tensor.name} == {"f32"}
     assert llama_cpp.last_logits(report.path, "The ferry")[1].std() > 0.1
