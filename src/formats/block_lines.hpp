@@ -113,8 +113,12 @@ struct BlockLines {
     constexpr float kEnd = kOffset ? kTopFactor : kLowFactor;
     const F32 peak = signed_peak(wanted, kGroups);
     BestLines best;
-    for (int i = 0; i < kTrials; ++i) {
-      const F32 unit = from_half(half_near(peak / (kEnd * (1.03F - 0.2F / kTrials * static_cast<float>(i)))));
+    // The first trial rounds away from 0, for units so small that the nearest half would clip or vanish.
+    const F32 least = peak / kEnd;
+    const F32 outwards = least + from_bits((to_bits(least) & 0x80000000U) | to_bits(splat(0x1p-25F)));
+    for (int i = -1; i < kTrials; ++i) {
+      const F32 trial = i < 0 ? outwards : least / (1.03F - 0.2F / kTrials * static_cast<float>(i));
+      const F32 unit = from_half(half_near(trial));
       const F32 inverse = reciprocal_or_zero(unit);
       F32 error{};
       for (int group = 0; group < kGroups; ++group) {

@@ -122,10 +122,13 @@ class FeedbackSearch {
     F32 targets[kSize];
     aim(factor, kSize, values, carried, errors, targets);
     BestLines best;
-    spread_lines(Stored::kLevels, {targets, nullptr, kSize}, kTrials, [&](Lines line) {
+    const auto offer = [&](Lines line) {
       const Lines stored = Stored::put(block, group, line);
       best.offer(stored, loss_on(Stored::kLevels, stored, factor, kSize, values, carried, errors));
-    });
+    };
+    spread_lines(Stored::kLevels, {targets, nullptr, kSize}, kTrials, offer);
+    // The finest scale, for a group so small that all those round to 0.
+    if constexpr (kGeometry.grouped()) offer({from_half(block.halves[0]), F32{}});
 
     const Lines line = Stored::put(block, group, best.lines);
     const F32 inverse = reciprocal_or_zero(line.scale);

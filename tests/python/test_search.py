@@ -164,6 +164,14 @@ def test_feedback_lowers_the_loss_and_treats_rows_alike(format):
     assert not decoded(quantize_with_feedback(0 * w, format, factor, order)).any()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("size", [1e-4, 3e-5, 1e-5, 1e-6])
+def test_feedback_keeps_rows_whose_scales_are_subnormal(format, size):
+    w = normal(64, 256) * np.float32(size)
+    fed, fast = quantize_with_feedback(w, format, np.eye(256, dtype=np.float32), np.arange(256)), nb.quantize(w, format)
+    assert np.linalg.norm(decoded(fed) - w) < 1.25 * np.linalg.norm(decoded(fast) - w)
+
+
 def test_feedback_rounds_each_column_to_its_target():
     """Given the scales that it chose, a plain loop in f64 finds no nearer level for any column."""
     w = normal(9, 128)

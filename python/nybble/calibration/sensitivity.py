@@ -1,15 +1,17 @@
 """Measures how much each format of each matrix would change the model's predictions.
 
-To second order, a change d in a product's output adds (g * d)^2 / 2 to the KL divergence, where g is the gradient
-there of the log-probability of tokens that are drawn from the model's own predictions. One backward pass gives g for
-every matrix. d comes from really quantizing a sample of its rows, and multiplying as engines do, with int8 activations.
+To second order, a change d in one output of a product adds (g . d)^2 / 2 to a window's KL divergence, where g is the
+gradient there of the log-probability of tokens that are drawn from the model's own predictions. One backward pass gives
+g for every matrix. d comes from really quantizing a sample of its rows, and multiplying as engines do, with int8
+activations.
 """
 
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 import nybble as nb
@@ -18,6 +20,7 @@ from nybble.calibration.layers import Branch, Layers, product_with
 from nybble.calibration.moments import BranchMoments, Moments
 from nybble.conversion.architectures.base import EMBEDDING
 from nybble.conversion.importance import Importance
+from nybble.conversion.outputs import writing
 from nybble.torch import _kernels
 from nybble.torch._model import as_floats
 
@@ -25,6 +28,8 @@ TOKENS = 4096
 _ROWS = 64
 _EXPERTS = 8
 _TABLE_ROWS = 256
+# The harm of a format that cannot hold the values. If it is chosen all the same, writing it names the value.
+_UNFIT = 1e9
 
 Harm = dict[str, float]
 """KL divergence, by format."""
@@ -55,16 +60,16 @@ def measure(layers: Layers, windows: torch.Tensor, trial: Trial) -> Iterator[tup
     count = min(len(windows), max(TOKENS // windows.shape[1], 1))
     windows = windows[torch.arange(count) * len(windows) // count]
     with tempfile.TemporaryFile() as spool:
-        starts = []
         for states in layers.run(windows):
-            starts.append(spool.tell())
-            np.save(spool, states.numpy())
+            with writing(tempfile.gettempdir()):
+                spool.write(states.numpy().data)
 
         def before(branch: int) -> torch.Tensor:
-            spool.seek(starts[branch])
-            return torch.from_numpy(np.load(spool)).requires_grad_()
+            spool.seek(branch * states.nbytes)
+            spool.readinto((own := torch.empty_like(states)).numpy().data)
+            return own.requires_grad_()
 
-        gradient, output_harm, quantize_output = _output(layers, before(-1), trial)
+        gradient, output_harm, quantize_output = _output(layers, before(len(layers.branches)), trial)
         for index in reversed(range(len(layers.branches))):
             yield from _branch(layers.branch(layers.branches[index]), before(index), gradient, trial)
 
@@ -97,8 +102,8 @@ def _output(layers: Layers, states: torch.Tensor, trial: Trial) -> tuple[torch.T
     rows, counts = _sample(energy, _TABLE_ROWS)
     chances = (x @ weights[rows].T - torch.cat(totals)).exp().clamp_(max=1)
     quantize = trial.quantizer(layers.output, None, Moments(layers.output, x.shape[1]), x)
-    squares = chances * (1 - chances) * counts / len(x)
-    return gradient, _harm(weights[rows], x, squares, quantize, trial.formats[layers.output]), quantize
+    slopes = (chances * (1 - chances) * counts / len(x)).sqrt()
+    return gradient, _harm(weights[rows], x, slopes, len(x), quantize, trial.formats[layers.output]), quantize
 
 
 def _branch(branch: Branch, states: torch.Tensor, gradient: torch.Tensor, trial: Trial) -> Iterator[tuple[str, Harm]]:
@@ -115,42 +120,60 @@ def _branch(branch: Branch, states: torch.Tensor, gradient: torch.Tensor, trial:
     with torch.enable_grad():
         added = branch.run(states, product)
     back, *gradients = torch.autograd.grad(added, [states, *outputs], gradient)
-    squares = [each.square() / states.shape[:2].numel() for each in gradients]
-    gradient += back
 
     moments = BranchMoments(branch)
     for name, weights in branch.weights.items():
-        own = [(expert, x, each) for (used, expert, x), each in zip(uses, squares, strict=True) if used == name]
-        picks, repeats = _sample(torch.stack([each.sum() for *_, each in own]), _EXPERTS)
+        own = [(expert, x, each) for (used, expert, x), each in zip(uses, gradients, strict=True) if used == name]
+        picks, repeats = _sample(torch.stack([each.square().sum() for *_, each in own]), _EXPERTS)
         harm = dict.fromkeys(trial.formats[name], 0.0)
         for pick, repeat in zip(picks.tolist(), repeats, strict=True):
             expert, x, each = own[pick]
             matrix = weights if expert is None else weights[expert]
-            rows, counts = _sample(each.sum(0) * matrix.square().sum(1), _ROWS)
+            rows, counts = _sample(each.square().sum(0) * matrix.square().sum(1), _ROWS)
             quantize = trial.quantizer(name, expert, moments.of(name, expert), x)
-            part = _harm(matrix[rows], x, each[:, rows] * (counts * repeat), quantize, trial.formats[name])
+            slopes = each[:, rows] * (counts * repeat / states.shape[:2].numel()).sqrt()
+            part = _harm(matrix[rows], x, slopes, len(states), quantize, trial.formats[name])
             harm = {format: value + part[format] for format, value in harm.items()}
         yield name, harm
+    gradient += back  # Only now, since the last product's gradient is a view of it.
 
 
 def _table(table: torch.Tensor, ids: torch.Tensor, gradient: torch.Tensor, quantize: _Quantize, trial: Trial) -> Harm:
     """Of the embedding as the model's input."""
     tokens, places = ids.unique(return_inverse=True)
-    squares = torch.zeros(len(tokens), table.shape[1]).index_add_(0, places, gradient.square()) / len(ids)
+    squares = torch.zeros(len(tokens), table.shape[1]).index_add_(0, places, gradient).square() / len(ids)
     picks, counts = _sample((squares * table[tokens].square()).sum(1), _TABLE_ROWS)
     rows, squares = table[tokens[picks]], squares[picks] * counts[:, None]
-    return {
-        format: float(((as_floats(quantize(rows, format)) - rows).square() * squares).sum()) / 2
-        for format in trial.formats[EMBEDDING]
-    }
+    harm = dict.fromkeys(trial.formats[EMBEDDING], _UNFIT)
+    for format, stored in _in_each(rows, quantize, list(harm)):
+        harm[format] = float(((as_floats(stored) - rows).square() * squares).sum()) / 2
+    return harm
+
+
+def _in_each(rows: torch.Tensor, quantize: _Quantize, formats: Sequence[str]) -> Iterator[tuple[str, nb.Tensor]]:
+    """Of the formats that can hold them."""
+    for format in formats:
+        with suppress(ValueError):
+            yield format, quantize(rows, format)
 
 
 def _harm(
-    rows: torch.Tensor, x: torch.Tensor, squares: torch.Tensor, quantize: _Quantize, formats: Sequence[str]
+    rows: torch.Tensor, x: torch.Tensor, slopes: torch.Tensor, runs: int, quantize: _Quantize, formats: Sequence[str]
 ) -> Harm:
-    exact = x @ rows.T
-    changes = ((format, _kernels.linear(x, nb.pack(quantize(rows, format))) - exact) for format in formats)
-    return {format: float((change.square() * squares).sum()) / 2 for format, change in changes}
+    """The tokens fall into `runs` that do not affect one another: exactly, or for an expert nearly.
+
+    Within a run their effects add up before they are squared, as attention averages them. That gives few squares, and
+    so a noisy sum. It therefore only sets one factor for all formats, on the steady sum of each token's own square.
+    """
+    exact, run_of = x @ rows.T, torch.arange(len(x)) * runs // len(x)
+    harm, factors = {}, []
+    for format, stored in _in_each(rows, quantize, formats):
+        effects = (_kernels.linear(x, nb.pack(stored)) - exact) * slopes
+        harm[format] = float(effects.square().sum()) / 2
+        if harm[format]:
+            together = torch.zeros(runs, len(rows)).index_add_(0, run_of, effects)
+            factors.append(float(together.square().sum()) / 2 / harm[format])
+    return {format: harm.get(format, _UNFIT) * statistics.mean(factors or [1]) for format in formats}
 
 
 def _sample(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -28,8 +28,6 @@ class Study:
     """Making one checks the model's structure and the text, and reads no weights."""
 
     def __init__(self, source: Source, text: PathLike | None, most_tokens: int) -> None:
-        if isinstance(most_tokens, bool) or not isinstance(most_tokens, int) or most_tokens < FEWEST_TOKENS:
-            raise ValueError(f"calibration_tokens is {most_tokens!r}; expected an integer of at least {FEWEST_TOKENS}")
         self.calibrates = text is not None
         self.notes: list[str] = []
         self._layers = Layers(source)

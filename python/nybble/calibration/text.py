@@ -42,6 +42,8 @@ def read_windows(
     path: str | os.PathLike[str], metadata: Mapping[str, Any], context: int, least: int, most: int, spread: bool
 ) -> torch.Tensor:
     """[windows, tokens], with at most `most` tokens in all: from the text's start, or spread over the whole of it."""
+    if isinstance(most, bool) or not isinstance(most, int) or most < least:
+        raise ValueError(f"the number of tokens to use is {most!r}; expected an integer of at least {least}")
     text, length = read_text(path), min(WINDOW, context, most)
     count, piece = most // length, length * _CHARACTERS_PER_TOKEN
     if len(text) > count * piece:

@@ -1,13 +1,13 @@
 """The chart of `nybble compare --plot`."""
 
-import io
+import tempfile
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from nybble.cli.text import printable
 from nybble.conversion.mixes import IN_LAYER, is_weight_matrix
-from nybble.conversion.outputs import check_output, refuse_overwriting
+from nybble.conversion.outputs import check_output, refuse_overwriting, writing
 from nybble.conversion.report import TensorReport
 
 if find_spec("matplotlib") is None:
@@ -51,5 +51,6 @@ class Plot:
         labels = [printable(role.removesuffix(".weight")) for role in roles]
         for label in figure.legend(lines, labels, loc="outside right upper").get_texts():
             label.set_parse_math(False)
-        figure.savefig(picture := io.BytesIO(), format=self._kind, dpi=120)
-        self._path.write_bytes(picture.getvalue())
+        with writing(self._path), tempfile.TemporaryDirectory(dir=self._path.resolve().parent) as folder:
+            figure.savefig(picture := Path(folder, "plot"), format=self._kind, dpi=120)
+            picture.replace(self._path.resolve())

@@ -37,9 +37,8 @@ def main(
     print()
     for (wanted, used), count in Counter((tensor.fallback_from, tensor.format) for tensor in report.fallbacks).items():
         print(f"{counted(count, 'tensor')} fell back from {wanted} to {used}: the rows are not whole {wanted} blocks.")
-    kind = report.type if size is None else "mixed to fit"
     print(
-        f"Wrote {printable(out)} ({report.architecture}, {kind}) in {seconds:.1f} s on {nb.instruction_set()}: "
+        f"Wrote {printable(out)} ({report.architecture}, {report.type}) in {seconds:.1f} s on {nb.instruction_set()}: "
         f"{size_text(report.source_bytes)} -> {size_text(report.output_bytes)} "
         f"({report.output_bytes / report.source_bytes:.0%} of the original)."
     )

@@ -1,7 +1,8 @@
-"""Checks of a file to be written, for before the long work."""
+"""Errors about a file to be written, most of them for before the long work."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nybble._gguf import PathLike
@@ -22,3 +23,12 @@ def refuse_overwriting(inputs: Iterable[PathLike], out: Path) -> None:
     for path in inputs:
         if out.exists() and out.samefile(path):
             raise ValueError(f"the output {out} is the same file as the input {path}; choose another path")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Names the path in errors, such as a full disk's, that have none."""
+    try:
+        yield
+    except OSError as problem:
+        raise OSError(problem.errno, problem.strerror, os.fspath(path)) from problem

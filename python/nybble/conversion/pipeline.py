@@ -25,6 +25,8 @@ from nybble.conversion.report import Report, TensorReport
 if TYPE_CHECKING:
     from nybble.calibration.study import Study
 
+_MIXED = "mixed"
+
 Progress = Callable[[float, str], None]
 """Takes the share of the work that is done, and what was done last."""
 
@@ -102,6 +104,8 @@ class Conversion:
         self._source = source = open_source(model)
         refuse_overwriting((*source.weight_files, *source.other_files, *extras), self._out)
         self._steps = plan(source, mixes.mixes()[self._type], chosen)
+        if size is not None:
+            self._type = _MIXED
         self._budget = None if most_bytes is None else Budget(most_bytes, self._steps, self._metadata())
         self._importance = {}
         if imatrix is not None:
@@ -161,7 +165,7 @@ class Conversion:
     def _metadata(self) -> dict[str, Any]:
         metadata = {**self._source.metadata, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
         metadata.pop("general.file_type", None)
-        if (file_type := mixes.file_type(self._type)) is not None:
+        if self._type != _MIXED and (file_type := mixes.file_type(self._type)) is not None:
             metadata["general.file_type"] = np.uint32(file_type)
         return metadata
 

@@ -164,9 +164,10 @@ def test_an_interrupted_run_leaves_the_old_file(checkpoint, text, tmp_path):
     assert (list(tmp_path.iterdir()), out.read_bytes()) == ([out], b"old")
 
 
-def test_a_log_gets_progress_and_a_time_estimate(nybble, checkpoint, text, tmp_path, monkeypatch):
+def test_a_log_gets_progress_and_a_time_estimate(nybble, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("nybble.cli.progress._SECONDS_BETWEEN_LINES", 0)
-    status, _, errors = nybble("quantize", checkpoint("gpt2"), tmp_path / "out.gguf", "--calibrate", text)
+    short = save_text(tmp_path / "short.txt", seed=0, lines=20)
+    status, _, errors = nybble("quantize", checkpoint("gpt2"), tmp_path / "out.gguf", "--calibrate", short)
     assert status == 0
     assert "100% done, about 0:00:00 left" in errors
     assert "would calibrate better" in errors

@@ -1,6 +1,8 @@
 """`nybble compare`."""
 
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -85,12 +87,40 @@ def test_the_plot(compare, checkpoint, converted, tmp_path, kind, mark):
     assert mark in path.read_bytes()
 
 
+def test_a_plot_that_cannot_be_written_leaves_the_old_one(checkpoint, converted, tmp_path):
+    (path := tmp_path / "error.png").write_bytes(b"old")
+    command = [
+        sys.executable,
+        "-m",
+        "nybble",
+        "compare",
+        checkpoint("llama"),
+        converted("llama", "q4_k_m"),
+        "--plot",
+        path,
+    ]
+    done = subprocess.run(["prlimit", "--fsize=10000", *command], capture_output=True, text=True, check=False)
+    assert "error.png: File too large" in done.stderr
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+def test_a_tied_matrix_that_is_stored_twice(compare, checkpoint, converted, tmp_path):
+    file = nb.load(converted("gpt2", "q4_0"))
+    nb.save(path := tmp_path / "twice.gguf", {**file, "output.weight": file["token_embd.weight"]}, file.metadata)
+    errors = {row["name"]: row["error"] for row in compare(checkpoint("gpt2"), path)["tensors"]}
+    assert errors["output.weight"] == errors["token_embd.weight"] > 0
+
+
 def test_errors(nybble, checkpoint, converted, tmp_path):
     original, path = checkpoint("llama"), converted("llama", "q4_k_m")
     (tmp_path / "short.txt").write_text("The ferry")
     file = nb.load(path)
     nb.save(tmp_path / "other.gguf", dict(file), file.metadata | {"tokenizer.ggml.tokens": ["a"]})
+    foreign = nb.frombuffer(bytes(640 * 110), "iq3_s", (640, 256))
+    nb.save(tmp_path / "iq3.gguf", {**file, "token_embd.weight": foreign}, file.metadata)
     for arguments, cause in (
+        ([tmp_path / "iq3.gguf"], "iq3.gguf: tensor token_embd.weight is iq3_s"),
+        ([path, "--text", tmp_path / "short.txt", "--tokens", 10], "tokens to use is 10"),
         ([converted("gpt2", "q8_0")], "was not made from"),
         ([tmp_path / "other.gguf"], "vocabularies differ"),
         ([tmp_path / "absent.gguf"], "absent.gguf"),

@@ -10,6 +10,7 @@ from tiny_models import divergence, edit_weights, save_text
 
 import nybble as nb
 from nybble.conversion.budget import cheapest, parse_size
+from nybble.conversion.locate import open_source
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,24 @@ def test_overrides_hold_and_llama_cpp_runs_the_mixture(checkpoint, converted, ll
     assert llama_cpp.last_logits(report.path, "The ferry")[1].std() > 0.1
 
 
+def test_a_format_that_cannot_hold_a_matrix_is_passed_over(editable, tmp_path):
+    edit_weights(folder := editable(), lambda weights: weights["model.layers.1.mlp.down_proj.weight"].put(7, 1e5))
+    report = nb.convert(folder, tmp_path / "out.gguf", size="5TB")
+    assert {tensor.name: tensor.format for tensor in report.tensors}["blk.1.ffn_down.weight"] != "f16"
+
+
+def test_the_effect_of_each_matrix_is_foreseen(checkpoint, text, tmp_path):
+    from nybble.calibration.study import Study
+
+    source = open_source(checkpoint("gpt2"))
+    formats = {tensor.name: ["q4_0"] for tensor in source.tensors}
+    for name, harm in Study(source, None, 2048).measure(formats, {}, "fast"):
+        path = nb.convert(checkpoint("gpt2"), tmp_path / "out.gguf", "f32", "fast", {name: "q4_0"}).path
+        assert 0.5 < harm["q4_0"] / divergence(checkpoint("gpt2"), path, text) < 2, name
+
+
 def test_more_room_than_floats_need(checkpoint, converted, tmp_path):
     report = nb.convert(checkpoint("gpt2"), tmp_path / "out.gguf", size="5TB")
-    assert report.output_bytes == converted("gpt2", "f16").stat().st_size
+    assert nb.load(report.path).infos == nb.load(converted("gpt2", "f16")).infos
+    assert report.type == "mixed"
+    assert "general.file_type" not in nb.load(report.path).metadata
