@@ -106,7 +106,7 @@ class Branch:
             spec, bias = rest.pop(name), rest.pop(name.removesuffix("weight") + "bias", None)
             child = spec.parameter.split(".")[-2]
             if not spec.per_expert:
-                setattr(self._body, child, _Linear(self._product, spec, bias and layers.read(bias.name)))
+                setattr(self._body, child, _Linear(self._product, spec, layers.read(bias.name) if bias else None))
             elif name == self.exit:
                 setattr(self._body, child, _Experts(self._product, list(self.weights)))
         for spec in rest.values():
@@ -138,7 +138,7 @@ class _Linear(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._product.function(self._name, None, x.flatten(0, -2))
         y = y if self._bias is None else y + self._bias
-        return (y if self._order is None else y.index_select(1, self._order)).unflatten(0, x.shape[:-1])
+        return (y if self._order is None else y.index_select(1, self._order)).view(*x.shape[:-1], -1)
 
 
 class _Experts(torch.nn.Module):

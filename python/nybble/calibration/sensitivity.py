@@ -140,7 +140,7 @@ def _branch(branch: Branch, states: torch.Tensor, gradient: torch.Tensor, trial:
 
 def _table(table: torch.Tensor, ids: torch.Tensor, gradient: torch.Tensor, quantize: _Quantize, trial: Trial) -> Harm:
     """Of the embedding as the model's input."""
-    tokens, places = ids.unique(return_inverse=True)
+    tokens, places = torch.unique(ids, return_inverse=True)
     squares = torch.zeros(len(tokens), table.shape[1]).index_add_(0, places, gradient).square() / len(ids)
     picks, counts = _sample((squares * table[tokens].square()).sum(1), _TABLE_ROWS)
     rows, squares = table[tokens[picks]], squares[picks] * counts[:, None]
@@ -183,5 +183,6 @@ def _sample(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
     if len(scores) <= count or not scores.any():
         return torch.arange(min(count, len(scores))), torch.ones(min(count, len(scores)))
     shares = scores.double() / scores.double().sum()
-    indices, hits = torch.searchsorted(shares.cumsum(0), (torch.arange(count) + 0.5) / count).unique(return_counts=True)
+    drawn = torch.searchsorted(shares.cumsum(0), (torch.arange(count) + 0.5) / count)
+    indices, hits = torch.unique(drawn, return_counts=True)
     return indices, (hits / (count * shares[indices])).float()
