@@ -28,6 +28,9 @@ TIDY_EACH := xargs -n 1 -P $(JOBS) python tools/tidy.py "$(CACHE)/tidy" build/li
 # Geometry run no times, and then reports what they set as unset.
 GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.cpp
 BUT_FOR_UNSET_VALUES := '-clang-analyzer-core.uninitialized.*,-*.CallAndMessage,-*.UndefinedBinaryOperatorResult'
+# On test files it takes three times as long as all the other checks, to follow paths that the tests run anyway.
+BUT_FOR_THE_ANALYZER := '-clang-analyzer-*'
+TIDY_FILES = $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES)))
 
 # clang-tidy reads the CUDA code as the emulation compiles it, but for these, which need the toolkit's own headers.
 TOOLKIT_FILES := bench/gpu.cpp tests/cuda/nvcc/library_names.cu
@@ -124,8 +127,8 @@ lint: opencl-tools package-with-models lint-arm
 	mypy
 	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
 	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
-	printf '%s\n' $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES))) \
-	  | $(TIDY_EACH)
+	printf '%s\n' $(filter-out tests/%,$(TIDY_FILES)) | $(TIDY_EACH)
+	printf '%s\n' $(filter tests/%,$(TIDY_FILES)) | $(TIDY_EACH) --checks=$(BUT_FOR_THE_ANALYZER)
 	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
 	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude

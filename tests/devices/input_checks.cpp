@@ -125,7 +125,7 @@ CHECK_CASE(inputs, any_strides) {
                "quantize with strides ", i);
       }
       const Values want(type, {2, 3, 64});
-      const Values got = want;
+      const Values got(type, {2, 3, 64});
       nybble::dequantize(nybble::Tensor::wrap(x), want.array());
       nybble::transfer(placed_x, got.array());
       expect_same(got, want, text("transfer with strides ", i));
