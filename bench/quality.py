@@ -22,7 +22,7 @@ from nybble._defaults import CALIBRATION_TOKENS
 from nybble.cli.tables import print_table
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-MIXES = ("q3_k_m", "q4_k_m", "q5_k_m")
+MIXES = ("q3_k_m", "q4_k_m")
 WINDOW = 512
 JUDGED_WINDOWS = 10
 KINDS = ("news", "fiction", "code")

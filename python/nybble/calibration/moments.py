@@ -39,6 +39,10 @@ class Moments:
         squares += squares * (_DAMPING + _SAMPLE_DAMPING * len(sums) / self.tokens) + _FLOOR * typical
         return sums
 
+    def solve(self, crossed: torch.Tensor) -> torch.Tensor:
+        """The damped least-squares W for y = x @ W.T, given the sum of y.T @ x."""
+        return torch.cholesky_solve(crossed.double().T, torch.linalg.cholesky(self._damped())).T.float()
+
     def quantize(self, weights: torch.Tensor, format: str) -> nb.Tensor:
         info = format_info(format)
         if self.tokens < FEWEST_TOKENS or not info.group_size:

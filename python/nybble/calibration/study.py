@@ -60,7 +60,7 @@ class Study:
         return sensitivity.measure(self._layers, self._windows, trial)
 
     def calibrating_work(self) -> dict[str, float]:
-        work = self._work(self._windows.numel())
+        work = self._work(2 * self._windows.numel())
         return work | {self._layers.output: 4.0 * math.prod(self._layers.tensors[self._layers.output].shape)}
 
     def measuring_work(self) -> dict[str, float]:
