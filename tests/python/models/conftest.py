@@ -63,23 +63,29 @@ def text(tmp_path_factory):
     return tiny_models.save_text(tmp_path_factory.mktemp("text") / "text.txt", seed=0)
 
 
-def _downloaded(require, model):
+def _downloaded(model, otherwise):
     try:
         files = ["*config.json", "tokenizer.json", "model.safetensors"]
         huggingface_hub.snapshot_download(model, allow_patterns=files, ignore_patterns="*/*")
     except OSError as error:
-        require(False, f"{model} cannot be downloaded: {error}")
+        otherwise(f"{model} cannot be downloaded: {error}")
     return model
 
 
 @pytest.fixture(scope="session")
-def smollm(require):
-    return _downloaded(require, "HuggingFaceTB/SmolLM2-135M-Instruct")
+def smollm():
+    """Optional even in CI, because some mirrors of the hub lack it."""
+    return _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", pytest.skip)
 
 
 @pytest.fixture(scope="session")
 def gpt2(require):
-    return _downloaded(require, "openai-community/gpt2")
+    return _downloaded("openai-community/gpt2", functools.partial(require, False))
+
+
+@pytest.fixture(params=["smollm", "gpt2"])
+def real_model(request):
+    return request.getfixturevalue(request.param)
 
 
 class LlamaCpp:

@@ -59,8 +59,8 @@ def test_predictions_equal_a_plain_reference(compare, checkpoint, converted, tex
     assert 0.5 < result["kl_divergence"]["uncertainty"] / (divergences.std() / 254**0.5) < 2
 
 
-def test_it_agrees_with_llama_perplexity(compare, smollm, converted, llama_cpp, text):
-    original, path = converted(smollm, "f16"), converted(smollm, "q4_k_m")
+def test_it_agrees_with_llama_perplexity(compare, real_model, converted, llama_cpp, text):
+    original, path = converted(real_model, "f16"), converted(real_model, "q4_k_m")
     ours = compare(original, path, "--text", text, "--tokens", 1024)["text"]
     theirs = llama_cpp.judge(original, path, text, window=512, windows=2)
     for key, label, scale in (

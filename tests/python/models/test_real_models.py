@@ -20,14 +20,9 @@ QUESTION = "What is the capital of France?"
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"  # GPT-2 is sure of what follows, so rounding cannot change it.
 
 
-@pytest.fixture(params=["smollm", "gpt2"])
-def model(request):
-    return request.getfixturevalue(request.param)
-
-
-def test_tokens_equal_the_original(model, converted, llama_cpp):
-    path = converted(model, "q4_k_m")
-    original = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(model, "tokenizer.json"))
+def test_tokens_equal_the_original(real_model, converted, llama_cpp):
+    path = converted(real_model, "q4_k_m")
+    original = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(real_model, "tokenizer.json"))
     text = "<|endoftext|>".join(TEXTS)
     ids = original.encode(text).ids
     assert llama_cpp.tokenize(path, text) == ids
@@ -47,13 +42,13 @@ def test_the_chat_template_equals_the_original(smollm, converted):
     assert loaded.special_tokens_map == original.special_tokens_map
 
 
-def test_predictions_stay_close_to_the_original(model, converted):
-    original = original_model(model)
-    ids = nybble_torch.load_tokenizer(converted(model, "q4_k_m")).encode(PROSE)
+def test_predictions_stay_close_to_the_original(real_model, converted):
+    original = original_model(real_model)
+    ids = nybble_torch.load_tokenizer(converted(real_model, "q4_k_m")).encode(PROSE)
     expected = logits(original, ids)
     # GPT-2 would exceed these limits with int8 activations in its output layer.
     for type, limit in (("q8_0", 0.02), ("q4_k_m", 0.2)):
-        loaded = nybble_torch.from_pretrained(converted(model, type))
+        loaded = nybble_torch.from_pretrained(converted(real_model, type))
         assert mean_divergence(expected, logits(loaded, ids)) < limit, type
     for key in ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "rope_parameters"):
         assert getattr(loaded.config, key, None) == getattr(original.config, key, None), key
@@ -80,10 +75,20 @@ def test_run_counts_with_gpt2(gpt2, converted, capsys):
     assert capsys.readouterr().out == " 13, 14, 15\n"
 
 
-def test_run_answers_from_a_file_by_llama_quantize(smollm, converted, llama_cpp, capsys):
-    path = llama_cpp.quantize(converted(smollm, "f16"), "q4_k_m")
-    assert main(["run", str(path), QUESTION, "--max-tokens", "16"]) == 0
-    assert "Paris" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("name", "options", "prompt", "answer"),
+    [
+        pytest.param("smollm", (), QUESTION, "Paris", id="smollm"),
+        # llama.cpp rounds the inputs of a quantized output layer to int8, which GPT-2's outliers do not bear.
+        pytest.param("gpt2", ("--token-embedding-type", "f16"), COUNTING, "13, 14", id="gpt2"),
+    ],
+)
+def test_run_answers_from_a_file_by_llama_quantize(
+    request, converted, llama_cpp, capsys, name, options, prompt, answer
+):
+    path = llama_cpp.quantize(converted(request.getfixturevalue(name), "f16"), "q4_k_m", *options)
+    assert main(["run", str(path), prompt, "--max-tokens", "16"]) == 0
+    assert answer in capsys.readouterr().out
     ids, expected = llama_cpp.last_logits(path, PROSE)
     actual = logits(nybble_torch.from_pretrained(path), ids)[-1]
     assert mean_divergence(expected[np.newaxis], actual[np.newaxis]) < 0.02
