@@ -60,9 +60,12 @@ def output_importance(source: Source) -> dict[str, Importance]:
         or any(each.shape != tensors[name].shape[-1:] or each.format not in FLOAT_FORMATS for each in norm)
     ):
         return {}
-    squares = np.sum([np.asarray(tensor.read(), np.float32) ** 2 for tensor in norm], axis=0)
+    squares = np.sum([np.asarray(tensor.read(), np.float64) ** 2 for tensor in norm], axis=0)
     # No column is given up, since a tied matrix is also the model's input.
-    return {name: _checked(squares + np.median(squares) / 10, f"{norm[0].origin}: the square")}
+    importance = squares + np.median(squares) / 10
+    if not np.all(importance <= np.finfo(np.float32).max):  # A NaN is reported when the norm itself is written.
+        return {}
+    return {name: importance.astype(np.float32)}
 
 
 def _checked(values: Importance, what: str) -> Importance:

@@ -111,7 +111,7 @@ def test_narrow_checkpoints_convert_exactly(tmp_path, dtype):
     folder = save_model(tmp_path / "model", "qwen2", dtype=getattr(torch, dtype))
     original = safetensors.numpy.load_file(folder / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]
     assert original.dtype.name == dtype
-    written = read(nb.convert(folder, tmp_path / "out.gguf", type="q8_0").path)["blk.1.ffn_up.weight"]
+    written = read(nb.convert(folder, tmp_path / "out.gguf", type="q8_0", method="fast").path)["blk.1.ffn_up.weight"]
     np.testing.assert_array_equal(
         written.data, gguf.quantize(original.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
     )

@@ -168,6 +168,7 @@ def test_tensors_that_do_not_match_the_config(editable, refused, change, words):
         (UP, (417, 203), np.inf, "f32"),
         (UP, (417, 203), 1e6, "f16"),
         ("model.norm.weight", (203,), np.nan, "q8_0"),
+        ("model.norm.weight", (203,), np.inf, "q8_0"),
     ],
 )
 def test_a_weight_that_cannot_be_stored(editable, refused, name, index, value, type):
