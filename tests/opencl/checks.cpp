@@ -20,7 +20,7 @@ void expect_gather_and_products(const nybble::Tensor& weights, const nybble::Ten
   const Values ids = Values::of_integers({n - 1, -1, 0, n, n / 2}, {5}, NYB_I32);
   for (const nyb_out_of_range choice : {NYB_OUT_OF_RANGE_ZERO, NYB_OUT_OF_RANGE_SKIP}) {
     const Values want(NYB_F16, {5, k});
-    const Values got = want;
+    const Values got(NYB_F16, {5, k});
     nybble::gather(rows, ids.array(), want.array(), choice);
     nybble::gather(weights, ids.array(), got.array(), choice);
     expect_same(got, want, text(n, " x ", k, " with choice ", choice));

@@ -258,11 +258,11 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   });
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t given) {
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call([&] {
-    Stream& stream = resolved(given);
-    if (stream.capture == nullptr) return drain(stream), cudaSuccess;
-    stream.capture->spoiled = true;
+    Stream& queue = resolved(stream);
+    if (queue.capture == nullptr) return drain(queue), cudaSuccess;
+    queue.capture->spoiled = true;
     return cudaErrorStreamCaptureUnsupported;
   });
 }

@@ -7,6 +7,7 @@
 #include "nybble/cuda.cuh"
 
 // In place of the driver's, which a machine without a GPU lacks.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): its pStr is not in our style.
 CUresult cuGetErrorName(CUresult error, const char** name) {
   *name = error == CUDA_ERROR_NOT_READY ? "CUDA_ERROR_NOT_READY" : nullptr;
   return *name != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
