@@ -1,0 +1,130 @@
+#include "buffer.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "host.hpp"
+#include "pages.hpp"
+
+namespace nybble::llama {
+namespace {
+
+constexpr size_t kAlignmentBytes = 64;
+
+// A tensor has the same offset among the rows, which are the buffer that ggml knows, as among the packed copies.
+struct Buffer {
+  explicit Buffer(size_t bytes) : rows(bytes, Pages::Kind::kClosed), packed(bytes, Pages::Kind::kHuge) {}
+
+  Pages rows;
+  Pages packed;
+  std::map<std::array<int64_t, 4>, Plans> plans;  // by format and shape
+  std::deque<Weight> weights;
+  std::vector<std::span<std::byte>> others;  // tensors that nybble has no format for
+  std::atomic<bool> reported = false;
+};
+
+Buffer& contents(ggml_backend_buffer_t buffer) { return *static_cast<Buffer*>(buffer->context); }
+
+std::byte* data_of(const ggml_tensor* tensor) { return static_cast<std::byte*>(tensor->data); }
+
+size_t offset_in_weight(const ggml_tensor* tensor) { return tensor->view_src != nullptr ? tensor->view_offs : 0; }
+
+ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) try {
+  if (tensor->view_src != nullptr) return GGML_STATUS_SUCCESS;
+  Buffer& all = contents(buffer);
+  tensor->extra = nullptr;
+  if (const auto desc = describe(*tensor)) {
+    Plans& plans =
+        all.plans.try_emplace({desc->format, desc->shape[0], desc->shape[1], desc->shape[2]}, *desc).first->second;
+    tensor->extra = &all.weights.emplace_back(*tensor, all.packed.data() + (data_of(tensor) - all.rows.data()), plans);
+  } else {
+    open_pages(all.others.emplace_back(data_of(tensor), host().nbytes(tensor)));
+  }
+  return GGML_STATUS_SUCCESS;
+} catch (const std::exception& error) {
+  say(std::string("cannot take ") + tensor->name + ": " + error.what());
+  return GGML_STATUS_ALLOC_FAILED;
+}
+
+// These have no status to return. llama.cpp's loader catches what they throw, and reports it.
+void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset, size_t bytes) {
+  if (Weight* weight = weight_under(tensor)) {
+    return weight->write(offset_in_weight(tensor) + offset, {static_cast<const std::byte*>(data), bytes});
+  }
+  std::memcpy(data_of(tensor) + offset, data, bytes);
+}
+
+void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, size_t offset, size_t bytes) {
+  if (const Weight* weight = weight_under(tensor)) {
+    return weight->read(offset_in_weight(tensor) + offset, {static_cast<std::byte*>(data), bytes});
+  }
+  std::memcpy(data, data_of(tensor) + offset, bytes);
+}
+
+void memset_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, uint8_t value, size_t offset, size_t bytes) {
+  set_tensor(buffer, tensor, std::vector(bytes, value).data(), offset, bytes);
+}
+
+void clear(ggml_backend_buffer_t buffer, uint8_t value) {
+  for (Weight& weight : contents(buffer).weights) {
+    weight.write(0, std::vector(weight.row_layout_bytes(), std::byte{value}));
+  }
+  for (const auto& other : contents(buffer).others) std::fill(other.begin(), other.end(), std::byte{value});
+}
+
+ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t bytes) try {
+  // By name, since ggml often adds functions. Those left null are optional.
+  ggml_backend_buffer_i functions{};
+  functions.free_buffer = [](ggml_backend_buffer_t buffer) { delete &contents(buffer); };
+  functions.get_base = [](ggml_backend_buffer_t buffer) -> void* { return contents(buffer).rows.data(); };
+  functions.init_tensor = init_tensor;
+  functions.memset_tensor = memset_tensor;
+  functions.set_tensor = set_tensor;
+  functions.get_tensor = get_tensor;
+  functions.clear = clear;
+  return host().buffer_init(type, functions, std::make_unique<Buffer>(bytes).release(), bytes);
+} catch (const std::exception& error) {
+  say(error.what());
+  return nullptr;
+}
+
+size_t get_alloc_size(ggml_backend_buffer_type_t /*type*/, const ggml_tensor* tensor) {
+  const auto desc = describe(*tensor);
+  return std::max(host().nbytes(tensor), desc ? bytes_of(*desc) : 0);
+}
+
+ggml_backend_buffer_type make_type() {
+  // It has no is_host, so other back ends keep away from it.
+  ggml_backend_buffer_type type{};
+  type.iface.get_name = [](ggml_backend_buffer_type_t) { return kName; };
+  type.iface.alloc_buffer = alloc_buffer;
+  type.iface.get_alignment = [](ggml_backend_buffer_type_t) { return kAlignmentBytes; };
+  type.iface.get_alloc_size = get_alloc_size;
+  return type;
+}
+
+ggml_backend_buffer_type the_type = make_type();
+
+}  // namespace
+
+ggml_backend_buffer_type& buffer_type() { return the_type; }
+
+Weight* weight_under(const ggml_tensor* tensor) {
+  if (tensor == nullptr) return nullptr;
+  if (tensor->view_src != nullptr) tensor = tensor->view_src;
+  return tensor->buffer != nullptr && tensor->buffer->buft == &the_type ? static_cast<Weight*>(tensor->extra) : nullptr;
+}
+
+void report_product(const ggml_tensor& weights) {
+  Buffer& all = contents(weights.buffer);
+  if (all.reported || all.reported.exchange(true)) return;
+  const char* instruction_set = "";
+  nyb_instruction_set(&instruction_set);
+  std::fprintf(stderr, "nybble: multiplying with %s kernels; weights: %zu, %.1f MiB\n", instruction_set,
+               all.weights.size(), static_cast<double>(weights.buffer->size) / (1 << 20));
+}
+
+}  // namespace nybble::llama

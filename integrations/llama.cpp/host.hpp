@@ -1,0 +1,32 @@
+// The ggml that has loaded the plug-in.
+#pragma once
+
+#include <ggml-backend-impl.h>
+
+#include <vector>
+
+namespace nybble::llama {
+
+struct Host {
+  ggml_backend_dev_t cpu;
+  // The CPU back end's own list, and the list that it gives to llama.cpp: a copy, made at the first request.
+  std::vector<ggml_backend_buffer_type_t>* extra_buffer_types;
+  ggml_backend_dev_get_extra_bufts_t published_buffer_types;
+  void (*barrier)(ggml_threadpool*);
+  decltype(&ggml_backend_buffer_init) buffer_init;
+  decltype(&ggml_backend_dev_supports_op) supports_op;
+  decltype(&ggml_nbytes) nbytes;
+  decltype(&ggml_is_contiguous) is_contiguous;
+  decltype(&ggml_op_desc) op_desc;
+  decltype(&ggml_type_name) type_name;
+  decltype(&ggml_type_size) type_size;
+  decltype(&ggml_blck_size) block_size;
+};
+
+// `caller` is an address in ggml's loader. Throws, with the reason, unless the plug-in was built for that ggml.
+void connect(const void* caller);
+
+// Valid after connect().
+const Host& host();
+
+}  // namespace nybble::llama

@@ -1,0 +1,124 @@
+#include "weight.hpp"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "host.hpp"
+#include "pages.hpp"
+
+namespace nybble::llama {
+namespace {
+
+// The rows that the packed layout interleaves. nybble refuses a slice that cuts through them.
+constexpr size_t kPanelRows = 16;
+// A mapped model is released after this many bytes are packed, so that it and its copy are never both resident.
+constexpr size_t kSlabBytes = 2 << 20;
+
+// Loading happens outside ggml's threads, and the plug-in starts none.
+constexpr nyb_threads kThisThread{sizeof(nyb_threads), 1, nullptr, nullptr, nullptr};
+
+bool has_format(ggml_type type) {
+  nyb_format_info info{};
+  info.struct_size = sizeof(info);
+  if (nyb_format_describe(type, &info) != NYB_OK || info.family != NYB_FAMILY_BLOCKS || !info.computable) return false;
+  // A fork may give a number another meaning.
+  return strcasecmp(info.name, host().type_name(type)) == 0 && info.block_size == host().block_size(type) &&
+         static_cast<size_t>(info.block_bytes) == host().type_size(type);
+}
+
+}  // namespace
+
+std::optional<nyb_tensor_desc> describe(const ggml_tensor& tensor) {
+  if (!has_format(tensor.type) || host().nbytes(&tensor) == 0 || !host().is_contiguous(&tensor)) return std::nullopt;
+  nyb_tensor_desc desc{};
+  desc.struct_size = sizeof(desc);
+  desc.format = tensor.type;
+  desc.layout = NYB_LAYOUT_PACKED;
+  desc.rank = 3;
+  desc.shape[0] = tensor.ne[3] * tensor.ne[2];
+  desc.shape[1] = tensor.ne[1];
+  desc.shape[2] = tensor.ne[0];
+  return desc;
+}
+
+size_t bytes_of(const nyb_tensor_desc& desc) {
+  size_t bytes = 0;
+  check(nyb_tensor_bytes(&desc, &bytes));
+  return bytes;
+}
+
+Weight::Weight(const ggml_tensor& tensor, std::byte* packed, Plans& plans)
+    : plans_(plans),
+      rows_(static_cast<std::byte*>(tensor.data), host().nbytes(&tensor)),
+      stack_(create<nyb_tensor>(nyb_tensor_wrap, &plans.stack(), packed, bytes_of(plans.stack()))),
+      first_matrix_(create<nyb_tensor>(nyb_tensor_index, stack_.get(), 0)) {}
+
+// Calls visit(Slab) for the panels that these bytes touch.
+template <class Visit>
+void Weight::for_each_slab(size_t offset, size_t bytes, Visit visit) const {
+  const size_t n = plans_.stack().shape[1];
+  const size_t row_bytes = rows_.size() / (plans_.stack().shape[0] * n);
+  const size_t most_rows = std::max<size_t>(kSlabBytes / (kPanelRows * row_bytes), 1) * kPanelRows;
+  const size_t end = (offset + bytes + row_bytes - 1) / row_bytes;
+  for (size_t row = offset / row_bytes; row < end;) {
+    row -= row % n % kPanelRows;
+    const size_t count = std::min({most_rows, n - row % n, (end - row + kPanelRows - 1) / kPanelRows * kPanelRows});
+    const auto matrix = create<nyb_tensor>(nyb_tensor_index, stack_.get(), row / n);
+    Slab slab{create<nyb_tensor>(nyb_tensor_slice, matrix.get(), row % n, count), plans_.stack(), row * row_bytes,
+              count * row_bytes};
+    check(nyb_tensor_describe(slab.packed.get(), &slab.rows));
+    slab.rows.layout = NYB_LAYOUT_ROWS;
+    visit(slab);
+    row += count;
+  }
+}
+
+void Weight::pack(size_t offset, std::span<const std::byte> bytes, bool release) {
+  for_each_slab(offset, bytes.size(), [&](const Slab& slab) {
+    const std::span source(bytes.data() - offset + slab.offset, slab.bytes);
+    const auto rows = create<nyb_tensor>(nyb_tensor_wrap_const, &slab.rows, source.data(), source.size());
+    check(nyb_tensor_copy(rows.get(), slab.packed.get(), &kThisThread));
+    // From the slab before, for the page that the two share.
+    const size_t before = std::min(slab.offset, kSlabBytes);
+    if (release) release_mapped({source.data() - before, before + source.size()});
+  });
+}
+
+void Weight::unpack(size_t offset, std::span<std::byte> bytes) const {
+  std::vector<std::byte> staged;
+  for_each_slab(offset, bytes.size(), [&](const Slab& slab) {
+    staged.resize(slab.bytes);
+    const auto rows = create<nyb_tensor>(nyb_tensor_wrap, &slab.rows, staged.data(), staged.size());
+    check(nyb_tensor_copy(slab.packed.get(), rows.get(), &kThisThread));
+    const size_t begin = std::max(offset, slab.offset);
+    const size_t end = std::min(offset + bytes.size(), slab.offset + slab.bytes);
+    std::memcpy(&bytes[begin - offset], &staged[begin - slab.offset], end - begin);
+  });
+}
+
+void Weight::write(size_t offset, std::span<const std::byte> bytes) {
+  if (!open_ && bytes.size() == rows_.size()) return pack(0, bytes, is_mapped_file(bytes));
+  open_rows();
+  std::memcpy(&rows_[offset], bytes.data(), bytes.size());
+  pack(offset, rows_.subspan(offset, bytes.size()));
+}
+
+void Weight::read(size_t offset, std::span<std::byte> bytes) const {
+  if (!open_) return unpack(offset, bytes);
+  std::memcpy(bytes.data(), &rows_[offset], bytes.size());
+}
+
+bool Weight::open_rows() {
+  if (open_) return false;
+  const std::lock_guard lock(opening_);
+  if (open_) return false;
+  open_pages(rows_);
+  unpack(0, rows_);
+  open_ = true;
+  return true;
+}
+
+}  // namespace nybble::llama

@@ -1,0 +1,68 @@
+// One of ggml's tensors, kept in nybble's packed layout.
+#pragma once
+
+#include <ggml.h>
+
+#include <atomic>
+#include <cstddef>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "plans.hpp"
+
+namespace nybble::llama {
+
+// As a packed stack [G, N, K], or nothing if nybble lacks its format.
+std::optional<nyb_tensor_desc> describe(const ggml_tensor& tensor);
+
+size_t bytes_of(const nyb_tensor_desc& desc);
+
+// The packed copy lies apart from `tensor.data`, whose pages stay closed and cost nothing. Should ggml have to compute
+// on the weight itself, they are opened and filled with its rows, so packed bytes are never taken for rows.
+class Weight {
+ public:
+  Weight(const ggml_tensor& tensor, std::byte* packed, Plans& plans);
+
+  Plans& plans() const { return plans_; }
+  const nyb_tensor* stack() const { return stack_.get(); }
+  const nyb_tensor* first_matrix() const { return first_matrix_.get(); }
+  size_t row_layout_bytes() const { return rows_.size(); }
+
+  // Offsets and bytes are those of ggml's rows.
+  void write(size_t offset, std::span<const std::byte> bytes);
+  void read(size_t offset, std::span<std::byte> bytes) const;
+
+  // Makes `tensor.data` valid from now on. True the first time.
+  bool open_rows();
+
+  // For a weight whose open rows a graph writes to: each use must first pack them again.
+  void mark_volatile() { volatile_ = true; }
+  bool is_volatile() const { return volatile_; }
+  void pack_open_rows() { pack(0, rows_); }
+
+ private:
+  // Whole panels of one matrix.
+  struct Slab {
+    Owned<nyb_tensor> packed;
+    nyb_tensor_desc rows;
+    size_t offset;
+    size_t bytes;
+  };
+
+  template <class Visit>
+  void for_each_slab(size_t offset, size_t bytes, Visit visit) const;
+  // `bytes` are at `offset` within a whole copy of the rows, since whole panels are read.
+  void pack(size_t offset, std::span<const std::byte> bytes, bool release = false);
+  void unpack(size_t offset, std::span<std::byte> bytes) const;
+
+  Plans& plans_;
+  std::span<std::byte> rows_;
+  Owned<nyb_tensor> stack_;
+  Owned<nyb_tensor> first_matrix_;
+  std::mutex opening_;
+  std::atomic<bool> open_ = false;
+  std::atomic<bool> volatile_ = false;
+};
+
+}  // namespace nybble::llama
