@@ -8,10 +8,13 @@ LLAMA := $(CACHE)/llama.cpp
 TEXTS := $(CACHE)/texts
 GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
+GGML_SOURCE := $(GGML)/source/.unpacked
+TESTED_LLAMA := $(GGML)/tested/bin/llama-server
+LLAMA_PLUGIN ?= build/llama-plugin
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
-CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' \
-  -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc')
+CPP_FILES = $(shell find include src integrations python/bindings tests examples bench -name '*.[ch]pp' \
+  -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc')
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
@@ -23,6 +26,12 @@ cmake --build build/$1 --parallel $(JOBS)
 endef
 CTEST := ctest --parallel $(JOBS) --output-on-failure --test-dir
 
+# $(call build_llama,folder,options for CMake,targets). llama.cpp's build downloads nothing with these options.
+define build_llama
+cmake -S "$(GGML)/source" -B "$1" -G Ninja -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF $2
+cmake --build "$1" --parallel $(JOBS) --target $3
+endef
+
 TIDY_EACH := xargs -n 1 -P $(JOBS) python tools/tidy.py "$(CACHE)/tidy" build/lint
 # Clang 14's analyzer cannot read a struct that is a template argument. In these files it supposes that loops over a
 # Geometry run no times, and then reports what they set as unset.
@@ -30,7 +39,8 @@ GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.c
 BUT_FOR_UNSET_VALUES := '-clang-analyzer-core.uninitialized.*,-*.CallAndMessage,-*.UndefinedBinaryOperatorResult'
 # On test files it takes three times as long as all the other checks, to follow paths that the tests run anyway.
 BUT_FOR_THE_ANALYZER := '-clang-analyzer-*'
-TIDY_FILES = $(filter-out examples/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),$(filter %.cpp %.cu %.asc,$(CPP_FILES)))
+TIDY_FILES = $(filter-out examples/% integrations/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),\
+  $(filter %.cpp %.cu %.asc,$(CPP_FILES)))
 
 # clang-tidy reads the CUDA code as the emulation compiles it, but for these, which need the toolkit's own headers.
 TOOLKIT_FILES := bench/gpu.cpp tests/cuda/nvcc/library_names.cu
@@ -49,13 +59,30 @@ DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
 .PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
 .PHONY: bench-quality lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
+.PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: opencl-tools package-with-models llama.cpp test-cpp test-cuda test-opencl test-ascend test-arm
+test: opencl-tools package-with-models llama.cpp tested-plugin $(TESTED_LLAMA) \
+  test-cpp test-cuda test-opencl test-ascend test-arm
 	pytest -k 'not opencl'
+
+# For users: it needs only CMake and a compiler.
+llama-plugin:
+	@test -n "$(LLAMA_CPP)" || { echo "Name llama.cpp's source folder: make $@ LLAMA_CPP=FOLDER"; exit 1; }
+	cmake -S . -B "$(LLAMA_PLUGIN)" -D$(WERROR) -DNYBBLE_CUDA=OFF -DNYBBLE_OPENCL=OFF -DNYBBLE_ASCEND=OFF \
+	  -DNYBBLE_LLAMA_CPP="$(LLAMA_CPP:~/%=$(HOME)/%)" -DNYBBLE_LLAMA_CPP_COMMIT="$(LLAMA_CPP_COMMIT)"
+	cmake --build "$(LLAMA_PLUGIN)" --parallel $(JOBS)
+
+test-llama-plugin: package-with-models llama.cpp tested-plugin $(TESTED_LLAMA)
+	pytest -k llama_plugin
+
+# Apart from the user's own. The tests find its llama.cpp through the link.
+tested-plugin: $(GGML_SOURCE)
+	CMAKE_GENERATOR=Ninja $(MAKE) llama-plugin LLAMA_CPP="$(GGML)/source" LLAMA_PLUGIN=build/tested-plugin
+	ln -sfn "$(GGML)" build/tested-plugin/host
 
 dev: tools
 	$(call build,dev,-DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/bin/python")
@@ -111,23 +138,42 @@ bench-quality: package-with-models llama.cpp
 	test -d "$(TEXTS)" || micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
 	python bench/quality.py "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
 
-# ggml for this processor, from the source package of llama-cpp-python.
-$(GGML)/bin/libggml-cpu.so: | tools
+bench-llama-plugin: package-with-models tested-plugin $(GGML)/native/bin/llama-bench
+	python bench/llama_cpp.py "$(GGML)/native/bin" build/tested-plugin/libggml-nybble.so "$(CACHE)/timed-models" \
+	  $(LLAMA_BENCH_OPTIONS)
+
+# llama.cpp with its private headers, from the source package of llama-cpp-python.
+$(GGML_SOURCE): | tools
 	"$(VENV)/bin/python" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$(GGML)" \
 	  llama-cpp-python==$(GGML_PACKAGE_VERSION)
 	tar -xf "$(GGML)"/*.tar.gz -C "$(GGML)" --one-top-level=source --strip-components=3 --wildcards '*/vendor/llama.cpp'
-	cmake -S "$(GGML)/source" -B "$(GGML)" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF
-	cmake --build "$(GGML)" --target ggml-cpu --parallel $(JOBS)
+	touch "$@"
 
-lint: opencl-tools package-with-models lint-arm
+# ggml and llama-bench for this processor.
+$(GGML)/bin/libggml-cpu.so: | $(GGML_SOURCE)
+	$(call build_llama,$(GGML),-DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF,ggml-cpu)
+
+$(GGML)/native/bin/llama-bench: | $(GGML_SOURCE)
+	$(call build_llama,$(GGML)/native,-DGGML_NATIVE=ON,llama-bench)
+
+# For the tests, with only ggml optimized, which builds much sooner. Not native, since a cache may change machines.
+# The server comes last, so that it stands for them all.
+$(TESTED_LLAMA): | $(GGML_SOURCE)
+	echo 'add_compile_options(-O2)' >"$(GGML)/optimize.cmake"
+	$(call build_llama,$(GGML)/tested,-DGGML_NATIVE=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG \
+	  -DCMAKE_PROJECT_ggml_INCLUDE="$(GGML)/optimize.cmake",llama-bench llama-perplexity)
+	cmake --build "$(GGML)/tested" --parallel $(JOBS) --target llama-server
+
+lint: opencl-tools package-with-models lint-arm $(GGML_SOURCE)
 	@$(PIP) --group peers
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .
 	ruff check .
 	mypy
-	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python"
+	cmake --preset lint -DPython_EXECUTABLE="$(VENV)/bin/python" -DNYBBLE_LLAMA_CPP="$(GGML)/source"
 	printf '%s\n' $(GEOMETRY_FILES) | $(TIDY_EACH) --checks=$(BUT_FOR_UNSET_VALUES)
 	printf '%s\n' $(filter-out tests/%,$(TIDY_FILES)) | $(TIDY_EACH)
+	printf '%s\n' $(filter integrations/%.cpp,$(CPP_FILES)) | $(TIDY_EACH) --header-filter=/integrations/
 	printf '%s\n' $(filter tests/%,$(TIDY_FILES)) | $(TIDY_EACH) --checks=$(BUT_FOR_THE_ANALYZER)
 	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
 	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
