@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp devices.cpp gguf.cpp
-  module.cpp operations.cpp tensors.cpp)
+  module.cpp operations.cpp tensors.cpp torch.cpp)
 nybble_warnings(_core)
 target_link_libraries(_core PRIVATE nybble)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

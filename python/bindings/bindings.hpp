@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <unistd.h>
 
 #include <memory>
@@ -107,11 +108,14 @@ auto without_gil(Work work) {
 }
 
 nb::tuple shape_of(const nyb_tensor_desc& desc);
+// Nothing for a type that devices do not take.
+std::optional<nyb_format> type_of(nb::dlpack::dtype dtype);
 
 void bind_arrays(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_gguf(nb::module_& module);
+void bind_torch(nb::module_& module);
 
 }  // namespace bindings

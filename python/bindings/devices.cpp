@@ -35,11 +35,11 @@ void construct(DeviceView* view, uintptr_t address, nyb_format type, const std::
 // Gives what keeps the memory alive, its address, the name of its type or None, its shape and its strides in bytes.
 nb::tuple from_capsule(const nb::ndarray<nb::ro, nb::device::cuda>& array) {
   const nb::capsule owner(new auto(array), [](void* held) noexcept { delete static_cast<decltype(&array)>(held); });
-  const auto* element = std::ranges::find(kElements, array.dtype(), dtype_of);
+  const std::optional<nyb_format> type = type_of(array.dtype());
   std::vector<int64_t> strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
   for (int64_t& stride : strides) stride *= static_cast<int64_t>(array.itemsize());
   return nb::make_tuple(owner, reinterpret_cast<uintptr_t>(array.data()),
-                        element == kElements.end() ? nb::none() : nb::cast(nybble::format_info(element->type).name),
+                        type ? nb::cast(nybble::format_info(*type).name) : nb::none(),
                         std::vector<int64_t>(array.shape_ptr(), array.shape_ptr() + array.ndim()), strides);
 }
 
@@ -55,6 +55,11 @@ nb::object exporter_of(const DeviceView& view) {
 }
 
 }  // namespace
+
+std::optional<nyb_format> type_of(nb::dlpack::dtype dtype) {
+  const auto* element = std::ranges::find(kElements, dtype, dtype_of);
+  return element == kElements.end() ? std::nullopt : std::optional(element->type);
+}
 
 void bind_devices(nb::module_& module) {
   using nb::arg;

@@ -63,4 +63,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_tensors(module);
   bind_operations(module);
   bind_gguf(module);
+  bind_torch(module);
 }

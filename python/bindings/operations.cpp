@@ -2,7 +2,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
 #include <deque>
 
 #include "bindings.hpp"
@@ -10,57 +9,19 @@
 namespace bindings {
 namespace {
 
-// The threads of an OpenMP runtime that the process has already loaded, reached through its GOMP_parallel.
-class OpenMpThreads {
- public:
-  explicit OpenMpThreads(uintptr_t gomp_parallel)
-      : parallel_(reinterpret_cast<Parallel>(gomp_parallel)) {}  // NOLINT(performance-no-int-to-ptr)
-
-  nyb_threads team(int32_t count) { return {sizeof(nyb_threads), count, parallel_for, this, nullptr}; }
-
- private:
-  using Parallel = void (*)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
-
-  struct Job {
-    nyb_task task;
-    void* context;
-    int32_t tasks;
-    std::atomic<int32_t> next;
-  };
-
-  // Asks for the runtime's usual team, since it ends and restarts threads whenever the size changes.
-  static void parallel_for(void* self, int32_t tasks, nyb_task task, void* context) {
-    Job shared{task, context, tasks, 0};
-    const auto work = [](void* given) {
-      Job& job = *static_cast<Job*>(given);
-      for (int32_t index = job.next++; index < job.tasks; index = job.next++) job.task(job.context, index);
-    };
-    static_cast<OpenMpThreads*>(self)->parallel_(work, &shared, 0, 0);
-  }
-
-  Parallel parallel_;
-};
-
-// `count` threads of the OpenMP runtime, or if there is none the built-in pool and the stream.
-struct Workers {
-  uintptr_t stream;
-  OpenMpThreads* openmp = nullptr;
-  int32_t count = 0;
-
-  // Calls work(threads) without the GIL.
-  template <class Work>
-  void run(Work work) const {
-    const nyb_threads team = openmp == nullptr ? on_stream(stream) : openmp->team(count);
-    without_gil([&] { work(&team); });
-  }
-};
+// Calls work(threads) without the GIL.
+template <class Work>
+void run_on(uintptr_t stream, Work work) {
+  const nyb_threads threads = on_stream(stream);
+  without_gil([&] { work(&threads); });
+}
 
 void matmul(nb::handle x, const Tensor& weights, nb::handle bias, nyb_activations activations, nb::handle out,
-            uintptr_t stream, OpenMpThreads* openmp, int32_t count) {
+            uintptr_t stream) {
   const Array input(x);
   const Array output(out, Array::kOutput);
   const OptionalArray addend(bias);
-  Workers{stream, openmp, count}.run([&](const nyb_threads* threads) {
+  run_on(stream, [&](const nyb_threads* threads) {
     nybble::matmul(input.get(), weights.tensor, output.get(), {addend.get(), activations, threads});
   });
 }
@@ -78,11 +39,10 @@ nb::object usual_matmul(nb::handle x, const Tensor& weights, nb::handle out) {
   return result;
 }
 
-void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, uintptr_t stream,
-            OpenMpThreads* openmp, int32_t count) {
+void gather(const Tensor& weights, nb::handle ids, nyb_out_of_range out_of_range, nb::handle out, uintptr_t stream) {
   const Array input(ids);
   const Array output(out, Array::kOutput);
-  Workers{stream, openmp, count}.run([&](const nyb_threads* threads) {
+  run_on(stream, [&](const nyb_threads* threads) {
     nybble::gather(weights.tensor, input.get(), output.get(), out_of_range, threads);
   });
 }
@@ -124,43 +84,40 @@ class HeldProduct {
 
 // make(max_threads) gives the plan.
 template <class Make>
-void plan_and_run(const nyb_operands& operands, const Workers& workers, Make make) {
-  workers.run([&](const nyb_threads* threads) {
-    make(threads->count == 0 ? nybble::get_num_threads() : threads->count).run_once(operands, threads);
-  });
+void plan_and_run(const nyb_operands& operands, uintptr_t stream, Make make) {
+  run_on(stream, [&](const nyb_threads* threads) { make(nybble::get_num_threads()).run_once(operands, threads); });
 }
 
 // make(weights, rows, max_threads) gives the plan.
 template <class Make>
-void run_stacked(const Product& product, nb::handle groups, const Workers& workers, Make make) {
+void run_stacked(const Product& product, nb::handle groups, uintptr_t stream, Make make) {
   const HeldProduct held(product);
   const Array routing(groups);
   nyb_operands operands = held.operands();
   operands.groups = &routing.get();
-  plan_and_run(operands, workers, [&](int32_t threads) { return make(held.weights(), held.rows(), threads); });
+  plan_and_run(operands, stream, [&](int32_t threads) { return make(held.weights(), held.rows(), threads); });
 }
 
 void exact_matmul(const Product& product, uintptr_t stream) {
   const HeldProduct held(product);
   const nyb_operands& given = held.operands();
-  Workers{stream}.run([&](const nyb_threads* threads) {
+  run_on(stream, [&](const nyb_threads* threads) {
     nybble::check(nyb_exact_matmul(given.exact_input, given.weights, given.bias, given.out, threads));
   });
 }
 
 void grouped_matmul(const Product& product, nb::handle groups, nyb_grouping grouping, nyb_activations activations,
                     uintptr_t stream) {
-  run_stacked(product, groups, {stream}, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+  run_stacked(product, groups, stream, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
     return nybble::Plan::grouped_matmul(weights, rows, grouping, activations, threads);
   });
 }
 
 void expert_matmul(const Product& product, nb::handle ids, nyb_out_of_range out_of_range, nyb_activations activations,
-                   uintptr_t stream, OpenMpThreads* openmp, int32_t count) {
-  run_stacked(product, ids, {stream, openmp, count},
-              [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
-                return nybble::Plan::expert_matmul(weights, rows, out_of_range, activations, threads);
-              });
+                   uintptr_t stream) {
+  run_stacked(product, ids, stream, [&](const nyb_tensor_desc& weights, int64_t rows, int32_t threads) {
+    return nybble::Plan::expert_matmul(weights, rows, out_of_range, activations, threads);
+  });
 }
 
 void matmul_list(const std::vector<Product>& products, nyb_activations activations, uintptr_t stream) {
@@ -177,30 +134,27 @@ void matmul_list(const std::vector<Product>& products, nyb_activations activatio
   operands.struct_size = sizeof(operands);
   operands.list = list.data();
   operands.list_size = list.size();
-  plan_and_run(operands, {stream},
+  plan_and_run(operands, stream,
                [&](int32_t threads) { return nybble::Plan::matmul_list(weights, rows, activations, threads); });
 }
 
 void unary(nyb_unary_op op, nb::handle x, nb::handle out, uintptr_t stream) {
   const Array input(x);
   const Array output(out, Array::kOutput);
-  Workers{stream}.run([&](const nyb_threads* threads) { nybble::unary(op, input.get(), output.get(), threads); });
+  run_on(stream, [&](const nyb_threads* threads) { nybble::unary(op, input.get(), output.get(), threads); });
 }
 
 }  // namespace
 
 void bind_operations(nb::module_& module) {
   using nb::arg;
-  nb::class_<OpenMpThreads>(module, "OpenMpThreads").def(nb::init<uintptr_t>());
   const auto stream = arg("stream") = 0;
-  const auto openmp = arg("openmp") = nb::none();
-  const auto count = arg("count") = 0;
-  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), stream, openmp, count);
+  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), stream);
   module.def("usual_matmul", usual_matmul, arg().none(), arg(), arg().none());
-  module.def("gather", gather, arg(), arg(), arg(), arg(), stream, openmp, count);
+  module.def("gather", gather, arg(), arg(), arg(), arg(), stream);
   module.def("exact_matmul", exact_matmul);
   module.def("grouped_matmul", grouped_matmul);
-  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), stream, openmp, count);
+  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), stream);
   module.def("matmul_list", matmul_list);
   module.def("unary", unary);
 }

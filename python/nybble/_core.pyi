@@ -8,9 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-class OpenMpThreads:
-    def __init__(self, gomp_parallel: int, /) -> None: ...
-
 class DeviceView:
     def __init__(
         self, address: int, type: int, shape: Sequence[int], strides: Sequence[int], device: int, /
@@ -126,41 +123,45 @@ def from_mnn(tiles: _View, table: _View, coef: float, desc: Desc, /) -> Tensor: 
 def dequantize(tensor: Tensor, out: _View, stream: int, /) -> None: ...
 def relative_error(tensor: Tensor, values: _View, /) -> float: ...
 def usual_matmul(x: object, weights: Tensor, out: object, /) -> _View | None: ...
-def matmul(
-    x: _View,
-    weights: Tensor,
-    bias: _View | None,
-    activations: int,
-    out: _View,
-    /,
-    stream: int = 0,
-    openmp: OpenMpThreads | None = None,
-    count: int = 0,
-) -> None: ...
-def gather(
-    weights: Tensor,
-    ids: _View,
-    out_of_range: int,
-    out: _View,
-    /,
-    stream: int = 0,
-    openmp: OpenMpThreads | None = None,
-    count: int = 0,
-) -> None: ...
+def matmul(x: _View, weights: Tensor, bias: _View | None, activations: int, out: _View, /, stream: int = 0) -> None: ...
+def gather(weights: Tensor, ids: _View, out_of_range: int, out: _View, /, stream: int = 0) -> None: ...
 
 _Product: TypeAlias = tuple[_View | Tensor, Tensor, _View | None, _View]
 
 def exact_matmul(product: _Product, stream: int, /) -> None: ...
 def grouped_matmul(product: _Product, groups: _View, grouping: int, activations: int, stream: int, /) -> None: ...
-def expert_matmul(
-    product: _Product,
-    ids: _View,
-    out_of_range: int,
-    activations: int,
-    /,
-    stream: int = 0,
-    openmp: OpenMpThreads | None = None,
-    count: int = 0,
-) -> None: ...
+def expert_matmul(product: _Product, ids: _View, out_of_range: int, activations: int, /, stream: int = 0) -> None: ...
 def matmul_list(products: Sequence[_Product], activations: int, stream: int, /) -> None: ...
 def unary(op: int, x: _View, out: _View, stream: int, /) -> None: ...
+
+class TorchKernels:
+    """Every `object` is a DLPack capsule. `threads` counts on the CPU, and `stream` on a GPU."""
+
+    def __init__(self, gomp_parallel: int, /) -> None: ...
+    def linear(
+        self,
+        memory: object,
+        desc: Desc,
+        out: object,
+        threads: int,
+        stream: int,
+        x: object,
+        bias: object,
+        activations: int,
+        /,
+    ) -> None: ...
+    def expert_linear(
+        self,
+        memory: object,
+        desc: Desc,
+        out: object,
+        threads: int,
+        stream: int,
+        x: object,
+        bias: object,
+        activations: int,
+        ids: object,
+        /,
+    ) -> None: ...
+    def embedding(self, memory: object, desc: Desc, out: object, threads: int, stream: int, ids: object, /) -> None: ...
+    def dequantize(self, memory: object, desc: Desc, out: object, threads: int, stream: int, first: int, /) -> None: ...

@@ -104,7 +104,7 @@ class Tensor:
         if layout is None and storage == "image":
             layout = "tiles"
         elif layout is None:
-            layout = self.layout if number in (CPU, self._device) else _fastest_layout(self, number)
+            layout = self.layout if number in (CPU, self._device) else fastest_layout(self, number)
         if storage is None:
             storage = self.storage if (number, layout) == (self._device, self.layout) else "buffer"
         if (number, layout, storage) == (self._device, self.layout, self.storage):
@@ -163,7 +163,7 @@ class Tensor:
         return f"nybble.Tensor({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
-def _fastest_layout(q: Tensor, device: int) -> str:
+def fastest_layout(q: Tensor, device: int) -> str:
     layouts = LAYOUTS.in_mask(_core.device_layouts(device, format_id(q.format)))
     return next(layout for layout in ("packed", "planar", q.layout, "rows") if layout in layouts)
 
@@ -314,7 +314,7 @@ def frombuffer(
 def pack(q: Tensor) -> Tensor:
     """`q` in its device's fastest layout for matmul."""
     _handle_of(q)
-    return q.to_layout(_fastest_layout(q, q._device) if format_info(q.format).computable else "packed")
+    return q.to_layout(fastest_layout(q, q._device) if format_info(q.format).computable else "packed")
 
 
 def concatenate(qs: Iterable[Tensor]) -> Tensor:

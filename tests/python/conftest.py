@@ -22,9 +22,19 @@ def require():
 
 
 @pytest.fixture(scope="session")
-def torch(require):
-    require(importlib.util.find_spec("torch"), "torch is not installed")
-    return importlib.import_module("torch")
+def needs(require):
+    """needs(name) imports an optional package."""
+
+    def load(name):
+        require(importlib.util.find_spec(name), f"{name} is not installed")
+        return importlib.import_module(name)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def torch(needs):
+    return needs("torch")
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from nybble.calibration.moments import BranchMoments, Moments
 from nybble.conversion.architectures.base import EMBEDDING
 from nybble.conversion.importance import Importance
 from nybble.conversion.outputs import writing
-from nybble.torch import _kernels
+from nybble.torch import QuantizedWeight
 from nybble.torch._model import as_floats
 
 TOKENS = 4096
@@ -168,7 +168,7 @@ def _harm(
     exact, run_of = x @ rows.T, torch.arange(len(x)) * runs // len(x)
     harm, factors = {}, []
     for format, stored in _in_each(rows, quantize, formats):
-        effects = (_kernels.linear(x, nb.pack(stored)) - exact) * slopes
+        effects = (torch.nn.functional.linear(x, QuantizedWeight(nb.pack(stored))) - exact) * slopes
         harm[format] = float(effects.square().sum()) / 2
         if harm[format]:
             together = torch.zeros(runs, len(rows)).index_add_(0, run_of, effects)

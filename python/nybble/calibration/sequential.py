@@ -12,7 +12,7 @@ import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble.calibration.layers import Branch, Layers, batches, matrices_of, product_with
 from nybble.calibration.moments import FEWEST_TOKENS, BranchMoments, Moments
-from nybble.torch import _kernels
+from nybble.torch import QuantizedWeight
 
 # The whole of the least-squares move fits the calibration text better, and other kinds of text worse.
 _CORRECTION = 0.5
@@ -53,7 +53,7 @@ class _BranchQuantizer:
     def __init__(self, layers: Layers, branch: Branch, formats: Mapping[str, str]) -> None:
         self._layers, self._branch, self._formats = layers, branch, formats
         self._moments = BranchMoments(branch)
-        self._packed: dict[tuple[str, int | None], nb.Tensor] = {}
+        self._packed: dict[tuple[str, int | None], QuantizedWeight] = {}
 
     def entries(self, exact: torch.Tensor) -> Iterator[nb.Tensor]:
         """Takes the float model's stream through the branch, in place."""
@@ -104,7 +104,7 @@ class _BranchQuantizer:
     def _product(self, name: str, expert: int | None, x: torch.Tensor) -> torch.Tensor:
         """With the quantized matrix, once there is one."""
         if (name, expert) in self._packed:
-            return _kernels.linear(x, self._packed[name, expert])
+            return torch.nn.functional.linear(x, self._packed[name, expert])
         return product_with(self._branch.weights)(name, expert, x)
 
     def _quantize(self, name: str) -> nb.Tensor:
@@ -113,5 +113,5 @@ class _BranchQuantizer:
             for expert in self._experts(name) or [None]:
                 own = weights if expert is None else weights[expert]
                 results.append(self._moments.of(name, expert).quantize(own, self._formats[name]))
-                self._packed[name, expert] = nb.pack(results[-1])
+                self._packed[name, expert] = QuantizedWeight(nb.pack(results[-1]))
         return nb.stack(results) if self._experts(name) else results[0]

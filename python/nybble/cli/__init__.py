@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import nybble as nb
 from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS
-from nybble.cli.text import printable
+from nybble._text import printable
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import nybble as nb
+from nybble._text import printable, shape_text, size_text
 from nybble.cli.tables import print_format_totals, print_table
-from nybble.cli.text import printable, shape_text, size_text
 
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 72

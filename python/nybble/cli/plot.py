@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from nybble.cli.text import printable
+from nybble._text import printable
 from nybble.conversion.mixes import IN_LAYER, is_weight_matrix
 from nybble.conversion.outputs import check_output, refuse_overwriting, writing
 from nybble.conversion.report import TensorReport

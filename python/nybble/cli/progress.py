@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from nybble.cli.text import printable
+from nybble._text import printable
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -6,9 +6,9 @@ import time
 from collections import Counter
 
 import nybble as nb
+from nybble._text import counted, printable, size_text
 from nybble.cli.progress import progress_bar
 from nybble.cli.tables import print_format_totals, print_tensor_errors
-from nybble.cli.text import counted, printable, size_text
 from nybble.conversion.pipeline import Conversion
 
 

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 import nybble as nb
-from nybble.cli.text import counted, printable
+from nybble._text import counted, printable
 
 
 def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:

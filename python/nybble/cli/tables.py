@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from nybble._gguf import TensorInfo
-from nybble.cli.text import printable, shape_text, size_text
+from nybble._text import printable, shape_text, size_text
 from nybble.conversion.report import TensorReport
 
 _UNLIMITED_WIDTH = 10_000

@@ -5,43 +5,55 @@ from typing import Any
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from nybble.torch import _kernels
-from nybble.torch._weight import QuantizedWeight, refuse_gradients
+from nybble.torch import _ops
+from nybble.torch._weight import QuantizedWeight
 
 IMPLEMENTATION = "nybble"
 UNFUSED = ("gate_proj", "up_proj")
 """The parameters that replace `gate_up_proj` where its halves have different formats."""
 
 
+def is_experts(module: Any) -> bool:
+    """Whether transformers' `use_experts_implementation` made its class."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed") and hasattr(module, "config")
+
+
+def stack_names(module: Any) -> tuple[str, ...]:
+    """The parameters that hold its weights. The last is the way down."""
+    if not module.has_gate:
+        return "up_proj", "down_proj"
+    return ("gate_up_proj", "down_proj") if hasattr(module, "gate_up_proj") else (*UNFUSED, "down_proj")
+
+
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """Sums each of M tokens' A experts: `hidden_states` is [M, K], and the others are [M, A]."""
-    if module.has_bias or module.is_transposed or not module.has_gate or getattr(module, "has_post_expert_norm", False):
-        raise TypeError(
-            f"the {IMPLEMENTATION!r} implementation cannot run {type(module).__name__}; "
-            "expected gated experts with [G, N, K] weights, and no biases or norms"
-        )
-    refuse_gradients(hidden_states)
-    # An id one past the last means no expert. The kernel gives zeros for it, but would for any other bad id too.
-    invalid = (top_k_index < 0) | (top_k_index > module.num_experts)
-    if invalid.any():
-        raise IndexError(
-            f"an expert id is {int(top_k_index[invalid][0])}; "
-            f"expected 0 to {module.num_experts - 1}, or {module.num_experts} for none"
-        )
+    *ups, down = stack_names(module)
+    if not any(isinstance(getattr(module, name), QuantizedWeight) for name in (*ups, down)):
+        # A model has one implementation, and a filter may have left this layer as it was.
+        result: torch.Tensor = ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
+        return result
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
         weight = getattr(module, name)
-        if not isinstance(weight, QuantizedWeight):
-            raise TypeError(f"{name} is an ordinary tensor; the {IMPLEMENTATION!r} experts need a QuantizedWeight")
-        return _kernels.experts(x, weight.quantized, top_k_index, None, weight.activations, "zero")
+        if not isinstance(weight, QuantizedWeight) or weight.transposed != module.is_transposed:
+            raise TypeError(
+                f"{name} is an ordinary tensor, or is not quantized along its inputs; "
+                f"the {IMPLEMENTATION!r} experts need a QuantizedWeight for every stack of a layer, or for none"
+            )
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        return _ops.expert_linear(x, weight.memory, weight.description, bias, weight.activations, top_k_index)
 
-    if hasattr(module, "gate_up_proj"):
-        gate_up = project(hidden_states, "gate_up_proj")
-    else:
-        gate_up = torch.cat([project(hidden_states, name) for name in UNFUSED], dim=-1)
-    outputs = project(module._apply_gate(gate_up), "down_proj")
+    parts = [project(hidden_states, name) for name in ups]
+    # The module's own gate knows whether gate and up are concatenated or interleaved. It takes a row for each id.
+    up = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)).flatten(0, 1)
+    hidden = module._apply_gate(up) if module.has_gate else module.act_fn(up)
+    outputs = project(hidden.unflatten(0, top_k_index.shape), down)
+    if getattr(module, "has_post_expert_norm", False):
+        ids = top_k_index.flatten()
+        normed = module._apply_post_expert_norm(outputs.flatten(0, 1), ids.clamp(max=module.num_experts - 1))
+        outputs = normed.masked_fill((ids == module.num_experts).unsqueeze(-1), 0).unflatten(0, top_k_index.shape)
     return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
 
 

@@ -11,7 +11,6 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 import nybble as nb
-from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
 from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
@@ -128,17 +127,12 @@ def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activa
         values = as_floats(stored if original_order is None else stored[original_order])
         return values.T if spec.transposed else values
     quantized = _as_tensor(stored) if original_order is None else _as_tensor(stored).take(original_order)
-    # Gathering a packed row reads its neighbours too. An unpacked table stays in the file, and only rows in use load.
-    return _wrap(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
+    # Gathering a packed row reads its neighbours too.
+    return QuantizedWeight(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
 
 
 def _as_tensor(stored: Any) -> nb.Tensor:
     return stored if isinstance(stored, nb.Tensor) else plain_tensor(stored)
-
-
-def _wrap(quantized: nb.Tensor, transposed: bool, activations: str) -> QuantizedWeight:
-    """Integer activations need integer weights."""
-    return QuantizedWeight(quantized, transposed, "float" if quantized.format in FLOAT_FORMATS else activations)
 
 
 def assign(model: torch.nn.Module, parameter: str, weight: torch.Tensor) -> None:
@@ -155,12 +149,14 @@ def _fill_experts(model: PreTrainedModel, file: GgufFile, specs: list[TensorSpec
         stacks = [_as_tensor(file[spec.name]) for spec in parts]
         if len({stack.format for stack in stacks}) == 1:
             whole = _fuse(*stacks) if len(stacks) == 2 else stacks[0]
-            assign(model, parameter, as_floats(whole) if ordinary else _wrap(nb.pack(whole), False, activations))
+            assign(
+                model, parameter, as_floats(whole) if ordinary else QuantizedWeight(nb.pack(whole), False, activations)
+            )
         else:
             module, _, attribute = parameter.rpartition(".")
             delattr(model.get_submodule(module), attribute)
             for name, stack in zip(_experts.UNFUSED, stacks, strict=True):
-                assign(model, f"{module}.{name}", _wrap(nb.pack(stack), False, activations))
+                assign(model, f"{module}.{name}", QuantizedWeight(nb.pack(stack), False, activations))
 
 
 def _fuse(gate: nb.Tensor, up: nb.Tensor) -> nb.Tensor:

@@ -4,26 +4,38 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.nn import functional
 
 import nybble as nb
-from nybble.torch import _kernels
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._formats import ACTIVATIONS
+from nybble.torch import _memory, _ops
+from nybble.torch._kernels import FLOAT_TYPES
+from nybble.torch._stored import StoredMemory
 
-_aten = torch.ops.aten
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+Handler = Callable[..., Any]
+FUNCTIONS: dict[object, Handler] = {}
+"""For torch's Python functions, which come here before autograd and before torch breaks them into operators."""
+OPERATORS: dict[object, Handler] = {}
+"""For torch's operators. `_handlers` fills both tables."""
 
 
 class QuantizedWeight(torch.Tensor):
-    """A tensor with a float matrix's shape and dtype, whose only storage is a nybble tensor.
+    """A frozen tensor with a float matrix's shape and dtype, whose only storage is a nybble tensor's bytes.
 
     Model code can read its shape and dtype, and the module keeps its class. Products with it and lookups in it run on
     nybble's kernels. Anything that would need its values as floats raises TypeError; `dequantize()` gives them.
+
+    Args:
+        quantized: [N, K], or [G, N, K] for a stack of experts. Writable memory on the CPU is shared, not copied.
+        transposed: Whether this tensor stands for `quantized` with its last two axes swapped.
+        activations: As for `nybble.matmul`.
+        dtype: The type that it reports, and that lookups give.
     """
 
-    quantized: nb.Tensor
-    """[N, K], or [G, N, K] for a stack of experts."""
+    memory: torch.Tensor
+    description: str
+    """With `memory`, what the operators of `torch.ops.nybble` take."""
     transposed: bool
-    """Whether this tensor is the [K, N] view of `quantized`."""
     activations: str
 
     @staticmethod
@@ -34,27 +46,37 @@ class QuantizedWeight(torch.Tensor):
         activations: str = "auto",
         dtype: torch.dtype = torch.float32,
     ) -> "QuantizedWeight":
-        shape = quantized.shape[::-1] if transposed else quantized.shape
-        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code that asks for the floats gets an error, not null.
-        weight.quantized, weight.transposed, weight.activations = quantized, transposed, activations
-        return weight
+        if not isinstance(quantized, nb.Tensor):
+            raise TypeError(f"expected a nybble.Tensor, not {type(quantized).__name__}; nybble.quantize makes one")
+        ACTIVATIONS.number(activations)
+        if quantized.format in (*FLOAT_FORMATS, "qint32"):  # Integer activations need narrow integer weights.
+            activations = "float"
+        return wrap(_memory.adopt(quantized), transposed, activations, dtype)
+
+    @property
+    def quantized(self) -> nb.Tensor:
+        """The nybble tensor over this weight's memory, never transposed."""
+        return _memory.tensor_in(self.memory, self.description)
+
+    @property
+    def format(self) -> str:
+        return _memory.parse(self.description)[0].format
 
     def dequantize(self) -> torch.Tensor:
         """The values, as an ordinary tensor."""
-        values: torch.Tensor = nb.dequantize(self.quantized, self.dtype)
-        return values.T if self.transposed else values
+        values: torch.Tensor = _ops.dequantize(self.memory, self.description, self.dtype)
+        return values.mT if self.transposed else values
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedWeight(shape={tuple(self.shape)}, format={self.quantized.format!r}, dtype={self.dtype})"
+        device = "" if self.is_cpu else f", device='{self.device}'"
+        return f"QuantizedWeight(shape={tuple(self.shape)}, format={self.format!r}, dtype={self.dtype}{device})"
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        cls, func: Handler, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # Every layer's call comes through here, so the kernels are reached before any of torch's dispatching.
-        if handler := _HANDLERS.get(func):
-            return handler(*args, **kwargs) if kwargs else handler(*args)
+        if func in FUNCTIONS:
+            return FUNCTIONS[func](*args, **kwargs) if kwargs else FUNCTIONS[func](*args)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -62,108 +84,73 @@ class QuantizedWeight(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        weight, kwargs = args[0], kwargs or {}
-        if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
-            return weight._view(weight.transposed, weight.dtype)  # Nothing writes to the storage, so a clone shares it.
-        if func in (_aten.t.default, _aten.transpose.int, _aten.permute.default) and weight.ndim != 2:
-            _refuse("transposing a stack of experts")
-        if func is _aten.t.default:
-            return weight._view(not weight.transposed, weight.dtype)
-        if func is _aten.transpose.int:
-            return weight.t() if args[1] % 2 != args[2] % 2 else weight.detach()
-        if func is _aten.permute.default:
-            return weight.t() if args[1][0] % 2 else weight.detach()
-        if func is _aten._to_copy.default:
-            dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device
-            if dtype not in _FLOAT_TYPES or device.type != "cpu":
-                raise TypeError(
-                    f"a quantized weight cannot become {dtype} on {device}; expected f32, f16 or bf16 on the CPU"
-                )
-            return weight._view(weight.transposed, dtype)
-        # In inference mode, operations such as `to` arrive before torch has broken them into those above.
-        result = func.decompose(*args, **kwargs)
-        return _refuse(func) if result is NotImplemented else result
+        # In inference mode, operators such as `to` arrive before torch has broken them into those of the table.
+        result = OPERATORS.get(func, func.decompose)(*args, **(kwargs or {}))
+        return refuse(func) if result is NotImplemented else result
 
-    def _view(self, transposed: bool, dtype: torch.dtype) -> "QuantizedWeight":
-        with torch.inference_mode(self.is_inference()):  # torch demands that a view be of its base's kind.
-            return QuantizedWeight(self.quantized, transposed, self.activations, dtype)
+    # What torch.compile takes it apart with.
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["memory"], (self.description, *self._settings())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: tuple[Any, ...], *_: object) -> "QuantizedWeight":
+        return wrap((inner["memory"], context[0]), *context[1:])
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.description, self._settings(), self.memory.shape, self.device, self.is_inference()))
+
+    # Copies and pickles. Tied weights stay tied, since both remember the memory that they have met.
+
+    def __copy__(self) -> "QuantizedWeight":
+        return restore_weight((self.memory, self.description), *self._settings(), self._is_parameter())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        if id(self.memory) not in memo:
+            memo[id(self.memory)] = _memory.copy(self.memory, self.description, self.device)[0]
+        return restore_weight((memo[id(self.memory)], self.description), *self._settings(), self._is_parameter())
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return restore_weight, (StoredMemory.of(self.memory, self.description), *self._settings(), self._is_parameter())
+
+    def _settings(self) -> tuple[bool, str, torch.dtype]:
+        return self.transposed, self.activations, self.dtype
+
+    def _is_parameter(self) -> bool:
+        return isinstance(self, torch.nn.Parameter)
 
 
-def _refuse(operation: object) -> NoReturn:
+def wrap(held: tuple[torch.Tensor, str], transposed: bool, activations: str, dtype: torch.dtype) -> QuantizedWeight:
+    """`held` is the memory and its description."""
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"a quantized weight cannot become {dtype}; expected {', '.join(map(str, FLOAT_TYPES))}")
+    memory, description = held
+    *stack, outputs, depth = _memory.parse(description)[1]
+    shape = (*stack, depth, outputs) if transposed else (*stack, outputs, depth)
+    weight = torch.Tensor._make_wrapper_subclass(QuantizedWeight, shape, dtype=dtype, device=memory.device)
+    torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code that asks for the floats gets an error, not null.
+    weight.memory, weight.description, weight.transposed, weight.activations = (
+        memory,
+        description,
+        transposed,
+        activations,
+    )
+    return weight
+
+
+def restore_weight(
+    held: tuple[torch.Tensor, str], transposed: bool, activations: str, dtype: torch.dtype, is_parameter: bool
+) -> QuantizedWeight:
+    """Files name this function, so it keeps its name and arguments."""
+    weight = wrap(held, transposed, activations, dtype)
+    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight  # type: ignore[return-value]
+
+
+def refuse(operation: object) -> NoReturn:
     raise TypeError(
         f"{operation} is not supported on a quantized weight, which serves linear layers, experts and embeddings; "
-        "call its dequantize() for a float copy"
+        "call its dequantize() for a float copy, or leave its layer out with quantize_'s filter"
     )
 
 
-def refuse_gradients(x: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        raise TypeError("a quantized weight passes no gradient back; run the model under torch.no_grad()")
-
-
-def _product(
-    operation: str, x: torch.Tensor, weight: object, bias: torch.Tensor | None, transposed: bool
-) -> torch.Tensor:
-    if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed or isinstance(x, QuantizedWeight):
-        _refuse(f"{operation} in this orientation")
-    refuse_gradients(x, bias)
-    return _kernels.linear(x, weight.quantized, bias, weight.activations)
-
-
-def _linear(input: torch.Tensor, weight: object, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return _product("linear", input, weight, bias, False)
-
-
-def _matmul(input: torch.Tensor, other: object) -> torch.Tensor:
-    return _product("matmul", input, other, None, True)
-
-
-def _addmm(input: torch.Tensor, mat1: torch.Tensor, mat2: object, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
-    """GPT-2's Conv1D, where `input` is the bias."""
-    if beta != 1 or alpha != 1:
-        _refuse("addmm with beta or alpha")
-    return _product("addmm", mat1, mat2, input, True)
-
-
-def _embedding(
-    input: torch.Tensor,
-    weight: object,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    *_: Any,
-    **__: Any,
-) -> torch.Tensor:
-    """Apart from `max_norm`, the options affect only gradients."""
-    if not isinstance(weight, QuantizedWeight) or weight.transposed or max_norm is not None:
-        _refuse("embedding with max_norm or a transposed table")
-    return _kernels.embedding(weight.quantized, input, weight.dtype)
-
-
-def _storage(*_: Any, **__: Any) -> NoReturn:
-    """torch would hand out the address of floats that do not exist."""
-    _refuse("saving or exporting its values")
-
-
-def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
-    """`weight.data = data`, as `Module.to` does it. torch itself would replace the shape and dtype alone."""
-    if not (isinstance(weight, QuantizedWeight) and isinstance(data, QuantizedWeight)):
-        _refuse("assigning .data between quantized and float tensors (replace the parameter instead)")
-    with torch._C.DisableTorchFunctionSubclass():
-        weight.data = data
-    weight.quantized, weight.transposed, weight.activations = data.quantized, data.transposed, data.activations
-
-
-_HANDLERS: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {
-    vars(torch._C.TensorBase)["data"].__set__: _set_data,
-    torch.Tensor.share_memory_: lambda weight: weight,  # Nothing writes to it, so a forked child shares it already.
-    functional.linear: _linear,
-    functional.embedding: _embedding,
-    torch.addmm: _addmm,
-    torch.matmul: _matmul,
-    torch.Tensor.matmul: _matmul,
-    torch.Tensor.storage: _storage,
-    torch.Tensor.numpy: _storage,
-    torch.Tensor.tolist: _storage,
-    torch.Tensor.__array__: _storage,
-    torch.Tensor.__dlpack__: _storage,
-}
+torch.serialization.add_safe_globals([restore_weight])

@@ -79,8 +79,14 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
-def gpt2(require):
-    return _downloaded("openai-community/gpt2", functools.partial(require, False))
+def from_hub(require):
+    """Gives a model's id back, once its files are at hand."""
+    return lambda model: _downloaded(model, functools.partial(require, False))
+
+
+@pytest.fixture(scope="session")
+def gpt2(from_hub):
+    return from_hub("openai-community/gpt2")
 
 
 @pytest.fixture(params=["smollm", "gpt2"])

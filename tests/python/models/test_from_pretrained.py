@@ -91,7 +91,7 @@ def test_a_tied_pair_is_one_buffer_and_a_gathered_table_stays_unpacked(converted
 def test_nothing_expands_to_float_unasked(converted, tmp_path):
     model = nybble_torch.from_pretrained(converted("llama", "q4_k_m"))
     weight, x = model.lm_head.weight, torch.ones(1, 256)
-    for operation in (weight.sum, weight.zero_, lambda: weight[0], lambda: torch.cat([weight, x]), lambda: x @ weight):
+    for operation in (weight.sum, weight.zero_, lambda: weight[0], lambda: torch.cat([weight, x]), lambda: weight * 2):
         with pytest.raises(TypeError):
             operation()
     for export in (x.add, np.asarray, np.from_dlpack, torch.Tensor.tolist):
@@ -141,10 +141,12 @@ def test_views_and_casts_work_in_inference_mode(converted):
         assert torch.equal(weight.transpose(1, 1).half().dequantize(), expected.half())
 
 
-def test_gradients_are_refused_rather_than_wrong(converted):
-    model = nybble_torch.from_pretrained(converted("llama", "q8_0"))
-    with pytest.raises(TypeError, match="gradient"):
-        model(inputs_embeds=torch.ones(1, 2, 256, requires_grad=True))
+def test_a_file_s_table_can_be_overwritten(converted):
+    """The file's own mapping is read-only."""
+    model, other = (nybble_torch.from_pretrained(converted("llama", "q8_0")) for _ in range(2))
+    other.model.embed_tokens.weight.copy_(torch.ones(VOCABULARY, 256))
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(model.model.embed_tokens(torch.tensor(3)), torch.ones(256), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,220 @@
+"""What torch's functions and operators do with a quantized weight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.nn import functional
+
+import nybble as nb
+from nybble.torch import _memory, _ops
+from nybble.torch._weight import FUNCTIONS, OPERATORS, Handler, QuantizedWeight, refuse, wrap
+
+_aten = torch.ops.aten
+_PROPERTIES = vars(torch._C.TensorBase)
+
+
+def _handles(*keys: object) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        for key in keys:
+            (OPERATORS if isinstance(key, torch._ops.OpOverload) else FUNCTIONS)[key] = handler
+        return handler
+
+    return register
+
+
+# Products and lookups
+
+
+def _product(x: torch.Tensor, weight: object, bias: torch.Tensor | None, transposed: bool) -> torch.Tensor:
+    """`x @ weight + bias`, or with the weight `transposed`."""
+    if not isinstance(weight, QuantizedWeight) or isinstance(x, QuantizedWeight) or isinstance(bias, QuantizedWeight):
+        refuse("a product in this orientation")
+    if len(_memory.shape_of(weight.description)) != 2:
+        _refuse_stack()
+    if weight.transposed != transposed:
+        return _ops.linear(x, weight.memory, weight.description, bias, weight.activations)
+    result = _ops.linear_backward(x, weight.memory, weight.description)
+    return result if bias is None else result + bias.to(result.dtype)
+
+
+def _refuse_stack() -> NoReturn:
+    raise TypeError(
+        'quantized experts run only after model.set_experts_implementation("nybble"); dequantize() gives a float copy'
+    )
+
+
+@_handles(functional.linear)
+def _linear(input: torch.Tensor, weight: object, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return _product(input, weight, bias, True)
+
+
+@_handles(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, _aten.mm.default)
+def _matmul(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if isinstance(other, QuantizedWeight):
+        return _product(input, other, None, False)
+    return _product(other, input, None, True) if other.ndim == 1 else _product(other.mT, input, None, True).mT
+
+
+@_handles(torch.addmm, _aten.addmm.default)
+def _addmm(input: torch.Tensor, mat1: torch.Tensor, mat2: Any, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
+    """As in GPT-2's Conv1D, `input` is usually the bias."""
+    if beta != 1 or alpha != 1:
+        refuse("addmm with beta or alpha")
+    if isinstance(mat2, QuantizedWeight) and input.shape == mat2.shape[1:]:
+        return _product(mat1, mat2, input, False)
+    product: torch.Tensor = _matmul(mat1, mat2)
+    return product + input.to(product.dtype)
+
+
+@_handles(functional.multi_head_attention_forward)
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any) -> Any:
+    """Its products arrive as operators, and for other strides torch would ask for a batch of copies of the weight."""
+    inputs = {id(tensor): tensor.contiguous() for tensor in (query, key, value)}
+    query, key, value = inputs[id(query)], inputs[id(key)], inputs[id(value)]  # Those that were one still are.
+    with torch._C.DisableTorchFunctionSubclass():
+        return functional.multi_head_attention_forward(query, key, value, *rest, **options)
+
+
+def _look_up(table: object, ids: torch.Tensor) -> torch.Tensor:
+    if not isinstance(table, QuantizedWeight) or table.transposed:
+        refuse("a lookup in a transposed table")
+    if len(_memory.shape_of(table.description)) != 2:
+        _refuse_stack()
+    return _ops.embedding(ids, table.memory, table.description, table.dtype)
+
+
+@_handles(functional.embedding)
+def _embedding(
+    input: torch.Tensor, weight: object, padding_idx: object = None, max_norm: object = None, *_: Any, **__: Any
+) -> torch.Tensor:
+    """Apart from `max_norm`, the options affect only gradients."""
+    return _look_up(weight, input) if max_norm is None else refuse("embedding with max_norm")
+
+
+@_handles(_aten.embedding.default)
+def _embedding_operator(weight: object, ids: torch.Tensor, *_: Any) -> torch.Tensor:
+    return _look_up(weight, ids)
+
+
+@_handles(torch.Tensor.__getitem__)
+def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
+    """Models index or slice a table of positions. A packed weight is no such table, and a slice would expand it."""
+    rows, *rest = key if isinstance(key, tuple) and key else (key,)
+    kinds = (torch.Tensor, list) if _memory.is_packed(table.description) else (torch.Tensor, list, int, slice)
+    if not isinstance(rows, kinds) or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
+        refuse("this kind of indexing")
+    return _look_up(table, torch.arange(len(table), device=table.device)[rows])[(..., *rest)]
+
+
+# Views, copies and casts
+
+
+def _view(weight: QuantizedWeight, swapped: bool) -> QuantizedWeight:
+    with torch.inference_mode(weight.is_inference()):  # torch demands that a view be of its base's kind.
+        return wrap((weight.memory, weight.description), weight.transposed != swapped, weight.activations, weight.dtype)
+
+
+@_handles(_aten.detach.default, _aten.alias.default)
+def _alias(weight: QuantizedWeight) -> QuantizedWeight:
+    return _view(weight, False)
+
+
+@_handles(_aten.t.default)
+def _t(weight: QuantizedWeight) -> QuantizedWeight:
+    return _view(weight, True) if weight.ndim == 2 else _refuse_stack()
+
+
+@_handles(_aten.transpose.int)
+def _transpose(weight: QuantizedWeight, first: int, second: int) -> Any:
+    return _alias(weight) if first % weight.ndim == second % weight.ndim else _t(weight)
+
+
+@_handles(_aten.permute.default)
+def _permute(weight: QuantizedWeight, axes: Sequence[int]) -> Any:
+    return _alias(weight) if [axis % weight.ndim for axis in axes] == list(range(weight.ndim)) else _t(weight)
+
+
+@_handles(_aten.clone.default, _aten._to_copy.default)
+def _copy(
+    weight: QuantizedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> QuantizedWeight:
+    held = _memory.copy(weight.memory, weight.description, device or weight.device)
+    return wrap(held, weight.transposed, weight.activations, dtype or weight.dtype)
+
+
+@_handles(_aten.copy_.default)
+def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """As `load_state_dict` calls it. Bytes are copied as they are, and floats are quantized."""
+    if not isinstance(target, QuantizedWeight):
+        raise TypeError(
+            "copying a quantized weight into a float tensor would expand it; quantize_ the model before loading it, "
+            "load it with assign=True, or call dequantize()"
+        )
+    if source.shape != target.shape:
+        raise ValueError(f"a tensor of shape {list(source.shape)} cannot be copied into {target}")
+    if target.is_meta:
+        return target
+    room = target.quantized
+    if not isinstance(source, QuantizedWeight):
+        values = (source.mT if target.transposed else source).cpu()
+        room.copy_from(nb.quantize(values, room.format, "best", **room._options()))
+    elif (source.format, source.transposed) == (target.format, target.transposed):
+        room.copy_from(source.quantized)
+    else:
+        raise TypeError(f"{source} cannot be copied into {target} without loss; expected one format and orientation")
+    torch.autograd.graph.increment_version(target.memory)
+    return target
+
+
+@_handles(_aten.equal.default)
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not (isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight)):
+        refuse("comparing with a float tensor")
+    return torch.equal(first.dequantize(), second.dequantize())
+
+
+@_handles(_PROPERTIES["data"].__set__)
+def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
+    """`weight.data = data`. torch itself would replace the shape and dtype alone."""
+    if not (isinstance(weight, QuantizedWeight) and isinstance(data, QuantizedWeight)):
+        refuse("assigning .data between quantized and float tensors (replace the parameter instead)")
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.data = data
+    for name in ("memory", "description", "transposed", "activations"):
+        setattr(weight, name, getattr(data, name))
+
+
+@_handles(torch.Tensor.share_memory_)
+def _share_memory(weight: QuantizedWeight) -> QuantizedWeight:
+    weight.memory.share_memory_()  # type: ignore[no-untyped-call]
+    return weight
+
+
+@_handles(torch.Tensor.requires_grad_)
+def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> QuantizedWeight:
+    """It has no gradient. `load_state_dict(assign=True)` and `Module.requires_grad_` ask it of every parameter."""
+    return weight
+
+
+@_handles(_PROPERTIES["requires_grad"].__set__)
+def _set_requires_grad(weight: QuantizedWeight, requires_grad: bool) -> None:
+    """As above."""
+
+
+@_handles(
+    torch.Tensor.storage, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__
+)
+def _export(*_: Any, **__: Any) -> NoReturn:
+    """torch would hand out the address of floats that do not exist."""
+    refuse("saving or exporting its values")
+
+
+def _arithmetic(*_: object) -> NoReturn:
+    refuse("arithmetic, as in merging an adapter,")
+
+
+# torch's own would swallow the refusal, and leave Python to say "unsupported operand types".
+for _name in ("add", "sub", "mul", "truediv"):
+    for _side in ("", "r", "i"):
+        setattr(QuantizedWeight, f"__{_side}{_name}__", _arithmetic)

@@ -1,0 +1,109 @@
+"""Finds a model's weights, who shares each, and which of them can be quantized."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from nybble.torch import _experts
+from nybble.torch._kernels import FLOAT_TYPES
+from nybble.torch._weight import QuantizedWeight
+
+Filter = Callable[[nn.Module, str], bool]
+
+_POSITIONS = re.compile(r"position|(^|_)(pos|wpe|rel|relative|token_type|segment)(_|$)")
+_ROUTERS = ("gate", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class Use:
+    """A place where a weight is a parameter."""
+
+    module: nn.Module
+    path: str
+    """The module's name in the model."""
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}.{self.attribute}" if self.path else self.attribute
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weight: torch.Tensor = getattr(self.module, self.attribute)
+        return weight
+
+    @property
+    def is_stack(self) -> bool:
+        return _experts.is_experts(self.module) and self.attribute in _experts.stack_names(self.module)
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.module, nn.Embedding)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the inputs run along the weight's last axis but one."""
+        return bool(self.module.is_transposed) if self.is_stack else isinstance(self.module, Conv1D)
+
+
+def weights_of(model: nn.Module) -> list[list[Use]]:
+    """The uses of each parameter of two or more axes. Parameters over the same values count as one."""
+    found: dict[object, list[Use]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not nn.parameter.is_lazy(weight) and weight.ndim >= 2:
+                found.setdefault(identity(weight), []).append(Use(module, path, attribute))
+    return list(found.values())
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+
+
+def identity(weight: torch.Tensor) -> object:
+    """Equal for two tensors over the same values."""
+    if is_plain(weight) and weight.data_ptr():
+        return weight.device, weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
+    return id(weight)
+
+
+def reason_to_leave(model: nn.Module, uses: list[Use], filter: Filter | None) -> str | None:
+    """A shared weight stays shared, so a reason in one of its uses holds for all."""
+    for use in uses:
+        for reason in _reasons(model, use, filter):
+            return reason if use is uses[0] else f"as {use.name}, {reason}"
+    if len({use.transposed for use in uses}) > 1:
+        return "its layers multiply it along different axes"
+    return None
+
+
+def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]:
+    weight, parts = use.weight, use.path.split(".")
+    if isinstance(weight, QuantizedWeight):
+        yield f"it is {weight.format} already"
+    if not use.is_stack and not (
+        use.attribute == "weight" and isinstance(use.module, nn.Linear | Conv1D | nn.Embedding)
+    ):
+        yield f"it is not the weight of a linear layer, an embedding or experts, but of a {type(use.module).__name__}"
+    if filter is not None and not filter(use.module, use.path):
+        yield "the filter left it out"
+    if not is_plain(weight):
+        yield f"it is not a plain, dense parameter, but a {type(weight).__name__} of layout {weight.layout}"
+    if weight.dtype not in FLOAT_TYPES:
+        yield f"its type is {weight.dtype}, not float32, float16 or bfloat16"
+    if not (weight.is_cpu or weight.is_cuda):
+        yield f"it is on {weight.device}, not the CPU or a CUDA device"
+    if weight.numel() == 0 or weight.ndim != (3 if use.is_stack else 2):
+        yield "it is empty, or does not have its layer's usual axes"
+    if any(part.startswith("lora_") or part == "modules_to_save" for part in parts):
+        yield "it belongs to an adapter, which is there to be trained"
+    if use.is_table and use.module.max_norm is not None:
+        yield "max_norm rewrites its rows"
+    if use.is_table and _POSITIONS.search(parts[-1]):
+        yield "a table of positions or segments is small, and its error would reach every token"
+    if "router" in parts or (parts[-1] in _ROUTERS and hasattr(model.get_submodule(".".join(parts[:-1])), "experts")):
+        yield "a router is small, and its error would change the choice of experts"

@@ -1,0 +1,75 @@
+"""A nybble tensor as torch can hold it: its bytes in an int8 tensor, and a string that describes them."""
+
+import json
+from functools import cache
+
+import numpy as np
+import torch
+
+from nybble import _arrays, _core, _device
+from nybble._describe import describe
+from nybble._formats import LAYOUTS, format_info
+from nybble._tensor import Tensor, fastest_layout
+
+
+def description_of(q: Tensor, layout: str | None = None) -> str:
+    """The arguments of `nybble.zeros` for such a tensor, in JSON."""
+    return json.dumps({"format": q.format, "shape": q.shape, "layout": layout or q.layout, **q._options()})
+
+
+@cache
+def parse(description: str, device: int = _device.CPU) -> tuple[_core.Desc, tuple[int, ...]]:
+    """The library's form of it, and its shape."""
+    desc = describe(**json.loads(description), device=device)
+    if not format_info(desc.format).computable or len(desc.shape) not in (2, 3):
+        raise ValueError(f"the weight is {description}; expected a matrix or a stack of them, in a computable format")
+    return desc, desc.shape
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def shape_of(description: str) -> tuple[int, ...]:
+    return parse(description)[1]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_packed(description: str) -> bool:
+    return parse(description)[0].layout == LAYOUTS.number("packed")
+
+
+def tensor_in(memory: torch.Tensor, description: str) -> Tensor:
+    """It shares the memory."""
+    view = _arrays.view(memory, "the weight")
+    return Tensor(_core.wrap(view, parse(description, _device.place_of(view))[0]))
+
+
+def adopt(q: Tensor) -> tuple[torch.Tensor, str]:
+    """In rows, or else packed. Shares q's bytes where torch can: if they are on the CPU, and writable."""
+    if q.device.startswith(("opencl", "ascend")):
+        raise ValueError(f"the tensor is on {q.device}; a torch weight must be on the CPU or a CUDA device")
+    layout = "rows" if q.layout == "rows" else "packed"
+    if q._device != _device.CPU or q.layout != layout or not q._handle.memory().flags.writeable:
+        return copy_to(q, torch.device(q.device), layout)
+    return torch.from_numpy(q._handle.memory().view(np.int8)), description_of(q)
+
+
+def copy_to(q: Tensor, device: torch.device, layout: str) -> tuple[torch.Tensor, str]:
+    """On the CPU the memory is nybble's, which has huge pages. On a GPU it is torch's, which torch accounts for."""
+    number = _device.device_number(device)
+    if layout == "packed":
+        layout = fastest_layout(q, number)
+    if number == _device.CPU:
+        return adopt(Tensor(q._handle.copy(LAYOUTS.number(layout), number, 0)))
+    description = description_of(q, layout)
+    memory = torch.empty(parse(description, number)[0].nbytes, dtype=torch.int8, device=device)
+    tensor_in(memory, description).copy_from(q)
+    return memory, description
+
+
+def copy(memory: torch.Tensor, description: str, device: torch.device) -> tuple[torch.Tensor, str]:
+    """Each device has a packed layout of its own, so bytes cannot simply be moved."""
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise TypeError(f"a quantized weight cannot move to {device}; expected the CPU or a CUDA device")
+    if type(memory) is not torch.Tensor or "meta" in (device.type, memory.device.type):  # There are no bytes.
+        return memory.to(device, copy=True), description
+    q = tensor_in(memory, description)
+    return copy_to(q, torch.empty(0, device=device).device, q.layout)  # "cuda" alone is torch's current device.

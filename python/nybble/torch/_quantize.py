@@ -1,0 +1,130 @@
+"""Quantizes a model in place."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import nybble as nb
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._formats import ACTIVATIONS, METHODS, formats
+from nybble._tensor import relative_error
+from nybble.conversion import mixes
+from nybble.torch import _experts
+from nybble.torch._layers import Filter, Use, identity, is_plain, reason_to_leave, weights_of
+from nybble.torch._report import LayerReport, Report
+from nybble.torch._roles import Roles
+from nybble.torch._weight import QuantizedWeight
+
+
+def quantize_(
+    model: nn.Module,
+    type: str = "q4_k_m",
+    filter: Filter | None = None,
+    activations: str = "auto",
+    *,
+    method: str = "best",
+) -> Report:
+    """Quantizes the weights of a model's linear layers, embeddings and experts in place.
+
+    Modules keep their classes, and tied weights stay tied. If this raises, the model is as it was.
+
+    Args:
+        model: On the CPU or on CUDA devices, in f32, f16 or bf16.
+        type: A format, or a mix such as "q4_k_m".
+        filter: Called with a layer's module and its name. The layer is left as it is unless this gives true.
+        activations: How a layer's input is represented in its product, as for `nybble.matmul`. "auto" chooses "int8"
+            or "int16" for each layer, so that outlier channels do little harm.
+        method: As for `nybble.quantize`.
+
+    Returns:
+        What was done to each layer, and why any was left.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {model.__class__.__name__}; it must be a torch.nn.Module")
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter is {filter!r}; it must be a function of a module and its name")
+    mix = _mix_named(type)
+    ACTIVATIONS.number(activations)
+    METHODS.number(method)
+
+    roles, weights = Roles(model), weights_of(model)
+    layers = _planned(model, weights, filter, mix, roles)
+    results: dict[int, QuantizedWeight] = {}
+    with torch.inference_mode(False):  # or the weights could never take part in a backward pass
+        for index, (uses, layer) in enumerate(zip(weights, layers, strict=True)):
+            if layer.format is not None:
+                mode = roles.activations(uses, layer.format) if activations == "auto" else activations
+                results[index], layers[index] = _quantized(uses, layer, layer.format, mode, method)
+        for index, result in results.items():
+            _install(weights[index], result)
+        if results:
+            _give_back_floats(model)
+    return Report(type.lower(), tuple(layers))
+
+
+def _mix_named(type: str) -> mixes.Mix:
+    known = mixes.mixes() | {
+        info.name: mixes.Mix(info.name, info.name) for info in formats() if info.family == "groups"
+    }
+    if not isinstance(type, str) or type.lower() not in known:
+        raise ValueError(f"type is {type!r}; expected one of {', '.join(sorted(known))}")
+    return known[type.lower()]
+
+
+def _planned(
+    model: nn.Module, weights: list[list[Use]], filter: Filter | None, mix: mixes.Mix, roles: Roles
+) -> list[LayerReport]:
+    """Each weight with its format, or with the reason why it gets none."""
+    layers = []
+    for uses in weights:
+        weight = uses[0].weight
+        nbytes = weight.memory.nbytes if isinstance(weight, QuantizedWeight) else weight.numel() * weight.itemsize
+        layer = LayerReport(uses[0].name, tuple(use.name for use in uses[1:]), tuple(weight.shape), nbytes, nbytes)
+        if reason := reason_to_leave(model, uses, filter):
+            layers.append(replace(layer, reason=reason))
+            continue
+        wanted, depth = mix.format_for(*roles.of(uses)), weight.shape[-2 if uses[0].transposed else -1]
+        format = mixes.fit(wanted, depth)
+        # One implementation runs all of a layer's stacks, so one that fits no blocks becomes f16 beside the others.
+        if format != wanted and format in FLOAT_FORMATS and not uses[0].is_stack:
+            layers.append(replace(layer, reason=f"its rows of {depth} are not whole blocks of 32"))
+        else:
+            layers.append(replace(layer, format=format, fallback_from=None if format == wanted else wanted))
+    return layers
+
+
+def _quantized(
+    uses: list[Use], layer: LayerReport, format: str, activations: str, method: str
+) -> tuple[QuantizedWeight, LayerReport]:
+    """On the CPU, where the search runs, so that a GPU never holds more than it did."""
+    weight, transposed = uses[0].weight.detach(), uses[0].transposed
+    values = (weight.mT if transposed else weight).cpu()
+    try:
+        q = nb.quantize(values, format, method)
+    except ValueError as error:
+        raise ValueError(f"{layer.name}: {error}") from error
+    # Gathering a packed row reads its neighbours too.
+    multiplied = not all(use.is_table for use in uses)
+    result = QuantizedWeight(nb.pack(q) if multiplied else q, transposed, activations, weight.dtype)
+    mode = result.activations if multiplied else None
+    return result, replace(layer, nbytes=result.memory.nbytes, activations=mode, error=relative_error(q, values))
+
+
+def _install(uses: list[Use], weight: QuantizedWeight) -> None:
+    parameter = nn.Parameter(weight.to(uses[0].weight.device), requires_grad=False)
+    for use in uses:
+        setattr(use.module, use.attribute, parameter)
+        if use.is_stack:
+            use.module.config._experts_implementation = _experts.IMPLEMENTATION  # type: ignore[union-attr]
+
+
+def _give_back_floats(model: nn.Module) -> None:
+    """A mapped checkpoint stays resident while any norm or bias points into it, and glibc keeps what is freed."""
+    copies: dict[object, torch.Tensor] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if is_plain(tensor) and tensor.is_cpu and not (tensor.untyped_storage().resizable() or tensor.is_shared()):  # type: ignore[no-untyped-call]
+            tensor.data = copies.setdefault(identity(tensor), tensor.data.clone())
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

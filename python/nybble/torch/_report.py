@@ -1,0 +1,72 @@
+"""What `quantize_` did."""
+
+from dataclasses import dataclass
+
+from nybble._text import counted, printable, shape_text, size_text
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight of two or more axes."""
+
+    name: str
+    """Its key in the `state_dict`."""
+    tied: tuple[str, ...]
+    """Its other keys."""
+    shape: tuple[int, ...]
+    source_bytes: int
+    nbytes: int
+    reason: str | None = None
+    """Why it was left as it was. The fields below are then None."""
+    format: str | None = None
+    fallback_from: str | None = None
+    """The format that was wanted, if its blocks do not divide this weight's rows."""
+    activations: str | None = None
+    """None for a table that is only looked up."""
+    error: float | None = None
+    """RMS(stored - original) / RMS(original)."""
+
+    def _outcome(self) -> str:
+        tied = f"; tied to {', '.join(self.tied)}" if self.tied else ""
+        if self.error is None:
+            return f"left: {self.reason}{tied}"
+        wanted = f" (for {self.fallback_from})" if self.fallback_from else ""
+        mode = f", {self.activations} activations" if self.activations else ""
+        return f"{self.format}{wanted}{mode}, {self.error:.2%} RMS error{tied}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `quantize_`. Printing it gives a line for each layer."""
+
+    type: str
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def quantized(self) -> tuple[LayerReport, ...]:
+        return tuple(layer for layer in self.layers if layer.reason is None)
+
+    @property
+    def left(self) -> tuple[LayerReport, ...]:
+        return tuple(layer for layer in self.layers if layer.reason is not None)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(layer.source_bytes for layer in self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """What the layers take now, those that were left included."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    def _summary(self) -> str:
+        done = f"{counted(len(self.quantized), 'weight')} quantized, {len(self.left)} left"
+        return f"{self.type}: {done}, {size_text(self.source_bytes)} -> {size_text(self.nbytes)}"
+
+    def __repr__(self) -> str:
+        return f"<Report {self._summary()}>"
+
+    def __str__(self) -> str:
+        width = max((len(layer.name) for layer in self.layers), default=0)
+        lines = [f"{row.name:{width}}  {shape_text(row.shape):>18}  {row._outcome()}" for row in self.layers]
+        return "\n".join([*map(printable, lines), self._summary()])

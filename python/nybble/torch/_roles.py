@@ -1,0 +1,85 @@
+"""What each weight of a torch model is for, which decides its format in a mix and its activations."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from torch import nn
+
+from nybble.conversion.architectures.base import OUTPUT
+from nybble.conversion.mixes import Outline
+from nybble.torch._layers import Use
+
+# By the end of a module's name. These are the roles that some mix gives more bits.
+_ROLES = {
+    "attn_v": r"v_proj|value|v|v_lin|wv|c_attn|qkv|qkv_proj|Wqkv|query_key_value",
+    "attn_k": r"k_proj|key|k|k_lin|wk",
+    "attn_output": r"o_proj|out_proj|out_lin|o|(attn|attention)\.(c_proj|proj|dense|output\.dense|wo)",
+    "ffn_down": r"down_proj|fc2|w2|wo|lin2|linear2|c_proj|output\.dense|dense_4h_to_h",
+}
+_PATTERNS = {role: re.compile(rf"(^|\.)({pattern})$") for role, pattern in _ROLES.items()}
+_OUTPUT = re.compile(r"(^|\.)(lm_head|proj_out|embed_out|classifier|score|qa_outputs)$|^(head|output)$")
+_FINE = ("q5_k", "q6_k", "q8_0", "int8")
+_NO_BLOCKS = nn.ModuleList()
+
+
+class Roles:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._is_decoder = cache(_is_decoder)
+        self._is_llama_like = _is_decoder(model) and not any(isinstance(part, nn.LayerNorm) for part in model.modules())
+        heads = (getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules())
+        self._outputs = {id(head) for head in heads if head is not None}
+        config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
+        queries = getattr(config, "num_attention_heads", None)
+        values = getattr(config, "num_key_value_heads", None)
+        self._queries_per_value = queries // values if isinstance(queries, int) and isinstance(values, int) else 1
+        self._experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+
+    def is_output(self, uses: Sequence[Use]) -> bool:
+        """Whether it is the output layer, or a table that is tied to a linear layer."""
+        tied = len({use.is_table for use in uses}) == 2
+        return tied or any(id(use.module) in self._outputs or _OUTPUT.search(_path(use)) for use in uses)
+
+    def of(self, uses: Sequence[Use]) -> tuple[str, Outline]:
+        """The name that it would have in a GGUF file, and the outline of the blocks that it is among."""
+        use = uses[0]
+        layer, blocks = self._place(use.path)
+        layers = len(blocks)
+        outline = Outline(layers, False, self._queries_per_value, self._experts, layers == 80)
+        if self.is_output(uses):
+            return OUTPUT, outline
+        if use.is_stack:
+            role = "ffn_down_exps" if use.attribute == "down_proj" else "ffn_up_exps"
+        else:
+            role = next((role for role, pattern in _PATTERNS.items() if pattern.search(_path(use))), "other")
+        return f"blk.{layer}.{role}.weight" if layers else "other", outline
+
+    def activations(self, uses: Sequence[Use], format: str) -> str:
+        """What "auto" means. int16 takes twice the arithmetic, so it is kept for where int8 would do the most harm.
+
+        Outlier channels magnify the error of weights and of int8 activations alike, and the second is the larger only
+        beside fine weights. Decoders' blocks suffer little, and so does their output layer unless a LayerNorm feeds it.
+        """
+        if self.is_output(uses):
+            return "int8" if self._is_llama_like else "int16"
+        return "int16" if format in _FINE and not self._is_decoder(self._place(uses[0].path)[1]) else "int8"
+
+    def _place(self, path: str) -> tuple[int, nn.ModuleList]:
+        """The outermost list of modules that holds it, which may be empty, and its index there."""
+        module = self._model
+        for part in path.split(".") if path else ():
+            if isinstance(module, nn.ModuleList) and part.isdecimal():
+                return int(part), module
+            module = module.get_submodule(part)
+        return 0, _NO_BLOCKS
+
+
+def _path(use: Use) -> str:
+    """PEFT moves a layer into its adapter."""
+    return use.path.removesuffix(".base_layer")
+
+
+def _is_decoder(blocks: nn.Module) -> bool:
+    """Whether there is attention, and all of it is causal."""
+    return {part.is_causal for part in blocks.modules() if hasattr(part, "is_causal")} == {True}
