@@ -13,7 +13,7 @@ import pytest
 from tiny_models import CHAT_TEMPLATE, PROSE, logits, nybble_torch, original_model, original_tokenizer, save_model
 
 import nybble as nb
-from nybble.cli.text import printable
+from nybble._text import printable
 
 COMMAND = [sys.executable, "-m", "nybble"]
 HOSTILE = "\x1b[2J[bold]:smile:[/x]\x9b\u202e\r\n"
