@@ -98,6 +98,7 @@ Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t 
 // It belongs to no stream, so it starts after the work on all of them, and ends before it returns.
 void copy_into(nybble::Tensor& target, const nybble::Tensor& source) {
   nybble::synchronize(source.desc().device);
+  nybble::synchronize(target.desc().device);
   target.copy_from(source);
   nybble::synchronize(target.desc().device);
 }

@@ -1,5 +1,7 @@
 """What is particular to CUDA in the Python API."""
 
+import copy
+import io
 import os
 import sys
 from contextlib import nullcontext
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from nybble import _core
 from test_devices import assert_close, normal
 
 EMULATED = os.environ.get("NYBBLE_TESTED_CUDA") == "emulated"
@@ -134,3 +137,51 @@ def test_torch_tensors_streams_and_graphs(cuda, torch):
     assert torch.from_dlpack(own).data_ptr() == own._address
     assert torch.equal(torch.from_dlpack(own), nb.dequantize(placed, torch.float32))
     assert nb.quantize(x, "q4_0").tobytes() == nb.quantize(x.cpu(), "q4_0").tobytes()
+
+
+def test_the_kernels_of_a_torch_model_run_where_its_memory_is(cuda):
+    """With nybble's own arrays for torch's, since both reach the kernels as DLPack capsules."""
+
+    def run(kernel, q, shape, *own):
+        memory = nb.to_device(np.empty(nb.pack(q.to(cuda)).nbytes, np.int8), cuda)
+        nb.Tensor(_core.wrap(memory, q.to(cuda)._desc)).copy_from(q)
+        out = nb.to_device(np.empty(shape, np.float32), cuda)
+        own = [nb.to_device(each, cuda).__dlpack__() if isinstance(each, np.ndarray) else each for each in own]
+        getattr(_core.TorchKernels(0), kernel)(memory.__dlpack__(), nb.pack(q)._desc, out.__dlpack__(), 2, 0, *own)
+        return np.asarray(out)
+
+    stack, x, ids = nb.quantize(normal(3, 40, 64), "q4_0"), normal(2, 64), np.array([[2], [3]])
+    values = nb.dequantize(stack)
+    assert_close(run("linear", stack[0], (2, 40), x, normal(40), 0), x @ values[0].T + normal(40))
+    assert_close(
+        run("expert_linear", stack, (2, 1, 40), x, None, 0, ids)[:, 0], np.stack([values[2] @ x[0], np.zeros(40)])
+    )
+    np.testing.assert_array_equal(run("embedding", stack[0], (2, 1, 64), ids), values[0][ids])
+    np.testing.assert_array_equal(run("dequantize", stack[0], (24, 64), 16), values[0][16:])
+    np.testing.assert_array_equal(run("dequantize", stack, (1, 40, 64), 1), values[1:2])
+
+
+@pytest.mark.skipif(EMULATED, reason="torch's CUDA tensors need a GPU")
+def test_a_torch_model_on_the_gpu(cuda, torch):
+    nybble_torch = pytest.importorskip("nybble.torch")
+    on_cpu = torch.nn.Sequential(torch.nn.Embedding(50, 256), torch.nn.Linear(256, 512), torch.nn.Linear(512, 40))
+    model, ids = copy.deepcopy(on_cpu).to(cuda), torch.tensor([[1, 49, 7]])
+    for each in (model, on_cpu):
+        nybble_torch.quantize_(each, "q4_k", activations="float")
+    expected = on_cpu(ids)
+    expected.sum().backward()
+    torch.save(model.state_dict(), file := io.BytesIO())
+    loaded = copy.deepcopy(model)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    for each in (
+        model,
+        loaded,
+        copy.deepcopy(on_cpu).to(cuda),
+        torch.compile(model, backend="aot_eager", fullgraph=True),
+    ):
+        each.zero_grad()
+        actual = each(ids.to(cuda))
+        actual.sum().backward()
+        torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(model[1].bias.grad.cpu(), on_cpu[1].bias.grad, rtol=1e-3, atol=1e-3)
+    assert torch.equal(model.cpu()(ids), expected)

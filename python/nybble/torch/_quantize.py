@@ -55,8 +55,7 @@ def quantize_(
     with torch.inference_mode(False):  # or the weights could never take part in a backward pass
         for index, (uses, layer) in enumerate(zip(weights, layers, strict=True)):
             if layer.format is not None:
-                mode = roles.activations(uses, layer.format) if activations == "auto" else activations
-                results[index], layers[index] = _quantized(uses, layer, layer.format, mode, method)
+                results[index], layers[index] = _quantized(uses, layer, layer.format, roles, activations, method)
         for index, result in results.items():
             _install(weights[index], result)
         if results:
@@ -96,13 +95,16 @@ def _planned(
 
 
 def _quantized(
-    uses: list[Use], layer: LayerReport, format: str, activations: str, method: str
+    uses: list[Use], layer: LayerReport, format: str, roles: Roles, activations: str, method: str
 ) -> tuple[QuantizedWeight, LayerReport]:
     """On the CPU, where the search runs, so that a GPU never holds more than it did."""
     weight, transposed = uses[0].weight.detach(), uses[0].transposed
     values = (weight.mT if transposed else weight).cpu()
+    searches = method == "best" and format not in FLOAT_FORMATS
+    if activations == "auto":
+        activations = roles.activations(uses, format)
     try:
-        q = nb.quantize(values, format, method)
+        q = nb.quantize(values, format, method, roles.importance(uses, values.shape[-1]) if searches else None)
     except ValueError as error:
         raise ValueError(f"{layer.name}: {error}") from error
     # Gathering a packed row reads its neighbours too.

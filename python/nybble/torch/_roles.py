@@ -1,14 +1,16 @@
-"""What each weight of a torch model is for, which decides its format in a mix and its activations."""
+"""What each weight of a torch model is for, which decides its format in a mix, and its care for outliers."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import takewhile
 
+import torch
 from torch import nn
 
 from nybble.conversion.architectures.base import OUTPUT
 from nybble.conversion.mixes import Outline
-from nybble.torch._layers import Use
+from nybble.torch._layers import Use, is_plain
 
 # By the end of a module's name. These are the roles that some mix gives more bits.
 _ROLES = {
@@ -49,11 +51,7 @@ class Roles:
         outline = Outline(layers, False, self._queries_per_value, self._experts, layers == 80)
         if self.is_output(uses):
             return OUTPUT, outline
-        if use.is_stack:
-            role = "ffn_down_exps" if use.attribute == "down_proj" else "ffn_up_exps"
-        else:
-            role = next((role for role, pattern in _PATTERNS.items() if pattern.search(_path(use))), "other")
-        return f"blk.{layer}.{role}.weight" if layers else "other", outline
+        return f"blk.{layer}.{_role(use)}.weight" if layers else "other", outline
 
     def activations(self, uses: Sequence[Use], format: str) -> str:
         """What "auto" means. int16 takes twice the arithmetic, so it is kept for where int8 would do the most harm.
@@ -65,6 +63,24 @@ class Roles:
             return "int8" if self._is_llama_like else "int16"
         return "int16" if format in _FINE and not self._is_decoder(self._place(uses[0].path)[1]) else "int8"
 
+    def importance(self, uses: Sequence[Use], depth: int) -> torch.Tensor | None:
+        """For an output layer, a guess at the mean square of each input, from the gains of the norm before it.
+
+        It removes most of the harm that outlier channels do to GPT-2's and T5's. Other layers gain next to nothing. The
+        order of the modules is all there is to go by, so the guess only ever raises a column above the median.
+        """
+        layer = next((use.module for use in uses if not use.is_table), None)
+        if layer is None or self._is_llama_like or not self.is_output(uses):
+            return None
+        before = takewhile(lambda module: module is not layer, self._model.modules())
+        norms = [module for module in before if type(module).__name__.endswith(("LayerNorm", "RMSNorm"))]
+        parts = [part.detach() for norm in norms[-1:] for part in norm.parameters(recurse=False)]
+        if not parts or not all(is_plain(part) and part.shape == (depth,) and not part.is_meta for part in parts):
+            return None
+        squares = torch.stack(parts).cpu().float().square().sum(0)
+        relative = (squares / squares.median()).clamp(min=1)
+        return relative if relative.isfinite().all() else None
+
     def _place(self, path: str) -> tuple[int, nn.ModuleList]:
         """The outermost list of modules that holds it, which may be empty, and its index there."""
         module = self._model
@@ -73,6 +89,12 @@ class Roles:
                 return int(part), module
             module = module.get_submodule(part)
         return 0, _NO_BLOCKS
+
+
+def _role(use: Use) -> str:
+    if use.is_stack:
+        return "ffn_down_exps" if use.attribute == "down_proj" else "ffn_up_exps"
+    return next((role for role, pattern in _PATTERNS.items() if pattern.search(_path(use))), "other")
 
 
 def _path(use: Use) -> str:

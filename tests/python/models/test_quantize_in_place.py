@@ -179,6 +179,17 @@ def test_outlier_channels_cost_fine_weights_no_accuracy(type):
     assert errors["auto"] < 1e-3 < 0.02 < errors["int8"]
 
 
+@pytest.mark.parametrize("gain", [30, 0])
+def test_an_output_layer_takes_most_care_of_the_channels_that_its_norm_raises(gain):
+    model = randomized(torch.nn.ModuleDict({"norm": torch.nn.LayerNorm(256), "lm_head": torch.nn.Linear(256, 64)}))
+    model.norm.weight.data[5] = 1
+    model.norm.weight.data[torch.arange(256) != 5] /= gain  # With 0, these gains are no guide.
+    original = model.lm_head.weight.detach()
+    nybble_torch.quantize_(model, "q6_k")
+    errors = (model.lm_head.weight.dequantize() - original).square().mean(0).sqrt()
+    assert (errors[5] < 0.5 * errors.median()) == bool(gain)
+
+
 def test_only_a_decoder_s_fine_weights_get_int8_activations():
     modes = {name: nybble_torch.quantize_(small_model(name), "q8_0", method="fast").quantized for name in CONFIGS}
     int16 = {name: [layer.name for layer in layers if layer.activations == "int16"] for name, layers in modes.items()}
