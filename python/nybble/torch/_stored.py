@@ -10,19 +10,10 @@ from nybble.torch import _memory
 
 
 class StoredMemory:
-    """Unpickles as a weight's memory and description. The file has its rows, since the packed layout is private.
-
-    Weights that share their memory share one of these, so they are stored once, and loaded as one.
-    """
-
-    _in_use: "weakref.WeakValueDictionary[int, StoredMemory]" = weakref.WeakValueDictionary()
+    """Unpickles as a weight's memory and description. The file has its rows, since the packed layout is private."""
 
     def __init__(self, memory: torch.Tensor, description: str) -> None:
         self._memory, self._description = memory, description
-
-    @classmethod
-    def of(cls, memory: torch.Tensor, description: str) -> "StoredMemory":
-        return cls._in_use.setdefault(id(memory), cls(memory, description))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._memory.is_meta:
@@ -30,6 +21,14 @@ class StoredMemory:
         q = _memory.tensor_in(self._memory, self._description)
         rows, description = _memory.adopt(q.to("cpu", "rows"))
         return restore_memory, (rows.to(self._memory.device), description, q.layout, _checksum(rows))
+
+
+_in_use: "weakref.WeakValueDictionary[int, StoredMemory]" = weakref.WeakValueDictionary()
+
+
+def stored(memory: torch.Tensor, description: str) -> StoredMemory:
+    """Weights that share their memory get the same one, so they are stored once, and loaded as one."""
+    return _in_use.setdefault(id(memory), StoredMemory(memory, description))
 
 
 def _checksum(rows: torch.Tensor) -> int:

@@ -10,7 +10,7 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS
 from nybble.torch import _memory, _ops
 from nybble.torch._kernels import FLOAT_TYPES
-from nybble.torch._stored import StoredMemory
+from nybble.torch._stored import stored
 
 Handler = Callable[..., Any]
 FUNCTIONS: dict[object, Handler] = {}
@@ -111,7 +111,7 @@ class QuantizedWeight(torch.Tensor):
         return restore_weight((memo[id(self.memory)], self.description), *self._settings(), self._is_parameter())
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return restore_weight, (StoredMemory.of(self.memory, self.description), *self._settings(), self._is_parameter())
+        return restore_weight, (stored(self.memory, self.description), *self._settings(), self._is_parameter())
 
     def _settings(self) -> tuple[bool, str, torch.dtype]:
         return self.transposed, self.activations, self.dtype

@@ -36,7 +36,7 @@ def quantized(model, type="q4_k_m", **options):
 
 
 def with_decoded_twin(model, type="q4_k_m", **options):
-    """The model quantized, and a frozen copy in which torch and transformers compute with the same weights as floats."""
+    """The model quantized, and a frozen copy in which torch computes with the same weights as floats."""
     twin = copy.deepcopy(model).requires_grad_(False)
     state = quantized(model, type, **{"activations": "float", **options}).state_dict()
     twin.load_state_dict({key: value.dequantize() if is_quantized(value) else value for key, value in state.items()})
