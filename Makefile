@@ -6,6 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := $(CACHE)/venv
 LLAMA := $(CACHE)/llama.cpp
 TEXTS := $(CACHE)/texts
+TORCHAO := $(CACHE)/torchao
 GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 GGML_SOURCE := $(GGML)/source/.unpacked
@@ -59,13 +60,13 @@ DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
 .PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
 .PHONY: bench-quality lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
-.PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin
+.PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin bench-pytorch clients
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-test: opencl-tools package-with-models llama.cpp tested-plugin $(TESTED_LLAMA) \
+test: opencl-tools package-with-models clients llama.cpp tested-plugin $(TESTED_LLAMA) \
   test-cpp test-cuda test-opencl test-ascend test-arm
 	pytest -k 'not opencl'
 
@@ -138,6 +139,11 @@ bench-quality: package-with-models llama.cpp
 	test -d "$(TEXTS)" || micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
 	python bench/quality.py "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
 
+# torchao stays out of the environment, where transformers would import it in every test.
+bench-pytorch: package-with-models
+	test -d "$(TORCHAO)" || $(PIP) --no-deps --target "$(TORCHAO)" torchao
+	PYTHONPATH="$(TORCHAO)" python bench/pytorch_models.py
+
 bench-llama-plugin: package-with-models tested-plugin $(GGML)/native/bin/llama-bench
 	python bench/llama_cpp.py "$(GGML)/native/bin" build/tested-plugin/libggml-nybble.so "$(CACHE)/timed-models" \
 	  $(LLAMA_BENCH_OPTIONS)
@@ -205,6 +211,10 @@ package: tools
 package-with-models: tools
 	@echo "Building nybble into $(VENV), with torch and transformers (several GB the first time)"
 	@$(INSTALL) '.[models,plots]'
+
+# Libraries that the tests use as nybble's users would. They come second, to find torch already installed.
+clients: package-with-models
+	@$(PIP) --group clients
 
 # A client for the tests, which skip without it. They compare conversions with this release's choices.
 llama.cpp:
