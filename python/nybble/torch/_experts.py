@@ -6,6 +6,7 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from nybble.torch import _ops
+from nybble.torch._adapted import AdaptedStack
 from nybble.torch._weight import QuantizedWeight
 
 IMPLEMENTATION = "nybble"
@@ -30,20 +31,22 @@ def _forward(
 ) -> torch.Tensor:
     """Sums each of M tokens' A experts: `hidden_states` is [M, K], and the others are [M, A]."""
     *ups, down = stack_names(module)
-    if not any(isinstance(getattr(module, name), QuantizedWeight) for name in (*ups, down)):
+    if not any(isinstance(getattr(module, name), QuantizedWeight | AdaptedStack) for name in (*ups, down)):
         # A model has one implementation, and a filter may have left this layer as it was.
         result: torch.Tensor = ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
         return result
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
-        weight = getattr(module, name)
+        stack = getattr(module, name)
+        weight = stack.base if isinstance(stack, AdaptedStack) else stack
         if not isinstance(weight, QuantizedWeight) or weight.transposed != module.is_transposed:
             raise TypeError(
                 f"{name} is an ordinary tensor, or is not quantized along its inputs; "
                 f"the {IMPLEMENTATION!r} experts need a QuantizedWeight for every stack of a layer, or for none"
             )
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        return _ops.expert_linear(x, weight.memory, weight.description, bias, weight.activations, top_k_index)
+        y = _ops.expert_linear(x, weight.memory, weight.description, bias, weight.activations, top_k_index)
+        return y if stack is weight else y + stack.change(x, top_k_index).to(y.dtype)
 
     parts = [project(hidden_states, name) for name in ups]
     # The module's own gate knows whether gate and up are concatenated or interleaved. It takes a row for each id.

@@ -1,5 +1,6 @@
 """What torch's functions and operators do with a quantized weight."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 import nybble as nb
 from nybble.torch import _memory, _ops
+from nybble.torch._adapted import AdaptedStack
 from nybble.torch._weight import FUNCTIONS, OPERATORS, Handler, QuantizedWeight, refuse, wrap
 
 _aten = torch.ops.aten
@@ -67,6 +69,14 @@ def _addmm(input: torch.Tensor, mat1: torch.Tensor, mat2: Any, *, beta: float = 
     return product + input.to(product.dtype)
 
 
+@_handles(torch.baddbmm)
+def _adapt(stack: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    """How PEFT puts a LoRA adapter on experts."""
+    if not isinstance(stack, QuantizedWeight) or beta != 1 or stack.shape != (*left.shape[:2], right.shape[-1]):
+        refuse("baddbmm")
+    return AdaptedStack(stack, left * alpha, right)
+
+
 @_handles(functional.multi_head_attention_forward)
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any) -> Any:
     """Its products arrive as operators, and for other strides torch would ask for a batch of copies of the weight."""
@@ -99,10 +109,11 @@ def _embedding_operator(weight: object, ids: torch.Tensor, *_: Any) -> torch.Ten
 
 @_handles(torch.Tensor.__getitem__)
 def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
-    """Models index or slice a table of positions. A packed weight is no such table, and a slice would expand it."""
+    """Models index or slice a table of positions. A slice of a packed weight, or of a whole table, would expand it."""
     rows, *rest = key if isinstance(key, tuple) and key else (key,)
-    kinds = (torch.Tensor, list) if _memory.is_packed(table.description) else (torch.Tensor, list, int, slice)
-    if not isinstance(rows, kinds) or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
+    is_part = isinstance(rows, slice) and rows != slice(None) and not _memory.is_packed(table.description)
+    picks_rows = is_part or isinstance(rows, torch.Tensor | list | int)
+    if not picks_rows or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
         refuse("this kind of indexing")
     return _look_up(table, torch.arange(len(table), device=table.device)[rows])[(..., *rest)]
 
@@ -157,6 +168,11 @@ def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
         return target
     room = target.quantized
     if not isinstance(source, QuantizedWeight):
+        warnings.warn(
+            "floats that are loaded into a quantized model are quantized with no care for outlier channels; "
+            "for the best result, load them first and then call quantize_",
+            stacklevel=1,
+        )
         values = (source.mT if target.transposed else source).cpu()
         room.copy_from(nb.quantize(values, room.format, "best", **room._options()))
     elif (source.format, source.transposed) == (target.format, target.transposed):
@@ -187,19 +203,25 @@ def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
 
 @_handles(torch.Tensor.share_memory_)
 def _share_memory(weight: QuantizedWeight) -> QuantizedWeight:
-    weight.memory.share_memory_()  # type: ignore[no-untyped-call]
+    """Through a copy: torch would free the bytes under any `weight.quantized` that is still in use."""
+    if not weight.memory.is_shared():
+        weight.memory.data = weight.memory.clone().share_memory_()  # type: ignore[no-untyped-call]
     return weight
 
 
 @_handles(torch.Tensor.requires_grad_)
 def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> QuantizedWeight:
-    """It has no gradient. `load_state_dict(assign=True)` and `Module.requires_grad_` ask it of every parameter."""
+    """It has no gradient. `load_state_dict(assign=True)` asks for one too, but of what is not yet a parameter."""
+    if requires_grad and isinstance(weight, torch.nn.Parameter):
+        warnings.warn(
+            "a quantized weight stays frozen; to train its layer, leave that out with quantize_'s filter", stacklevel=1
+        )
     return weight
 
 
 @_handles(_PROPERTIES["requires_grad"].__set__)
 def _set_requires_grad(weight: QuantizedWeight, requires_grad: bool) -> None:
-    """As above."""
+    _stay_frozen(weight, requires_grad)
 
 
 @_handles(
@@ -207,7 +229,7 @@ def _set_requires_grad(weight: QuantizedWeight, requires_grad: bool) -> None:
 )
 def _export(*_: Any, **__: Any) -> NoReturn:
     """torch would hand out the address of floats that do not exist."""
-    refuse("saving or exporting its values")
+    refuse("saving or exporting its values (use torch.save, or PEFT's save_embedding_layers=False)")
 
 
 def _arithmetic(*_: object) -> NoReturn:

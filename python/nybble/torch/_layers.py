@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from nybble.torch import _experts
@@ -15,7 +16,9 @@ from nybble.torch._weight import QuantizedWeight
 Filter = Callable[[nn.Module, str], bool]
 
 _POSITIONS = re.compile(r"position|(^|_)(pos|wpe|rel|relative|token_type|segment)(_|$)")
+_ADAPTERS = re.compile(r"(^|\.)(lora_\w+|modules_to_save|prompt_encoder)(\.|$)")
 _ROUTERS = ("gate", "shared_expert_gate")
+_TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 
 @dataclass(frozen=True)
@@ -99,11 +102,15 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]
         yield f"it is on {weight.device}, not the CPU or a CUDA device"
     if weight.numel() == 0 or weight.ndim != (3 if use.is_stack else 2):
         yield "it is empty, or does not have its layer's usual axes"
-    if any(part.startswith("lora_") or part == "modules_to_save" for part in parts):
+    if _ADAPTERS.search(use.path) or (weight.requires_grad and hasattr(model, "peft_config")):
         yield "it belongs to an adapter, which is there to be trained"
     if use.is_table and use.module.max_norm is not None:
         yield "max_norm rewrites its rows"
     if use.is_table and _POSITIONS.search(parts[-1]):
         yield "a table of positions or segments is small, and its error would reach every token"
-    if "router" in parts or (parts[-1] in _ROUTERS and hasattr(model.get_submodule(".".join(parts[:-1])), "experts")):
-        yield "a router is small, and its error would change the choice of experts"
+    for index, part in enumerate(parts):
+        owner = model.get_submodule(".".join(parts[:index]))
+        if part == "router" or (part in _ROUTERS and hasattr(owner, "experts")):
+            yield "a router is small, and its error would change the choice of experts"
+        if part in _TASK_HEADS and isinstance(owner, PreTrainedModel):
+            yield "a task's head is small, and is trained along with an adapter"

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
+import nybble as nb
 from nybble import _arrays, _core, _device
 from nybble._describe import describe
 from nybble._formats import LAYOUTS, format_info
@@ -36,9 +37,14 @@ def is_packed(description: str) -> bool:
     return parse(description)[0].layout == LAYOUTS.number("packed")
 
 
+def laid_out(q: Tensor, multiplied: bool) -> Tensor:
+    """A table that is only looked up stays in rows, since gathering a packed row reads its neighbours too."""
+    return nb.pack(q) if multiplied else q
+
+
 def tensor_in(memory: torch.Tensor, description: str) -> Tensor:
-    """It shares the memory."""
-    view = _arrays.view(memory, "the weight")
+    """It shares the bytes, and keeps them even if `memory` is given others."""
+    view = _arrays.view(memory.detach(), "the weight")
     return Tensor(_core.wrap(view, parse(description, _device.place_of(view))[0]))
 
 

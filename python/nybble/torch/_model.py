@@ -20,6 +20,7 @@ from nybble.conversion.fields import Fields
 from nybble.conversion.mixes import format_names
 from nybble.conversion.rope import DIVISORS_TENSOR
 from nybble.torch import _experts
+from nybble.torch._memory import laid_out
 from nybble.torch._tokenizer import end_token_ids, role_ids
 from nybble.torch._weight import QuantizedWeight
 
@@ -127,8 +128,7 @@ def _weight(stored: Any, format: str, spec: TensorSpec, multiplied: bool, activa
         values = as_floats(stored if original_order is None else stored[original_order])
         return values.T if spec.transposed else values
     quantized = _as_tensor(stored) if original_order is None else _as_tensor(stored).take(original_order)
-    # Gathering a packed row reads its neighbours too.
-    return QuantizedWeight(nb.pack(quantized) if multiplied else quantized, spec.transposed, activations)
+    return QuantizedWeight(laid_out(quantized, multiplied), spec.transposed, activations)
 
 
 def _as_tensor(stored: Any) -> nb.Tensor:

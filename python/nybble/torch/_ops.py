@@ -17,15 +17,23 @@ _linear_backward = custom_op("nybble::linear_backward", _kernels.linear_backward
 _expert_backward = custom_op("nybble::expert_linear_backward", _kernels.expert_linear_backward, mutates_args=())
 
 
+def _require_values(x: torch.Tensor, *parameters: torch.Tensor | None) -> None:
+    """One operand on the meta device brings a call to the shape functions, whose result holds no values."""
+    if not x.is_meta and any(parameter is not None and parameter.is_meta for parameter in parameters):
+        raise ValueError(f"the input is on {x.device}, but the weight or its bias is on the meta device")
+
+
 @_linear.register_fake
-def _(x: torch.Tensor, memory: torch.Tensor, description: str, *_: object) -> torch.Tensor:
+def _(x: torch.Tensor, memory: torch.Tensor, description: str, bias: torch.Tensor | None, *_: object) -> torch.Tensor:
+    _require_values(x, memory, bias)
     return x.new_empty((*x.shape[:-1], shape_of(description)[0]))
 
 
 @_expert_linear.register_fake
 def _(
-    x: torch.Tensor, memory: torch.Tensor, description: str, bias: object, activations: str, ids: torch.Tensor
+    x: torch.Tensor, memory: torch.Tensor, description: str, bias: Any, activations: str, ids: torch.Tensor
 ) -> torch.Tensor:
+    _require_values(x, memory, bias)
     return x.new_empty((*ids.shape, shape_of(description)[1]))
 
 

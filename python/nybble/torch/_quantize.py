@@ -13,6 +13,8 @@ from nybble._tensor import relative_error
 from nybble.conversion import mixes
 from nybble.torch import _experts
 from nybble.torch._layers import Filter, Use, identity, is_plain, reason_to_leave, weights_of
+from nybble.torch._memory import laid_out
+from nybble.torch._outliers import Outliers
 from nybble.torch._report import LayerReport, Report
 from nybble.torch._roles import Roles
 from nybble.torch._weight import QuantizedWeight
@@ -50,12 +52,12 @@ def quantize_(
     METHODS.number(method)
 
     roles, weights = Roles(model), weights_of(model)
-    layers = _planned(model, weights, filter, mix, roles)
+    layers, outliers = _planned(model, weights, filter, mix, roles), Outliers(model, roles)
     results: dict[int, QuantizedWeight] = {}
     with torch.inference_mode(False):  # or the weights could never take part in a backward pass
         for index, (uses, layer) in enumerate(zip(weights, layers, strict=True)):
             if layer.format is not None:
-                results[index], layers[index] = _quantized(uses, layer, layer.format, roles, activations, method)
+                results[index], layers[index] = _quantized(uses, layer, layer.format, outliers, activations, method)
         for index, result in results.items():
             _install(weights[index], result)
         if results:
@@ -95,21 +97,20 @@ def _planned(
 
 
 def _quantized(
-    uses: list[Use], layer: LayerReport, format: str, roles: Roles, activations: str, method: str
+    uses: list[Use], layer: LayerReport, format: str, outliers: Outliers, activations: str, method: str
 ) -> tuple[QuantizedWeight, LayerReport]:
     """On the CPU, where the search runs, so that a GPU never holds more than it did."""
     weight, transposed = uses[0].weight.detach(), uses[0].transposed
     values = (weight.mT if transposed else weight).cpu()
     searches = method == "best" and format not in FLOAT_FORMATS
     if activations == "auto":
-        activations = roles.activations(uses, format)
+        activations = outliers.activations(uses, format)
     try:
-        q = nb.quantize(values, format, method, roles.importance(uses, values.shape[-1]) if searches else None)
+        q = nb.quantize(values, format, method, outliers.importance(uses, values.shape[-1]) if searches else None)
     except ValueError as error:
         raise ValueError(f"{layer.name}: {error}") from error
-    # Gathering a packed row reads its neighbours too.
     multiplied = not all(use.is_table for use in uses)
-    result = QuantizedWeight(nb.pack(q) if multiplied else q, transposed, activations, weight.dtype)
+    result = QuantizedWeight(laid_out(q, multiplied), transposed, activations, weight.dtype)
     mode = result.activations if multiplied else None
     return result, replace(layer, nbytes=result.memory.nbytes, activations=mode, error=relative_error(q, values))
 

@@ -1,16 +1,13 @@
-"""What each weight of a torch model is for, which decides its format in a mix, and its care for outliers."""
+"""What each weight of a torch model is for, which decides its format in a mix."""
 
 import re
 from collections.abc import Sequence
-from functools import cache
-from itertools import takewhile
 
-import torch
 from torch import nn
 
 from nybble.conversion.architectures.base import OUTPUT
 from nybble.conversion.mixes import Outline
-from nybble.torch._layers import Use, is_plain
+from nybble.torch._layers import Use
 
 # By the end of a module's name. These are the roles that some mix gives more bits.
 _ROLES = {
@@ -20,16 +17,13 @@ _ROLES = {
     "ffn_down": r"down_proj|fc2|w2|wo|lin2|linear2|c_proj|output\.dense|dense_4h_to_h",
 }
 _PATTERNS = {role: re.compile(rf"(^|\.)({pattern})$") for role, pattern in _ROLES.items()}
-_OUTPUT = re.compile(r"(^|\.)(lm_head|proj_out|embed_out|classifier|score|qa_outputs)$|^(head|output)$")
-_FINE = ("q5_k", "q6_k", "q8_0", "int8")
+_OUTPUT = re.compile(r"(^|\.)(lm_head|proj_out|embed_out|classifier)$|^(head|output)$")
 _NO_BLOCKS = nn.ModuleList()
 
 
 class Roles:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._is_decoder = cache(_is_decoder)
-        self._is_llama_like = _is_decoder(model) and not any(isinstance(part, nn.LayerNorm) for part in model.modules())
         heads = (getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules())
         self._outputs = {id(head) for head in heads if head is not None}
         config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
@@ -46,42 +40,14 @@ class Roles:
     def of(self, uses: Sequence[Use]) -> tuple[str, Outline]:
         """The name that it would have in a GGUF file, and the outline of the blocks that it is among."""
         use = uses[0]
-        layer, blocks = self._place(use.path)
+        layer, blocks = self.place(use.path)
         layers = len(blocks)
         outline = Outline(layers, False, self._queries_per_value, self._experts, layers == 80)
         if self.is_output(uses):
             return OUTPUT, outline
         return f"blk.{layer}.{_role(use)}.weight" if layers else "other", outline
 
-    def activations(self, uses: Sequence[Use], format: str) -> str:
-        """What "auto" means. int16 takes twice the arithmetic, so it is kept for where int8 would do the most harm.
-
-        Outlier channels magnify the error of weights and of int8 activations alike, and the second is the larger only
-        beside fine weights. Decoders' blocks suffer little, and so does their output layer unless a LayerNorm feeds it.
-        """
-        if self.is_output(uses):
-            return "int8" if self._is_llama_like else "int16"
-        return "int16" if format in _FINE and not self._is_decoder(self._place(uses[0].path)[1]) else "int8"
-
-    def importance(self, uses: Sequence[Use], depth: int) -> torch.Tensor | None:
-        """For an output layer, a guess at the mean square of each input, from the gains of the norm before it.
-
-        It removes most of the harm that outlier channels do to GPT-2's and T5's. Other layers gain next to nothing. The
-        order of the modules is all there is to go by, so the guess only ever raises a column above the median.
-        """
-        layer = next((use.module for use in uses if not use.is_table), None)
-        if layer is None or self._is_llama_like or not self.is_output(uses):
-            return None
-        before = takewhile(lambda module: module is not layer, self._model.modules())
-        norms = [module for module in before if type(module).__name__.endswith(("LayerNorm", "RMSNorm"))]
-        parts = [part.detach() for norm in norms[-1:] for part in norm.parameters(recurse=False)]
-        if not parts or not all(is_plain(part) and part.shape == (depth,) and not part.is_meta for part in parts):
-            return None
-        squares = torch.stack(parts).cpu().float().square().sum(0)
-        relative = (squares / squares.median()).clamp(min=1)
-        return relative if relative.isfinite().all() else None
-
-    def _place(self, path: str) -> tuple[int, nn.ModuleList]:
+    def place(self, path: str) -> tuple[int, nn.ModuleList]:
         """The outermost list of modules that holds it, which may be empty, and its index there."""
         module = self._model
         for part in path.split(".") if path else ():
@@ -100,8 +66,3 @@ def _role(use: Use) -> str:
 def _path(use: Use) -> str:
     """PEFT moves a layer into its adapter."""
     return use.path.removesuffix(".base_layer")
-
-
-def _is_decoder(blocks: nn.Module) -> bool:
-    """Whether there is attention, and all of it is causal."""
-    return {part.is_causal for part in blocks.modules() if hasattr(part, "is_causal")} == {True}

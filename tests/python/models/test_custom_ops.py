@@ -1,6 +1,5 @@
 """The registered operators: torch's own checks, tracing, compiling and gradients."""
 
-import copy
 
 import pytest
 from tiny_models import nybble_torch, relative_rms, torch
@@ -150,32 +149,3 @@ def test_a_weight_that_changed_since_the_forward_pass():
     layer.weight.copy_(normal(16, 64))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("adapter_first", [False, True])
-def test_a_lora_adapter_trains_and_is_saved(needs, tmp_path, name, adapter_first):
-    peft = needs("peft")
-    config = peft.LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=name == "gpt2")
-    torch.manual_seed(0)
-    base = small_model(name)
-    model = (
-        quantized(peft.get_peft_model(base, config)) if adapter_first else peft.get_peft_model(quantized(base), config)
-    )
-    frozen = {key: copy.deepcopy(model.get_parameter(key)) for key in quantized_keys(model)}
-    assert all("lora_" in key for key, weight in model.named_parameters() if weight.requires_grad)
-    optimizer, losses = torch.optim.Adam(model.parameters(), 2e-3), []
-    for _ in range(12):
-        losses.append(model(some_ids(), labels=some_ids()).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < 0.3 * losses[0]
-    assert len(frozen) > 8
-    assert all(torch.equal(model.get_parameter(key), weight) for key, weight in frozen.items())
-    model.save_pretrained(tmp_path)
-    assert torch.equal(
-        output_of(peft.PeftModel.from_pretrained(quantized(small_model(name)), tmp_path)), output_of(model)
-    )
-    with pytest.raises(TypeError, match="dequantize"):
-        model.merge_and_unload()

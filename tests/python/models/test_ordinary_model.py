@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from tiny_models import nybble_torch, relative_rms, torch
+from tiny_models import relative_rms, torch, transformers
 from torch_models import (
     CONFIGS,
     normal,
@@ -71,6 +71,22 @@ def test_a_model_on_the_meta_device_is_filled_by_assignment(tmp_path):
     assert model.to("meta")(some_ids().to("meta")).shape == (2, 9, 40)
 
 
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_the_guide_s_way_of_loading_keeps_the_buffers(kind, recwarn):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS["llama"], vocab_size=640, is_decoder=True)
+    model = quantized(transformers.AutoModelForCausalLM.from_config(config).eval())
+    with transformers.initialization.no_init_weights():
+        other = transformers.AutoModelForCausalLM.from_config(config).eval()
+    other.load_state_dict(torch.load(saved(model.state_dict())), assign=True)
+    assert_same(other, model)
+    assert not [warning for warning in recwarn if "frozen" in str(warning.message)]
+
+
+def test_a_weight_on_the_meta_device_gives_no_values():
+    with pytest.raises(ValueError, match="meta device"):
+        quantized(torch.nn.Linear(256, 40)).to("meta")(normal(256))
+
+
 def test_assigned_experts_say_what_they_need():
     model, other = quantized(small_model("qwen3_moe")), small_model("qwen3_moe")
     other.load_state_dict(model.state_dict(), assign=True)
@@ -130,9 +146,12 @@ def test_a_copy_is_equal_tied_and_independent(name, duplicate):
 
 def test_loading_floats_quantizes_them(name):
     model, expected = quantized(small_model(name, seed=1), "q4_0"), small_model(name)
-    model.load_state_dict(expected.state_dict())
-    nybble_torch.quantize_(expected, "q4_0")
-    assert_same(model, expected)
+    with pytest.warns(UserWarning, match="load them first"):
+        model.load_state_dict(expected.state_dict())
+    for key in quantized_keys(model):
+        weight, floats = model.get_parameter(key), expected.get_parameter(key).detach()
+        direct = nb.quantize(floats.mT if weight.transposed else floats, weight.format, "best")
+        assert weight.quantized.tobytes() == direct.tobytes(), key
 
 
 def test_loading_never_expands_or_changes_a_format():
@@ -179,6 +198,12 @@ def test_shared_memory_moves_the_bytes():
     assert torch.equal(output_of(model), expected)
 
 
+def test_sharing_memory_leaves_an_older_view_whole():
+    layer = quantized(torch.nn.Linear(8192, 8192), "q8_0")  # large enough that freeing it unmaps it
+    view = layer.weight.quantized
+    assert layer.share_memory().weight.quantized.tobytes() == view.tobytes()
+
+
 def test_the_same_bits_at_any_batch_size_and_thread_count():
     layer, x = quantized(randomized(torch.nn.Linear(1024, 512))), normal(70, 1024)
     expected, before = nb.matmul(x, layer.weight.quantized, layer.bias), torch.get_num_threads()
@@ -223,3 +248,8 @@ def test_a_table_can_be_indexed_and_sliced():
             lookup()
     with pytest.raises(TypeError, match="dequantize"):
         table[0] = 0
+    packed = quantized(randomized(torch.nn.Linear(64, 50)), "q4_0").weight
+    assert torch.equal(packed[5], packed.dequantize()[5])
+    for expanding in (lambda: table[:], lambda: packed[:32]):
+        with pytest.raises(TypeError, match="dequantize"):
+            expanding()

@@ -111,6 +111,7 @@ def test_a_name_stays_text():
         (lambda nn: nn.Embedding(16, 64, max_norm=1.0), "max_norm"),
         (lambda nn: nn.ModuleDict({"token_type_embeddings": nn.Embedding(2, 64)}), "positions or segments"),
         (lambda nn: nn.ModuleDict({"gate": nn.Linear(64, 4), "experts": nn.ModuleList()}), "router"),
+        (lambda nn: nn.ModuleDict({"gate": nn.Sequential(nn.Linear(64, 4)), "experts": nn.ModuleList()}), "router"),
         (lambda nn: nn.ModuleDict({"lora_A": nn.Linear(64, 4)}), "adapter"),
         (lambda nn: nn.utils.parametrizations.weight_norm(nn.Linear(64, 16)), "ParametrizationList"),
     ],

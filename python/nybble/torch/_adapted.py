@@ -1,0 +1,35 @@
+"""A stack of quantized experts with a LoRA adapter. PEFT adds the two as weights, so the sum is put off until use."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from nybble.torch._weight import QuantizedWeight, refuse
+
+
+class AdaptedStack(torch.Tensor):
+    """Stands for `base + left @ right`. It can only take part in nybble's experts."""
+
+    base: QuantizedWeight
+    left: torch.Tensor
+    right: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: type["AdaptedStack"], base: QuantizedWeight, left: torch.Tensor, right: torch.Tensor) -> Any:
+        stack = torch.Tensor._make_wrapper_subclass(cls, base.shape, dtype=base.dtype, device=base.device)
+        stack.base, stack.left, stack.right = base, left, right
+        return stack
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
+        refuse(func)
+
+    def change(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """What the adapter adds to the experts' `[M, A, N]`. `x` is `[M, K]` or `[M, A, K]`."""
+        first, second = (self.left, self.right) if self.base.transposed else (self.right.mT, self.left.mT)
+        rows = (x if x.ndim == 3 else x.unsqueeze(1)).expand(*ids.shape, -1)
+        result = x.new_zeros((*ids.shape, second.shape[-1]))
+        for expert in set(ids.flatten().tolist()) - {len(first)}:
+            chosen = ids == expert
+            result[chosen] = (rows[chosen].to(first.dtype) @ first[expert] @ second[expert]).to(x.dtype)
+        return result
