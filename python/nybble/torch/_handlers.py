@@ -204,7 +204,7 @@ def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
 @_handles(torch.Tensor.share_memory_)
 def _share_memory(weight: QuantizedWeight) -> QuantizedWeight:
     """Through a copy: torch would free the bytes under any `weight.quantized` that is still in use."""
-    if not weight.memory.is_shared():
+    if not weight.memory.is_shared():  # type: ignore[no-untyped-call]
         weight.memory.data = weight.memory.clone().share_memory_()  # type: ignore[no-untyped-call]
     return weight
 
