@@ -14,8 +14,8 @@ TESTED_LLAMA := $(GGML)/tested/bin/llama-server
 LLAMA_PLUGIN ?= build/llama-plugin
 export PATH := $(VENV)/bin:$(PATH):$(LLAMA)/bin
 
-CPP_FILES = $(shell find include src integrations python/bindings tests examples bench -name '*.[ch]pp' \
-  -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc')
+CPP_FILES = $(shell find include src integrations python/bindings tests examples bench -type f \( -name '*.[ch]pp' \
+  -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc' \))
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)

@@ -119,6 +119,7 @@ def test_the_profiler_names_the_operator():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.filterwarnings("ignore:a quantized weight stays frozen")
 def test_gradients_are_those_of_the_decoded_weights(name):
     gradients = []
     for model in with_decoded_twin(small_model(name)):
