@@ -1,6 +1,5 @@
 """The registered operators: torch's own checks, tracing, compiling and gradients."""
 
-
 import pytest
 from tiny_models import nybble_torch, relative_rms, torch
 from torch_models import (
