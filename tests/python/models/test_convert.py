@@ -4,7 +4,6 @@ import codecs
 import itertools
 import json
 import struct
-import subprocess
 import sys
 
 import gguf
@@ -15,6 +14,7 @@ import safetensors.numpy
 from tiny_models import CHAT_TEMPLATE, edit_json, edit_weights, original_model, relative_rms, save_model, torch
 
 import nybble as nb
+from reference import run_python
 
 
 def read(path):
@@ -241,11 +241,9 @@ def test_tensors_already_in_the_wanted_format_are_copied(converted, tmp_path):
 
 
 _MEASURE = """
-import json, re, sys
+import json, sys
 import nybble.conversion
-
-def status(field):
-    return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+from resident import status
 
 before = status("VmRSS")
 nybble.conversion.convert(*sys.argv[1:])
@@ -254,7 +252,7 @@ print(json.dumps({"growth": status("VmHWM") - before, "modules": list(sys.module
 
 
 def measure_conversion(*arguments):
-    return json.loads(subprocess.check_output([sys.executable, "-c", _MEASURE, *arguments]))
+    return json.loads(run_python(_MEASURE, *arguments))
 
 
 def test_conversion_streams_and_needs_no_torch(editable, require, tmp_path):

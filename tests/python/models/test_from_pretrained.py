@@ -2,7 +2,6 @@
 
 import copy
 import json
-import subprocess
 import sys
 from itertools import product
 
@@ -21,6 +20,7 @@ from tiny_models import (
 )
 
 import nybble as nb
+from reference import run_python
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=100).tolist()
 CONFIG_KEYS = (
@@ -177,12 +177,10 @@ def test_unknown_activations(converted):
 
 
 _MEASURE = """
-import json, re, sys
+import json, sys
 import torch
 import nybble.torch
-
-def status(field):
-    return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+from resident import status
 
 def run(path):
     model = nybble.torch.from_pretrained(path)
@@ -203,7 +201,6 @@ def test_a_loaded_model_takes_about_the_size_of_its_file(converted, require, tmp
     require(sys.platform == "linux", "resident memory is read from /proc")
     sizes = {**width, "num_hidden_layers": 8, "vocab_size": 16384, "tie_word_embeddings": True}
     report = nb.convert(save_model(tmp_path / "model", name, **sizes), tmp_path / "large.gguf", type="q8_0")
-    command = [sys.executable, "-c", _MEASURE, converted(name, "q8_0"), report.path]
-    resident, peak = json.loads(subprocess.check_output(command))
+    resident, peak = json.loads(run_python(_MEASURE, converted(name, "q8_0"), report.path))
     assert resident < 1.15 * report.output_bytes
     assert peak < 1.3 * report.output_bytes

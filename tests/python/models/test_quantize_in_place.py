@@ -2,12 +2,9 @@
 
 import copy
 import json
-import subprocess
 import sys
 from types import SimpleNamespace
 
-import gguf
-import numpy as np
 import pytest
 from tiny_models import nybble_torch, original_model, relative_rms, save_model, torch, transformers
 from torch_models import (
@@ -25,6 +22,7 @@ from torch_models import (
 
 import nybble as nb
 from nybble._formats import formats
+from reference import decoded, run_python
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -48,14 +46,8 @@ def test_every_format(format):
     q = nb.quantize(layer.weight, format, "best")
     report = nybble_torch.quantize_(layer, format.upper())
     assert layer.weight.quantized.tobytes() == q.tobytes()
-    values = gguf_decoded(q) if format.startswith(("q2_", "q4_", "q8_")) else nb.dequantize(q)
-    assert relative_rms(layer(x).detach(), x.double().numpy() @ values.T + layer.bias.detach().numpy()) < 0.01
+    assert relative_rms(layer(x).detach(), x.double().numpy() @ decoded(q).T + layer.bias.detach().numpy()) < 0.01
     assert (report.type, report.layers[0].name, report.layers[0].format) == (format, "weight", format)
-
-
-def gguf_decoded(q):
-    rows = np.frombuffer(q.tobytes(), np.uint8).reshape(len(q), -1)
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[q.format.upper()])
 
 
 @pytest.mark.parametrize(("name", "layers"), [("llama", {"num_hidden_layers": 8}), ("gpt2", {}), ("qwen3moe", {})])
@@ -242,12 +234,10 @@ def test_a_filter_may_leave_some_experts():
 
 
 _MEASURE = """
-import json, re, sys
+import json, sys
 import torch, transformers
 import nybble.torch
-
-def resident():
-    return 1024 * int(re.search(r"VmRSS:\\s+(\\d+)", open("/proc/self/status").read())[1])
+from resident import status
 
 def run(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -259,9 +249,9 @@ def run(folder):
     return model, report
 
 run(sys.argv[1])  # A small model loads the code that both need.
-before = resident()
+before = status("VmRSS")
 model, report = run(sys.argv[2])
-print(json.dumps([resident() - before, sum(map(lambda layer: layer.shape[0] * layer.shape[1], report.layers))]))
+print(json.dumps([status("VmRSS") - before, sum(map(lambda layer: layer.shape[0] * layer.shape[1], report.layers))]))
 """
 
 
@@ -269,6 +259,5 @@ print(json.dumps([resident() - before, sum(map(lambda layer: layer.shape[0] * la
 def test_the_float_weights_are_given_back(checkpoint, require, tmp_path, source):
     require(sys.platform == "linux", "resident memory is read from /proc")
     folder = save_model(tmp_path, "llama", intermediate_size=4096, num_hidden_layers=24)
-    command = [sys.executable, "-c", _MEASURE, checkpoint("llama"), folder, source]
-    resident, weights = json.loads(subprocess.check_output(command))
+    resident, weights = json.loads(run_python(_MEASURE, checkpoint("llama"), folder, source))
     assert resident < 1.15 * weights * 18 / 32
