@@ -148,13 +148,12 @@ void unary(nyb_unary_op op, nb::handle x, nb::handle out, uintptr_t stream) {
 
 void bind_operations(nb::module_& module) {
   using nb::arg;
-  const auto stream = arg("stream") = 0;
-  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), stream);
+  module.def("matmul", matmul, arg(), arg(), arg().none(), arg(), arg(), arg());
   module.def("usual_matmul", usual_matmul, arg().none(), arg(), arg().none());
-  module.def("gather", gather, arg(), arg(), arg(), arg(), stream);
+  module.def("gather", gather);
   module.def("exact_matmul", exact_matmul);
   module.def("grouped_matmul", grouped_matmul);
-  module.def("expert_matmul", expert_matmul, arg(), arg(), arg(), arg(), stream);
+  module.def("expert_matmul", expert_matmul);
   module.def("matmul_list", matmul_list);
   module.def("unary", unary);
 }
