@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 import nybble as nb
 from nybble import _timing
+from nybble._cli.bench import processor
+from nybble._cli.tables import print_table
 from nybble._timing import K, N
-from nybble.cli.bench import processor
-from nybble.cli.tables import print_table
 
 ROUNDS = 7
 ROW_COUNTS = (1, 16, 512)

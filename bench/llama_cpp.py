@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import nybble as nb
-from nybble.cli.tables import print_table
+from nybble._cli.tables import print_table
 
 MIXES = ("q4_0", "q4_k_m")
 LAYERS = 4

@@ -18,8 +18,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import nybble as nb
+from nybble._cli.tables import print_table
 from nybble._defaults import CALIBRATION_TOKENS
-from nybble.cli.tables import print_table
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 MIXES = ("q3_k_m", "q4_k_m")

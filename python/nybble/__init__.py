@@ -14,14 +14,14 @@ from nybble._tensor import Tensor, concatenate, dequantize, frombuffer, pack, qu
 from nybble._unary import log, logical_not, reciprocal, relu, rsqrt, sqrt
 
 if TYPE_CHECKING:
-    from nybble.conversion import convert
+    from nybble._conversion import convert
 else:
 
     def __getattr__(name: str) -> object:
         """Conversion's dependencies take a while to import, so they wait for its first use."""
         if name != "convert":
             raise AttributeError(f"module 'nybble' has no attribute {name!r}")
-        from nybble.conversion import convert
+        from nybble._conversion import convert
 
         return convert
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from nybble.cli import main
+from nybble._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

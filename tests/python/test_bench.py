@@ -7,7 +7,7 @@ import pytest
 
 import nybble as nb
 from nybble import _timing
-from nybble.cli import main
+from nybble._cli import main
 
 
 @pytest.fixture

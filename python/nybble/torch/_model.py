@@ -11,14 +11,21 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 import nybble as nb
+from nybble._conversion.architectures import architecture_of_metadata
+from nybble._conversion.architectures.base import (
+    EMBEDDING,
+    OUTPUT,
+    POSITIONS,
+    Architecture,
+    Hyperparameters,
+    TensorSpec,
+)
+from nybble._conversion.fields import Fields
+from nybble._conversion.mixes import format_names
+from nybble._conversion.rope import DIVISORS_TENSOR
 from nybble._formats import ACTIVATIONS, format_info
 from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
-from nybble.conversion.architectures import architecture_of_metadata
-from nybble.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, Architecture, Hyperparameters, TensorSpec
-from nybble.conversion.fields import Fields
-from nybble.conversion.mixes import format_names
-from nybble.conversion.rope import DIVISORS_TENSOR
 from nybble.torch import _experts
 from nybble.torch._memory import laid_out
 from nybble.torch._tokenizer import end_token_ids, role_ids

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import nybble as nb
+from nybble._conversion import mixes
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, METHODS, formats
 from nybble._tensor import relative_error
-from nybble.conversion import mixes
 from nybble.torch import _experts
 from nybble.torch._layers import Filter, Use, identity, is_plain, reason_to_leave, weights_of
 from nybble.torch._memory import laid_out

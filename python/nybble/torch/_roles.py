@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from nybble.conversion.architectures.base import OUTPUT
-from nybble.conversion.mixes import Outline
+from nybble._conversion.architectures.base import OUTPUT
+from nybble._conversion.mixes import Outline
 from nybble.torch._layers import Use
 
 # By the end of a module's name. These are the roles that some mix gives more bits.

@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 import nybble as nb
-from nybble.conversion.fields import Fields
-from nybble.conversion.tokenizer import byte_level, sentencepiece
-from nybble.conversion.tokenizer.special import FURTHER_END_KEYS, ROLE_KEYS
+from nybble._conversion.fields import Fields
+from nybble._conversion.tokenizer import byte_level, sentencepiece
+from nybble._conversion.tokenizer.special import FURTHER_END_KEYS, ROLE_KEYS
 
 # Files from llama.cpp's converter name one end token. llama.cpp knows the others by their text.
 _END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")

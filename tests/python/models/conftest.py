@@ -12,7 +12,7 @@ import pytest
 import tiny_models
 
 import nybble as nb
-from nybble.cli import main
+from nybble._cli import main
 
 
 @pytest.fixture(scope="session", autouse=True)

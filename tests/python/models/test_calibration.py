@@ -17,8 +17,8 @@ from tiny_models import (
 )
 
 import nybble as nb
-from nybble.conversion.locate import open_source
-from nybble.conversion.pipeline import Conversion
+from nybble._conversion.locate import open_source
+from nybble._conversion.pipeline import Conversion
 
 TOKENS = 2048
 
@@ -29,7 +29,7 @@ def calibrated(source, out, text, type="q4_0", tokens=TOKENS, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_running_a_layer_at_a_time_equals_transformers(checkpoint, name):
-    from nybble.calibration.layers import Layers
+    from nybble._calibration.layers import Layers
 
     ids = np.random.default_rng(0).integers(0, 600, (2, 90))
     layers = Layers(open_source(checkpoint(name)))
@@ -165,7 +165,7 @@ def test_an_interrupted_run_leaves_the_old_file(checkpoint, text, tmp_path):
 
 
 def test_a_log_gets_progress_and_a_time_estimate(nybble, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("nybble._cli.progress._SECONDS_BETWEEN_LINES", 0)
     short = save_text(tmp_path / "short.txt", seed=0, lines=20)
     status, _, errors = nybble("quantize", checkpoint("gpt2"), tmp_path / "out.gguf", "--calibrate", short)
     assert status == 0

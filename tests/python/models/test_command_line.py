@@ -177,7 +177,7 @@ def test_an_error_is_one_line(nybble, checkpoint, converted, tmp_path):
 
 
 def test_run_without_the_extra_says_what_to_install(converted):
-    script = "import sys; sys.modules['torch'] = None; from nybble.cli import main; sys.exit(main())"
+    script = "import sys; sys.modules['torch'] = None; from nybble._cli import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "run", converted("gpt2", "q8_0"), "hello"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 1
@@ -217,10 +217,10 @@ def test_ctrl_c_while_writing_leaves_the_old_file(nybble, checkpoint, tmp_path, 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
 def test_being_told_to_stop_leaves_no_partial_file(checkpoint, tmp_path, stop):
     code = f"""
-import signal, sys, nybble, nybble.cli
+import signal, sys, nybble, nybble._cli
 signal.signal({stop}, signal.SIG_DFL)
 nybble.quantize = lambda *_, **__: signal.raise_signal({stop})
-nybble.cli.main(sys.argv[1:])
+nybble._cli.main(sys.argv[1:])
 """
     done = subprocess.run([sys.executable, "-c", code, "quantize", checkpoint("llama"), tmp_path / "out.gguf"])
     assert (done.returncode, list(tmp_path.iterdir())) == (128 + stop, [])

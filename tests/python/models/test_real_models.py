@@ -14,7 +14,7 @@ from tiny_models import (
     transformers,
 )
 
-from nybble.cli import main
+from nybble._cli import main
 
 QUESTION = "What is the capital of France?"
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"  # GPT-2 is sure of what follows, so rounding cannot change it.

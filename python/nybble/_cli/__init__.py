@@ -1,0 +1,141 @@
+"""The `nybble` command."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import nybble as nb
+from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS
+from nybble._text import printable
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = vars(_parser().parse_args(argv))
+    try:
+        # Each command is a module with a `main`, imported only now: `run` needs torch, which takes seconds.
+        import_module(f"nybble._cli.{arguments.pop('command')}").main(**arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("nybble: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return _PIPE_CLOSED
+    except (ValueError, TypeError, IndexError, OSError, MemoryError, RuntimeError, ImportError) as error:
+        _print_error("nybble", _describe(error))
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return 1
+    return 0
+
+
+def _discard_output() -> None:
+    """Keeps the interpreter from failing again, with a traceback, when it flushes stdout on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def _print_error(program: str, message: str) -> None:
+    print(f"{program}: error: {printable(message)}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _print_error(self.prog, f"{message} (see '{self.prog} --help')")
+        self.exit(2)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nybble", description="Quantize neural-network weights and compute on them.")
+    parser.add_argument("--version", action="version", version=f"nybble {nb.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    quantize = command("quantize", "convert a model to a quantized GGUF file")
+    quantize.add_argument("model", metavar="MODEL", help="a Hugging Face id, a model folder or a GGUF file")
+    quantize.add_argument("out", metavar="OUT.gguf", help="the file to write")
+    quantize.add_argument(
+        "--type",
+        default="q4_k_m",
+        help="a llama.cpp mix, a format or f16; 'nybble info' lists them (default: %(default)s)",
+    )
+    quantize.add_argument("--method", default="best", help="best, which searches, or fast (default: %(default)s)")
+    quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
+    quantize.add_argument("--calibrate", metavar="TEXT", help="run the model on this text file, for the best quality")
+    quantize.add_argument(
+        "--tokens",
+        type=_positive,
+        default=CALIBRATION_TOKENS,
+        metavar="N",
+        help="the most to calibrate on (default: %(default)s)",
+    )
+    quantize.add_argument(
+        "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
+    )
+
+    compare = command("compare", "measure what a quantized file has lost")
+    compare.add_argument("original", metavar="ORIGINAL", help="a Hugging Face id, a model folder or a GGUF file")
+    compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
+    compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
+    compare.add_argument(
+        "--tokens",
+        type=_positive,
+        default=COMPARISON_TOKENS,
+        metavar="N",
+        help="the most of it to read (default: %(default)s)",
+    )
+    compare.add_argument(
+        "--activations",
+        choices=("float", "int16", "int8"),
+        default="float",
+        help="int8 adds the rounding of inputs that CPU engines do (default: %(default)s)",
+    )
+    compare.add_argument("--plot", metavar="OUT.png", help="draw the error by layer")
+    compare.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+    inspect = command("inspect", "list a GGUF file's metadata and tensors")
+    inspect.add_argument("path", metavar="FILE", help="a GGUF file, or the first of its shards")
+    inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON, with nothing abridged")
+
+    run = command("run", "generate text from a GGUF model, greedily")
+    run.add_argument("path", metavar="MODEL.gguf", help="a GGUF file, or the first of its shards")
+    run.add_argument("prompt", metavar="PROMPT", help="a message to a chat model, or text for any other to continue")
+    run.add_argument(
+        "--max-tokens", type=_positive, default=128, metavar="N", help="the most to generate (default: %(default)s)"
+    )
+    run.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+
+    bench = command("bench", "measure this machine's speed beside its ceilings, in about a minute")
+    bench.add_argument(
+        "--type", dest="types", action="append", metavar="FORMAT", help="only this format; may be repeated"
+    )
+    bench.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+    command("info", "show the instruction set, threads and what can be converted")
+    return parser

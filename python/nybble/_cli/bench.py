@@ -1,0 +1,82 @@
+"""`nybble bench`."""
+
+import json
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+import nybble as nb
+from nybble import _core, _timing
+from nybble._cli.tables import print_table
+from nybble._formats import format_info, formats
+from nybble._timing import K, N, Timing
+
+_ROW_COUNTS = (1, 16, 512)
+_TYPICAL_FORMAT = "q4_k"
+
+
+def main(types: Sequence[str] | None, as_json: bool) -> None:
+    known = [info.name for info in formats() if info.computable and info.family in ("blocks", "groups")]
+    chosen = list(dict.fromkeys(format_info(name).name for name in types or known))
+    for name in chosen:
+        if name not in known:
+            raise ValueError(f"--type is {name}; it must be one of {', '.join(known)}")
+
+    machine = {"processor": processor(), "instruction_set": nb.instruction_set(), "threads": nb.get_num_threads()}
+    with Console(stderr=True).status("Measuring the ceilings") as status:
+        before = _core.measure_ceilings()
+        timings = []
+        for timing in _timings(chosen):
+            timings.append(timing)
+            status.update(f"Measured {timing.operation} on {timing.format}")
+        # Load comes and goes, and can only lower a ceiling.
+        bytes_per_second, ops_per_second = map(max, before, _core.measure_ceilings())
+    ceilings = {"gb_per_s": bytes_per_second / 1e9, "gop_per_s": ops_per_second / 1e9}
+    results = [_result(timing, bytes_per_second, ops_per_second) for timing in timings]
+
+    if as_json:
+        print(json.dumps({"version": nb.__version__, **machine, "ceilings": ceilings, "results": results}, indent=2))
+        return
+    print_table(("", ""), ([name.replace("_", " "), str(value)] for name, value in machine.items()))
+    print(f"\nCeilings: {ceilings['gb_per_s']:.1f} GB/s from memory, {ceilings['gop_per_s']:.0f} GOP/s of int8\n")
+    headers = ("operation", "format", "rows", "weights", "ms", "GB/s", "GOP/s", "of ceiling")
+    print_table(headers, map(_row, results), right=headers[2:])
+    print("\nGB/s counts the weights of a product, and otherwise the floats. The ceiling is the nearer of the two.")
+
+
+def processor() -> str:
+    named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else platform.machine()  # Linux on Arm gives no name.
+
+
+def _timings(chosen: Sequence[str]) -> Iterator[Timing]:
+    for format in chosen:
+        turns = _timing.in_turns(nb.pack(_timing.weights(format, N, K)))
+        yield from (_timing.time_matmul(turns, rows) for rows in _ROW_COUNTS)
+        del turns
+    format = _TYPICAL_FORMAT if _TYPICAL_FORMAT in chosen else chosen[0]
+    turns = _timing.in_turns(_timing.stack_of_experts(format))
+    yield from (_timing.time_experts(turns, tokens) for tokens in (1, 512))
+    del turns
+    yield _timing.time_gather(_timing.in_turns(_timing.weights(format, _timing.TABLE_ROWS, K)), 512)
+    yield _timing.time_quantize(_timing.normal(N, K), format)
+
+
+def _result(timing: Timing, bytes_per_second: float, ops_per_second: float) -> dict[str, Any]:
+    least_seconds = max(timing.nbytes / bytes_per_second, timing.ops / ops_per_second)
+    return asdict(timing) | {
+        "gb_per_s": timing.nbytes / timing.seconds / 1e9,
+        "gop_per_s": timing.ops / timing.seconds / 1e9 if timing.ops else None,
+        "of_ceiling": least_seconds / timing.seconds if timing.ops else None,
+    }
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    row = [result["operation"], result["format"], str(result["rows"]), f"{result['n']} x {result['k']}"]
+    row += [f"{1e3 * result['seconds']:.2f}", f"{result['gb_per_s']:.1f}"]
+    return [*row, f"{result['gop_per_s']:.0f}", f"{result['of_ceiling']:.0%}"] if result["ops"] else [*row, "", ""]

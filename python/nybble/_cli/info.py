@@ -1,0 +1,19 @@
+"""`nybble info`."""
+
+import nybble as nb
+from nybble._cli.tables import print_table
+from nybble._conversion import mixes
+from nybble._conversion.architectures import ARCHITECTURES
+
+
+def main() -> None:
+    rows = {
+        "version": nb.__version__,
+        "instruction set": nb.instruction_set(),
+        "threads": str(nb.get_num_threads()),
+        "devices": " ".join(nb.devices()),
+        "formats": " ".join(mixes.format_names()),
+        "conversion types": " ".join(mixes.mixes()),
+        "architectures": " ".join(architecture.name for architecture in ARCHITECTURES),
+    }
+    print_table(("", ""), rows.items())

@@ -1,0 +1,56 @@
+"""The chart of `nybble compare --plot`."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from nybble._conversion.mixes import IN_LAYER, is_weight_matrix
+from nybble._conversion.outputs import check_output, refuse_overwriting, writing
+from nybble._conversion.report import TensorReport
+from nybble._text import printable
+
+if find_spec("matplotlib") is None:
+    raise ModuleNotFoundError("drawing needs matplotlib: pip install 'nybble[plots]'", name="matplotlib")
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+_KINDS = ("png", "svg", "pdf")
+
+
+class Plot:
+    """Making one checks the path, before the long work."""
+
+    def __init__(self, path: str, inputs: Iterable[Path]) -> None:
+        self._path = check_output(path)
+        refuse_overwriting(inputs, self._path)
+        self._kind = self._path.suffix[1:].lower()
+        if self._kind not in _KINDS:
+            raise ValueError(f"the plot is to be {path}; its name must end in one of {', '.join(_KINDS)}")
+
+    def save(self, tensors: Sequence[TensorReport]) -> None:
+        """A line through the layers for each kind of matrix, and a level one for each matrix outside them."""
+        figure = Figure(figsize=(9, 5), layout="constrained")
+        axes = figure.subplots()
+        roles: dict[str, list[tuple[int, float]]] = {}
+        for tensor in (tensor for tensor in tensors if is_weight_matrix(tensor.name, tensor.shape)):
+            match = IN_LAYER.fullmatch(tensor.name)
+            roles.setdefault(match[2] if match else tensor.name, []).append(
+                (int(match[1]) if match else -1, tensor.error)
+            )
+        lines = []
+        for number, points in enumerate(map(sorted, roles.values())):
+            layers, errors = [layer for layer, _ in points], [100 * error for _, error in points]
+            if layers == [-1]:
+                lines.append(axes.axhline(errors[0], linestyle="--", color=f"C{number}"))
+            else:
+                lines += axes.plot(layers, errors, marker=".", color=f"C{number}")
+        axes.set(xlabel="Layer", ylabel="RMS error, % of the weights' RMS", ylim=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        labels = [printable(role.removesuffix(".weight")) for role in roles]
+        for label in figure.legend(lines, labels, loc="outside right upper").get_texts():
+            label.set_parse_math(False)
+        with writing(self._path), tempfile.TemporaryDirectory(dir=self._path.resolve().parent) as folder:
+            figure.savefig(picture := Path(folder, "plot"), format=self._kind, dpi=120)
+            picture.replace(self._path.resolve())

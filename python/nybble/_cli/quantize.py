@@ -1,0 +1,46 @@
+"""`nybble quantize`."""
+
+import signal
+import sys
+import time
+from collections import Counter
+
+import nybble as nb
+from nybble._cli.progress import progress_bar
+from nybble._cli.tables import print_format_totals, print_tensor_errors
+from nybble._conversion.pipeline import Conversion
+from nybble._text import counted, printable, size_text
+
+
+def main(
+    model: str,
+    out: str,
+    type: str,
+    method: str,
+    imatrix: str | None,
+    calibrate: str | None,
+    tokens: int,
+    size: str | None,
+) -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is signal.SIG_DFL:  # Leaving by an exception removes the partial file.
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    conversion = Conversion(model, out, type, method, None, imatrix, calibrate, tokens, size)
+    start = time.perf_counter()
+    with progress_bar() as show:
+        report = conversion.run(show)
+    seconds = time.perf_counter() - start
+
+    print_tensor_errors(report.tensors)
+    print()
+    print_format_totals(conversion.infos)
+    print()
+    for (wanted, used), count in Counter((tensor.fallback_from, tensor.format) for tensor in report.fallbacks).items():
+        print(f"{counted(count, 'tensor')} fell back from {wanted} to {used}: the rows are not whole {wanted} blocks.")
+    print(
+        f"Wrote {printable(out)} ({report.architecture}, {report.type}) in {seconds:.1f} s on {nb.instruction_set()}: "
+        f"{size_text(report.source_bytes)} -> {size_text(report.output_bytes)} "
+        f"({report.output_bytes / report.source_bytes:.0%} of the original)."
+    )
+    for note in report.notes:
+        print(f"nybble: note: {note}", file=sys.stderr)

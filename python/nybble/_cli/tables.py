@@ -1,0 +1,60 @@
+"""Tables on standard output."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from nybble._conversion.report import TensorReport
+from nybble._gguf import TensorInfo
+from nybble._text import printable, shape_text, size_text
+
+_UNLIMITED_WIDTH = 10_000
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit by itself, with the status of a failure.
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()) -> None:
+    """Prints cells as plain text, never as markup. `right` names the columns that hold numbers."""
+    columns = [Column(name, justify="right" if name in right else "left", overflow="fold") for name in headers]
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(headers))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = _Console()
+    if not console.is_terminal:
+        console.width = _UNLIMITED_WIDTH  # A row stays on one line, for grep.
+    for line in console.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def print_tensor_errors(tensors: Iterable[TensorReport]) -> None:
+    def row(tensor: TensorReport) -> list[str]:
+        format = f"{tensor.format} (for {tensor.fallback_from})" if tensor.fallback_from else tensor.format
+        error = "0" if tensor.error == 0 else f"{100 * tensor.error:#.3g}%"
+        return [tensor.name, shape_text(tensor.shape), format, size_text(tensor.nbytes), error]
+
+    headers = ("tensor", "shape", "format", "size", "RMS error")
+    print_table(headers, map(row, tensors), right=("shape", "size", "RMS error"))
+
+
+def print_format_totals(infos: Sequence[TensorInfo]) -> None:
+    """A row for each format, the one with the most bytes first, and one for the whole file."""
+
+    def row(label: str, group: Sequence[TensorInfo]) -> list[str]:
+        nbytes, weights = sum(info.nbytes for info in group), sum(math.prod(info.shape) for info in group)
+        bits = f"{8 * nbytes / weights:.2f}" if weights else "-"
+        return [label, str(len(group)), f"{weights:,}", size_text(nbytes), bits]
+
+    groups: dict[str, list[TensorInfo]] = {}
+    for info in infos:
+        groups.setdefault(info.format, []).append(info)
+    ordered = sorted(groups.items(), key=lambda item: -sum(info.nbytes for info in item[1]))
+    headers = ("format", "tensors", "weights", "size", "bits/weight")
+    print_table(headers, [*(row(name, group) for name, group in ordered), row("all", infos)], right=headers[1:])

@@ -1,0 +1,24 @@
+"""The architectures that can be converted and loaded. A new one is a subclass of `Architecture` and a row here."""
+
+from nybble._conversion.architectures.base import Architecture
+from nybble._conversion.architectures.gpt2 import GPT2
+from nybble._conversion.architectures.llama import Llama, Qwen2, Qwen3
+from nybble._conversion.architectures.qwen3moe import Qwen3Moe
+from nybble._conversion.fields import Fields
+
+ARCHITECTURES: tuple[Architecture, ...] = (Llama(), Qwen2(), Qwen3(), Qwen3Moe(), GPT2())
+
+
+def architecture_of_config(config: Fields) -> Architecture:
+    by_type = {kind: architecture for architecture in ARCHITECTURES for kind in architecture.model_types}
+    if "model_type" not in config or config.text("model_type") not in by_type:
+        raise config.invalid("model_type", f"a supported architecture: {', '.join(by_type)}")
+    return by_type[config.text("model_type")]
+
+
+def architecture_of_metadata(metadata: Fields) -> Architecture:
+    by_name = {architecture.name: architecture for architecture in ARCHITECTURES}
+    name = metadata.choice("general.architecture", *by_name, required=True)
+    if not by_name[name].has_experts:
+        metadata.choice(f"{name}.expert_count", 0)  # Mixtral's files also call themselves llama.
+    return by_name[name]

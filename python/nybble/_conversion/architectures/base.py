@@ -1,0 +1,139 @@
+"""What an architecture has to say about itself, to be converted and to be loaded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._conversion.fields import Fields
+from nybble._conversion.rope import Rope
+from nybble._gguf import TensorInfo
+
+EMBEDDING = "token_embd.weight"
+POSITIONS = "position_embd.weight"
+OUTPUT = "output.weight"
+ROUTER = "ffn_gate_inp"
+"""The role, within a layer, of the matrix that chooses each token's experts."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    used: int
+    """How many of them each token goes through."""
+    feed_forward: int
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    vocabulary: int
+    context: int
+    width: int
+    layers: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    tied: bool
+    """Whether the token embedding is also the output layer."""
+    rope: Rope | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    experts: Experts | None = None
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One tensor of a GGUF file, and how transformers keeps it."""
+
+    parameter: str
+    name: str
+    shape: tuple[int, ...]
+    """In the GGUF file."""
+    transposed: bool = False
+    """Whether transformers keeps it as [K, N]."""
+    rotary_heads: int = 0
+    """If not 0, GGUF interleaves the two halves of each of this many heads' rows."""
+    half: int | None = None
+    """If the parameter fuses two stacks of experts: whether this is the first (0) or second (1) half of their rows."""
+    per_expert: str | None = None
+    """For a stack of experts: their names in a checkpoint that stores each by itself, with * for the number."""
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        if self.half is not None:
+            experts, rows, columns = self.shape
+            return experts, 2 * rows, columns
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def row_order(self) -> NDArray[np.intp]:
+        """For each GGUF row, the parameter's row that it holds. Needs `rotary_heads`."""
+        return np.arange(self.shape[0]).reshape(self.rotary_heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def layer_specs(
+    module: str, name: str, shape: tuple[int, ...], *, bias: bool, transposed: bool = False, rotary_heads: int = 0
+) -> Iterator[TensorSpec]:
+    """The weight of a linear layer, table or norm, and its bias if it has one."""
+    yield TensorSpec(f"{module}.weight", f"{name}.weight", shape, transposed, rotary_heads)
+    if bias:
+        yield TensorSpec(f"{module}.bias", f"{name}.bias", shape[:1], rotary_heads=rotary_heads)
+
+
+class Architecture(ABC):
+    name: str
+    """GGUF's `general.architecture`, which also starts its keys."""
+    model_types: tuple[str, ...]
+    """The `model_type` values of the checkpoints that it converts. A file is loaded as the first."""
+    base_prefix: str
+    """What a checkpoint saved without its output layer leaves off its tensors' names."""
+    buffers: tuple[str, ...]
+    """Endings of the names of tensors that some checkpoints carry but that are not weights."""
+    has_experts = False
+    output_activations = "auto"
+    """What "auto" activations mean for the output layer of a loaded model."""
+
+    @abstractmethod
+    def from_config(self, config: Fields) -> Hyperparameters:
+        """Reads a config.json, refusing any setting that a GGUF file cannot carry."""
+
+    @abstractmethod
+    def to_config(self, model: Hyperparameters) -> dict[str, Any]:
+        """The arguments of the transformers config."""
+
+    @abstractmethod
+    def from_metadata(
+        self, metadata: Fields, infos: Mapping[str, TensorInfo], rope_divisors: tuple[float, ...]
+    ) -> Hyperparameters:
+        """Reads a GGUF file's standard keys, with llama.cpp's defaults."""
+
+    @abstractmethod
+    def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
+        """The GGUF keys, each with the type that llama.cpp demands."""
+
+    @abstractmethod
+    def tensors(self, model: Hyperparameters) -> Iterator[TensorSpec]:
+        """Every parameter, in the order of the GGUF file."""
+
+    def _read_sizes(self, metadata: Fields, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
+        """The hyperparameters that every architecture stores alike."""
+        if EMBEDDING not in infos:
+            raise ValueError(f"{metadata.origin}: tensor {EMBEDDING} is missing")
+        sizes = {field: metadata.count(f"{self.name}.{key}") for field, key in _SIZE_KEYS.items()}
+        return {**sizes, "vocabulary": infos[EMBEDDING].shape[0], "tied": OUTPUT not in infos}
+
+    def _write_sizes(self, model: Hyperparameters) -> dict[str, Any]:
+        return {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, key in _SIZE_KEYS.items()}
+
+
+_SIZE_KEYS = {
+    "layers": "block_count",
+    "context": "context_length",
+    "width": "embedding_length",
+    "feed_forward": "feed_forward_length",
+    "heads": "attention.head_count",
+}

@@ -1,0 +1,88 @@
+"""Qwen 3 with a mixture of experts in place of each feed-forward layer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nybble._conversion.architectures.base import ROUTER, Experts, Hyperparameters, TensorSpec, layer_specs
+from nybble._conversion.architectures.llama import Qwen3, window_size
+from nybble._conversion.fields import Fields
+from nybble._gguf import TensorInfo
+
+_COUNT_KEY = "qwen3moe.expert_count"
+_USED_KEY = "qwen3moe.expert_used_count"
+_WIDTH_KEY = "qwen3moe.expert_feed_forward_length"
+
+
+class Qwen3Moe(Qwen3):
+    name = "qwen3moe"
+    model_types = ("qwen3_moe",)
+    has_experts = True
+    default_head_size = None
+
+    def from_config(self, config: Fields) -> Hyperparameters:
+        for key, sparse in (("decoder_sparse_step", 1), ("mlp_only_layers", [])):
+            if config.get(key, sparse) != sparse:
+                raise config.invalid(key, f"{sparse}, because a qwen3moe GGUF file has experts in every layer")
+        if not config.flag("norm_topk_prob", False):
+            raise config.invalid("norm_topk_prob", "true, because llama.cpp always normalizes the experts' weights")
+        # Published checkpoints have the second name, and transformers 5 saves the first.
+        count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
+        used = _experts_used(config, "num_experts_per_tok", count)
+        return replace(super().from_config(config), experts=Experts(count, used, config.count("moe_intermediate_size")))
+
+    def _sliding_window(self, config: Fields) -> int | None:
+        return window_size(config) if config.flag("use_sliding_window", False) else None
+
+    def to_config(self, model: Hyperparameters) -> dict[str, Any]:
+        assert model.experts is not None
+        return {
+            **super().to_config(model),
+            "num_experts": model.experts.count,
+            "num_experts_per_tok": model.experts.used,
+            "moe_intermediate_size": model.experts.feed_forward,
+            "norm_topk_prob": True,
+        }
+
+    def from_metadata(
+        self, metadata: Fields, infos: Mapping[str, TensorInfo], rope_divisors: tuple[float, ...]
+    ) -> Hyperparameters:
+        model = super().from_metadata(metadata, infos, rope_divisors)
+        count = metadata.count(_COUNT_KEY)
+        used = _experts_used(metadata, _USED_KEY, count)
+        return replace(model, experts=Experts(count, used, metadata.count(_WIDTH_KEY, model.feed_forward // used)))
+
+    def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
+        assert model.experts is not None
+        return {
+            **super().to_metadata(model),
+            _COUNT_KEY: np.uint32(model.experts.count),
+            _USED_KEY: np.uint32(model.experts.used),
+            _WIDTH_KEY: np.uint32(model.experts.feed_forward),
+        }
+
+    def _feed_forward(self, model: Hyperparameters, module: str, block: str) -> Iterator[TensorSpec]:
+        assert model.experts is not None
+        count, inner = model.experts.count, model.experts.feed_forward
+        yield from layer_specs(f"{module}.gate", f"{block}.{ROUTER}", (count, model.width), bias=False)
+        for part, parameter, half, shape in (
+            ("gate", "gate_up_proj", 0, (count, inner, model.width)),
+            ("up", "gate_up_proj", 1, (count, inner, model.width)),
+            ("down", "down_proj", None, (count, model.width, inner)),
+        ):
+            yield TensorSpec(
+                f"{module}.experts.{parameter}",
+                f"{block}.ffn_{part}_exps.weight",
+                shape,
+                half=half,
+                per_expert=f"{module}.experts.*.{part}_proj.weight",
+            )
+
+
+def _experts_used(fields: Fields, key: str, count: int) -> int:
+    used = fields.count(key)
+    if used > count:
+        raise fields.invalid(key, f"at most the number of experts, {count}")
+    return used

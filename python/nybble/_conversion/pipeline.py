@@ -1,0 +1,204 @@
+"""Checks a conversion's arguments and inputs, then streams it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION
+
+import nybble as nb
+from nybble._conversion import mixes
+from nybble._conversion.budget import parse_size
+from nybble._conversion.importance import output_importance, read_importance
+from nybble._conversion.locate import open_source
+from nybble._conversion.outputs import check_output, refuse_overwriting
+from nybble._conversion.plan import Budget, Step, plan
+from nybble._conversion.report import Report, TensorReport
+from nybble._defaults import CALIBRATION_TOKENS
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._formats import METHODS, formats
+from nybble._gguf import PathLike, TensorInfo, Writer
+from nybble._tensor import relative_error
+
+if TYPE_CHECKING:
+    from nybble._calibration.study import Study
+
+_MIXED = "mixed"
+
+Progress = Callable[[float, str], None]
+"""Takes the share of the work that is done, and what was done last."""
+
+
+def convert(
+    model: PathLike,
+    out: PathLike,
+    type: str = "q4_k_m",
+    method: str = "best",
+    overrides: Mapping[str, str] | None = None,
+    imatrix: PathLike | None = None,
+    *,
+    calibrate: PathLike | None = None,
+    calibration_tokens: int = CALIBRATION_TOKENS,
+    size: int | str | None = None,
+) -> Report:
+    """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
+
+    Memory holds one tensor at a time, or with `calibrate` or `size` one layer and its activations. Those two need the
+    `models` extra. `out` is replaced only when the whole file has been written.
+
+    Args:
+        model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file with float weights.
+        out: The file to write.
+        type: A llama.cpp mix such as "q4_k_m", or one format for every weight matrix, such as "q4_k" or "f16".
+        method: "best" or "fast", as for `quantize`.
+        overrides: Formats for chosen weight matrices, by GGUF name or glob pattern: {"blk.*.ffn_down.weight": "q8_0"}.
+            The first pattern that matches wins.
+        imatrix: A file from llama-imatrix, of either kind, by which to weight the error.
+        calibrate: A text file. The model is run on it, and rounding errors are made up for where they matter.
+        calibration_tokens: The most of that text to use.
+        size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
+            gets its format from its measured effect on the output, and not from `type`.
+
+    Raises:
+        OSError: A file is missing or cannot be read, fetched or written.
+        ValueError: An argument is not accepted, or an input is malformed or not supported.
+    """
+    return Conversion(model, out, type, method, overrides, imatrix, calibrate, calibration_tokens, size).run()
+
+
+class Conversion:
+    """A checked plan. All that can be known without reading the weights is refused before `run` writes a byte."""
+
+    def __init__(
+        self,
+        model: PathLike,
+        out: PathLike,
+        type: str,
+        method: str,
+        overrides: Mapping[str, str] | None = None,
+        imatrix: PathLike | None = None,
+        calibrate: PathLike | None = None,
+        calibration_tokens: int = CALIBRATION_TOKENS,
+        size: int | str | None = None,
+    ) -> None:
+        self._type = _accepted_type("type", type, list(mixes.mixes()))
+        self._method = _accepted("method", method, list(METHODS.names))
+        if overrides is not None and not isinstance(overrides, Mapping):
+            raise TypeError(f"overrides is {overrides!r}; expected a mapping from tensor names to formats")
+        chosen = {
+            pattern: _accepted_type(f"the override for {pattern!r}", format, mixes.format_names())
+            for pattern, format in (overrides or {}).items()
+        }
+        if calibrate is not None and imatrix is not None:
+            raise ValueError("calibration measures the importance itself; give a text or an importance file, not both")
+        if calibrate is not None and self._method != "best":
+            raise ValueError(f"the method is {method!r}; calibration is a search, and needs 'best'")
+        most_bytes = None if size is None else parse_size(size)
+        self._out = check_output(out)
+        extras = [path for path in (imatrix, calibrate) if path is not None]
+        for path in extras:
+            Path(path).stat()  # A mistyped name should not wait for a download.
+
+        self._source = source = open_source(model)
+        refuse_overwriting((*source.weight_files, *source.other_files, *extras), self._out)
+        self._steps = plan(source, mixes.mixes()[self._type], chosen)
+        if size is not None:
+            self._type = _MIXED
+        self._budget = None if most_bytes is None else Budget(most_bytes, self._steps, self._metadata())
+        self._importance = {}
+        if imatrix is not None:
+            needed = [step.info.name for step in self._steps if _rounds(step) or (self._budget and step.is_free)]
+            self._importance = read_importance(
+                imatrix, {step.info.name: step.info.shape for step in self._steps}, needed
+            )
+        self._study: Study | None = None
+        if calibrate is not None or size is not None:
+            from nybble._calibration import study  # torch takes seconds to import.
+
+            self._study = study.Study(source, calibrate, calibration_tokens)
+
+    @property
+    def infos(self) -> list[TensorInfo]:
+        """The tensors that `run` will write, or with a size, has written."""
+        return [step.info for step in self._steps]
+
+    def run(self, progress: Progress = lambda done, what: None) -> Report:
+        source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
+        study, budget = self._study, self._budget
+        if self._method == "best":
+            self._importance = output_importance(self._source) | self._importance
+        measuring, writing = {}, {info.name: float(math.prod(info.shape)) for info in self.infos}
+        if study and budget:
+            measuring = study.measuring_work()
+        if study and study.calibrates:
+            writing |= study.calibrating_work()
+        done, total = 0.0, sum(measuring.values()) + sum(writing.values()) or 1
+
+        if study and budget:
+            harms = {}
+            for name, harms[name] in study.measure(budget.formats(), self._importance, self._method):
+                progress((done := done + measuring[name]) / total, f"measuring {name}")
+            self._steps = budget.choose(harms)
+        calibrated: Iterator[nb.Tensor] = iter(())
+        ranks = {name: rank for rank, name in enumerate(study.order())} if study and study.calibrates else {}
+        if study and ranks:  # The file takes its tensors as they become ready.
+            self._steps.sort(key=lambda step: ranks.get(step.info.name, -1))
+            calibrated = study.calibrate({info.name: info.format for info in self.infos})
+
+        reports = []
+        with Writer(self._out, self._metadata(), self.infos) as writer:
+            for step in self._steps:
+                reports.append(self._write(step, next(calibrated) if step.info.name in ranks else None, writer))
+                progress((done := done + writing[step.info.name]) / total, step.info.name)
+        return Report(
+            path=self._out,
+            architecture=self._source.metadata["general.architecture"],
+            type=self._type,
+            source_bytes=source_bytes,
+            output_bytes=self._out.stat().st_size,
+            tensors=tuple(reports),
+            notes=(*self._source.notes, *(study.notes if study else ())),
+        )
+
+    def _metadata(self) -> dict[str, Any]:
+        metadata = {**self._source.metadata, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
+        metadata.pop("general.file_type", None)
+        if self._type != _MIXED and (file_type := mixes.file_type(self._type)) is not None:
+            metadata["general.file_type"] = np.uint32(file_type)
+        return metadata
+
+    def _write(self, step: Step, stored: nb.Tensor | None, writer: Writer) -> TensorReport:
+        """One tensor's whole life, so that its memory is free before the next is read."""
+        info, weights = step.info, step.source.read()
+        if isinstance(weights, np.ndarray) and step.source.format in FLOAT_FORMATS:
+            if stored is None:
+                importance = self._importance.get(info.name) if _rounds(step) else None
+                with step.source.blamed():
+                    stored = nb.quantize(weights, info.format, self._method, importance)
+            error = relative_error(stored, weights)
+            writer.write(stored)
+        else:
+            error = 0.0
+            writer.write(weights)
+        return TensorReport(info.name, tuple(info.shape), info.format, info.nbytes, error, step.fallback_from)
+
+
+def _rounds(step: Step) -> bool:
+    """Whether it goes from floats to blocks."""
+    return step.source.format in FLOAT_FORMATS and step.info.format not in FLOAT_FORMATS
+
+
+def _accepted(what: str, value: object, choices: list[str]) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} is {value!r}; expected a string, one of {', '.join(choices)}")
+    if value.lower() not in choices:
+        raise ValueError(f"{what} is {value!r}; expected one of {', '.join(choices)}")
+    return value.lower()
+
+
+def _accepted_type(what: str, value: object, choices: list[str]) -> str:
+    if isinstance(value, str) and any(info.name == value.lower() and not info.in_gguf for info in formats()):
+        raise ValueError(f"{what} is {value!r}, a format that GGUF cannot hold; expected one of {', '.join(choices)}")
+    return _accepted(what, value, choices)
