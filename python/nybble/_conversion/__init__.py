@@ -1,6 +1,6 @@
 """Converts a Hugging Face checkpoint or a float GGUF file to a quantized GGUF file, one tensor at a time."""
 
 from nybble._conversion.pipeline import convert
-from nybble._conversion.report import Report, TensorReport
+from nybble._conversion.report import ConversionReport, TensorReport
 
-__all__ = ["Report", "TensorReport", "convert"]
+__all__ = ["ConversionReport", "TensorReport", "convert"]

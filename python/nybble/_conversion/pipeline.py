@@ -15,7 +15,7 @@ from nybble._conversion.importance import output_importance, read_importance
 from nybble._conversion.locate import open_source
 from nybble._conversion.outputs import check_output, refuse_overwriting
 from nybble._conversion.plan import Budget, Step, plan
-from nybble._conversion.report import Report, TensorReport
+from nybble._conversion.report import ConversionReport, TensorReport
 from nybble._defaults import CALIBRATION_TOKENS
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import METHODS, formats
@@ -42,7 +42,7 @@ def convert(
     calibrate: PathLike | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
     size: int | str | None = None,
-) -> Report:
+) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
     Memory holds one tensor at a time, or with `calibrate` or `size` one layer and its activations. Those two need the
@@ -124,7 +124,7 @@ class Conversion:
         """The tensors that `run` will write, or with a size, has written."""
         return [step.info for step in self._steps]
 
-    def run(self, progress: Progress = lambda done, what: None) -> Report:
+    def run(self, progress: Progress = lambda done, what: None) -> ConversionReport:
         source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
         study, budget = self._study, self._budget
         if self._method == "best":
@@ -152,7 +152,7 @@ class Conversion:
             for step in self._steps:
                 reports.append(self._write(step, next(calibrated) if step.info.name in ranks else None, writer))
                 progress((done := done + writing[step.info.name]) / total, step.info.name)
-        return Report(
+        return ConversionReport(
             path=self._out,
             architecture=self._source.metadata["general.architecture"],
             type=self._type,

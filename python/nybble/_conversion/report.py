@@ -19,7 +19,7 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class ConversionReport:
     """The result of `convert`."""
 
     path: Path
