@@ -7,6 +7,7 @@ project(nybble VERSION ${version} LANGUAGES C CXX DESCRIPTION "Quantized tensors
 option(NYBBLE_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(NYBBLE_BUILD_PYTHON "Build the Python extension (needs nanobind)" OFF)
 option(NYBBLE_EMULATE_CUDA "With the tests, run the CUDA kernels on an emulation" ON)
+option(NYBBLE_INSTALL "Install the library and its headers" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 set(NYBBLE_LLAMA_CPP "" CACHE PATH "The source folder of a llama.cpp to build the plug-in for")
 
@@ -21,7 +22,6 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 function(nybble_warnings target)
@@ -89,27 +89,10 @@ add_library(nybble
 )
 add_library(nybble::nybble ALIAS nybble)
 nybble_internal(nybble)
-target_include_directories(nybble PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-)
+target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(nybble PRIVATE Threads::Threads)
-set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # The pool's threads run until the process ends, so whatever holds their code must not be unloaded.
-  if(BUILD_SHARED_LIBS)
-    target_link_options(nybble PRIVATE LINKER:-z,nodelete)
-  else()
-    target_link_options(nybble INTERFACE LINKER:-z,nodelete)
-  endif()
-endif()
-if(NOT BUILD_SHARED_LIBS)
-  # A program in plain C is linked by the C compiler, which leaves out the C++ runtime.
-  set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
-  list(REMOVE_ITEM cxx_runtime ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})
-  target_link_libraries(nybble INTERFACE ${cxx_runtime})
-endif()
 
+include(cmake/Linking.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Ascend.cmake)
 include(cmake/Cuda.cmake)
@@ -121,7 +104,7 @@ endif()
 if(NYBBLE_LLAMA_CPP)
   add_subdirectory(integrations/llama.cpp)
 endif()
-if(NOT SKBUILD)
+if(NYBBLE_INSTALL AND NOT SKBUILD)
   include(cmake/Install.cmake)
 endif()
 if(NYBBLE_BUILD_TESTS)

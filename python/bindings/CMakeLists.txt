@@ -7,10 +7,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE arrays.cpp devices.cpp 
   module.cpp operations.cpp tensors.cpp torch.cpp)
 nybble_warnings(_core)
 target_link_libraries(_core PRIVATE nybble)
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Another copy of the C API in the process must not mix with this one.
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-endif()
+# Another copy of the C API in the process must not mix with this one.
+nybble_export_only(_core PyInit__core)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION nybble)
 else()
