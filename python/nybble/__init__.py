@@ -1,37 +1,43 @@
 """Quantizes neural-network weights to a few bits each, and computes on them directly."""
 
-from typing import TYPE_CHECKING
+import typing as _typing
 
 from nybble import _core
 from nybble._affine import from_affine, from_mnn
 from nybble._arrays import to_device
 from nybble._device import DeviceArray, devices, synchronize
-from nybble._gguf import GgufFile, load, save
+from nybble._gguf import GgufFile, TensorInfo, load, save
 from nybble._grouped import expert_matmul, grouped_matmul
 from nybble._ops import gather, matmul
 from nybble._runtime import get_num_threads, instruction_set, set_num_threads
 from nybble._tensor import Tensor, concatenate, dequantize, frombuffer, pack, quantize, stack, zeros
 from nybble._unary import log, logical_not, reciprocal, relu, rsqrt, sqrt
 
-if TYPE_CHECKING:
-    from nybble._conversion import convert
+if _typing.TYPE_CHECKING:
+    from nybble._conversion import ConversionReport, TensorReport, convert
 else:
 
     def __getattr__(name: str) -> object:
         """Conversion's dependencies take a while to import, so they wait for its first use."""
-        if name != "convert":
+        if name not in __all__:
             raise AttributeError(f"module 'nybble' has no attribute {name!r}")
-        from nybble._conversion import convert
+        from nybble import _conversion
 
-        return convert
+        return getattr(_conversion, name)
+
+    def __dir__() -> list[str]:
+        return list({*globals(), *__all__})
 
 
 __version__: str = _core.version()
 
 __all__ = [
+    "ConversionReport",
     "DeviceArray",
     "GgufFile",
     "Tensor",
+    "TensorInfo",
+    "TensorReport",
     "concatenate",
     "convert",
     "dequantize",

@@ -1,8 +1,6 @@
 """The CPU's instruction set and threads."""
 
-import operator
-
-from nybble import _core
+from nybble import _arrays, _core
 
 
 def instruction_set() -> str:
@@ -12,9 +10,7 @@ def instruction_set() -> str:
 
 def set_num_threads(n: int) -> None:
     """Sets the threads that one operation uses, the calling one included."""
-    if abs(operator.index(n)) >= 2**31:
-        raise ValueError(f"the thread count {n} is out of range")
-    _core.set_num_threads(operator.index(n))
+    _core.set_num_threads(_arrays.integer(n, "the thread count", bits=32))
 
 
 def get_num_threads() -> int:

@@ -19,6 +19,8 @@ class Tensor:
     __slots__ = ("__weakref__", "_desc", "_device", "_handle", "_shape")
 
     def __init__(self, handle: _core.Tensor) -> None:
+        if not isinstance(handle, _core.Tensor):
+            raise TypeError("nybble.Tensor is not called directly; nybble.quantize, zeros and frombuffer make one")
         self._handle = handle
         self._desc = handle.desc
         self._shape, self._device = self._desc.shape, self._desc.device
@@ -175,8 +177,8 @@ def _restore(
     stored: str,
     options: dict[str, Any],
     layout: str,
-    device: str = "cpu",
-    storage: str = "buffer",
+    device: str,
+    storage: str,
 ) -> Tensor:
     """Pickles name this function, so it keeps its name and arguments."""
     source = frombuffer(data, format, shape, stored, **options)._handle
