@@ -1,19 +1,20 @@
 """What a quantized file has lost against its original."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from gguf import Keys
 
 import nybble as nb
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT
+from nybble._conversion.fields import Fields
 from nybble._conversion.locate import open_source
 from nybble._conversion.report import TensorReport
 from nybble._formats import format_info
 from nybble._gguf import PathLike
 from nybble._tensor import plain_tensor, relative_error
-
-_VOCABULARY_KEY = "tokenizer.ggml.tokens"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class Comparison:
                 raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(shapes[name])}")
             if not format_info(format := self.file.infos[name].format).computable:
                 raise ValueError(f"{quantized}: tensor {name} is {format}, a format that nybble cannot decode")
-        vocabularies = (list(each.metadata.get(_VOCABULARY_KEY, ())) for each in (self.original, self.file))
+        vocabularies = (
+            each.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in each else []
+            for each in (self.original.metadata, Fields(self.file.metadata, os.fspath(quantized)))
+        )
         if next(vocabularies) != next(vocabularies):
             raise ValueError(f"{other}: their vocabularies differ")
 

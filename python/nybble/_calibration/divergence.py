@@ -1,6 +1,6 @@
 """How far a quantized model's predictions are from the original's, on the tokens that llama-perplexity would score."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 
@@ -11,25 +11,21 @@ from nybble._conversion.source import Source
 from nybble._gguf import PathLike
 from nybble.torch import from_pretrained
 
-FEWEST_TOKENS = 64
+_FEWEST_TOKENS = 64
 # Neighbouring tokens err alike, so uncertainties come from the spread among runs of up to this many.
 _RUN = 32
 
 
 @torch.no_grad()
 def compare_predictions(
-    original: Source,
-    path: PathLike,
-    text: PathLike,
-    most_tokens: int,
-    activations: str,
-    progress: Callable[[float], None],
-) -> Predictions:
+    original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str
+) -> Iterator[float | Predictions]:
+    """Gives the share of the work that is done, now and then, and last the result."""
     layers = Layers(original)
-    windows = read_windows(text, original.metadata, layers.sizes.context, FEWEST_TOKENS, most_tokens, False)
+    windows = read_windows(text, original.metadata, layers.sizes.context, _FEWEST_TOKENS, most_tokens, False)
     model = from_pretrained(path, activations=activations)
     for done, states in enumerate(layers.run(windows)):  # noqa: B007  (The last is wanted.)
-        progress(0.4 * done / len(layers.branches))
+        yield 0.4 * done / len(layers.branches)
 
     # Only the second half of a window is scored, so that each token has some context.
     scored = slice(windows.shape[1] // 2, -1)
@@ -40,11 +36,11 @@ def compare_predictions(
         for window, expected, actual in zip(ids, norm(batch), hidden, strict=True):
             logits = expected[scored] @ output.T, model.get_submodule("lm_head")(actual[scored])
             parts.append(_scores(*logits, window[1:][scored.start :]))
-            progress(0.4 + 0.6 * len(parts) / len(windows))
+            yield 0.4 + 0.6 * len(parts) / len(windows)
     divergence, original_loss, loss, agreement = torch.cat(parts, 1).double()
     if not (divergence + original_loss + loss).isfinite().all():
         raise ValueError(f"the predictions of {path}, or of its original, are not finite on this text")
-    return Predictions(
+    yield Predictions(
         tokens=len(divergence),
         kl_divergence=_mean(divergence),
         perplexity=_exponential(loss),

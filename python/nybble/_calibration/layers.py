@@ -15,7 +15,6 @@ import torch
 from torch.nn import functional
 
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, TensorSpec
-from nybble._conversion.fields import Fields
 from nybble._conversion.mixes import is_weight_matrix
 from nybble._conversion.source import Source
 from nybble._gguf import TensorInfo
@@ -39,7 +38,7 @@ class Layers:
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
         infos = {tensor.name: TensorInfo.of(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
-        self._model, _, self.sizes, specs = empty_model(Fields(source.metadata, "the model"), infos, self.read)
+        self._model, self.sizes, specs = empty_model(source.metadata, infos, self.read)
         self.output = EMBEDDING if self.sizes.tied else OUTPUT
         self._final_norm = [spec for spec in specs if spec.name.startswith("output_norm.")]
         # Each layer has attention and then a feed-forward part, and each of those starts with its norm.

@@ -2,31 +2,28 @@
 
 import io
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import webencodings
 
+from nybble._conversion import limits
 from nybble._conversion.fields import Fields
+from nybble._conversion.inputs import read_bounded
 from nybble.torch._tokenizer import tokenizer_of
 
 WINDOW = 512
 """Tokens that the model sees at once, as in llama.cpp's tools."""
-_LARGEST_FILE = 256 << 20
+_SHORTEST_WINDOW = 16
 # Tokenizing is slow and takes memory, so a long text is first cut down to this many characters for each token wanted.
 _CHARACTERS_PER_TOKEN = 12
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """UTF-8, or UTF-16 with its byte-order mark, with any kind of line ends."""
-    with Path(path).open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise ValueError(f"{path} is larger than 256 MiB, the limit for a text; give a part of it")
+    data = read_bounded(Path(path), limits.TEXT_BYTES)
     try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+        text, _ = webencodings.decode(bytes(data), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not {error.encoding.upper()} text near byte {error.start}: {error.reason}; save it as UTF-8"
@@ -39,18 +36,20 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_windows(
-    path: str | os.PathLike[str], metadata: Mapping[str, Any], context: int, least: int, most: int, spread: bool
+    path: str | os.PathLike[str], metadata: Fields, context: int, least: int, most: int, spread: bool
 ) -> torch.Tensor:
     """[windows, tokens], with at most `most` tokens in all: from the text's start, or spread over the whole of it."""
     if isinstance(most, bool) or not isinstance(most, int) or most < least:
         raise ValueError(f"the number of tokens to use is {most!r}; expected an integer of at least {least}")
+    if context < _SHORTEST_WINDOW:
+        raise ValueError(f"{metadata.origin}: the context is {context} tokens; reading text needs {_SHORTEST_WINDOW}")
     text, length = read_text(path), min(WINDOW, context, most)
     count, piece = most // length, length * _CHARACTERS_PER_TOKEN
     if len(text) > count * piece:
         gap = len(text) // count if spread else piece
         text = "".join(text[index * gap : index * gap + piece] for index in range(count))
 
-    tokenizer = tokenizer_of(Fields(metadata, "the model"))
+    tokenizer = tokenizer_of(metadata)
     start = [tokenizer.bos_token_id] if tokenizer.add_bos_token else []
     ids = start + tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     if len(ids) < least:

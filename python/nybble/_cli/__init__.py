@@ -6,33 +6,40 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import nybble as nb
+from nybble._cli import stopping
 from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS
 from nybble._text import printable
 
-# What a shell reports for a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
+_PIPE_CLOSED = 141  # What a shell reports for a process that SIGPIPE ended.
+_LONGEST_ERROR = 1000
+# The kinds that the library raises on purpose.
+_ERRORS = (ValueError, TypeError, IndexError, OSError, RuntimeError, ImportError)
+# An option, and those of which it needs one.
+_NEEDS = {
+    "quantize": {"tokens": ("calibrate", "size")},
+    "compare": {"tokens": ("text",), "activations": ("text",)},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = vars(_parser().parse_args(argv))
+    arguments = _arguments(argv)
     try:
         # Each command is a module with a `main`, imported only now: `run` needs torch, which takes seconds.
-        import_module(f"nybble._cli.{arguments.pop('command')}").main(**arguments)
+        with stopping.signals_as_exceptions():
+            import_module(f"nybble._cli.{arguments.pop('command')}").main(**arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        print("nybble: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+    except KeyboardInterrupt as interruption:
+        return stopping.end(interruption)
     except BrokenPipeError:
         _discard_output()
         return _PIPE_CLOSED
-    except (ValueError, TypeError, IndexError, OSError, MemoryError, RuntimeError, ImportError) as error:
+    except Exception as error:
         _print_error("nybble", _describe(error))
         try:
             sys.stdout.flush()
@@ -50,10 +57,14 @@ def _discard_output() -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}".removesuffix(": ")
+    return str(error) if isinstance(error, _ERRORS) and str(error) else repr(error)
 
 
 def _print_error(program: str, message: str) -> None:
+    if len(message) > _LONGEST_ERROR:  # It quotes a file. The start names that, and the end says what is expected.
+        message = f"{message[: _LONGEST_ERROR // 2]} ... {message[-_LONGEST_ERROR // 2 :]}"
     print(f"{program}: error: {printable(message)}", file=sys.stderr)
 
 
@@ -67,6 +78,15 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _arguments(argv: Sequence[str] | None) -> dict[str, Any]:
+    parser = _parser()
+    arguments = vars(parser.parse_args(argv))
+    for option, others in _NEEDS.get(arguments["command"], {}).items():
+        if arguments[option] is not None and all(arguments[other] is None for other in others):
+            parser.error(f"--{option} has no effect without {' or '.join(f'--{other}' for other in others)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,9 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--tokens",
         type=_positive,
-        default=CALIBRATION_TOKENS,
         metavar="N",
-        help="the most to calibrate on (default: %(default)s)",
+        help=f"the most to run, with --calibrate or --size (default: {CALIBRATION_TOKENS})",
     )
     quantize.add_argument(
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
@@ -104,17 +123,12 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
     compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
     compare.add_argument(
-        "--tokens",
-        type=_positive,
-        default=COMPARISON_TOKENS,
-        metavar="N",
-        help="the most of it to read (default: %(default)s)",
+        "--tokens", type=_positive, metavar="N", help=f"the most of that text to read (default: {COMPARISON_TOKENS})"
     )
     compare.add_argument(
         "--activations",
         choices=("float", "int16", "int8"),
-        default="float",
-        help="int8 adds the rounding of inputs that CPU engines do (default: %(default)s)",
+        help="with --text, int8 adds the rounding of inputs that CPU engines do (default: float)",
     )
     compare.add_argument("--plot", metavar="OUT.png", help="draw the error by layer")
     compare.add_argument("--json", dest="as_json", action="store_true", help="print JSON")

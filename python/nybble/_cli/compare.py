@@ -1,17 +1,24 @@
 """`nybble compare`."""
 
-import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 
+from nybble._cli.as_json import print_json
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_table, print_tensor_errors
 from nybble._comparison import Comparison, Estimate, Predictions
+from nybble._defaults import COMPARISON_TOKENS
+from nybble._waiting import interruptible
 
 
 def main(
-    original: str, quantized: str, text: str | None, tokens: int, activations: str, plot: str | None, as_json: bool
+    original: str,
+    quantized: str,
+    text: str | None,
+    tokens: int | None,
+    activations: str | None,
+    plot: str | None,
+    as_json: bool,
 ) -> None:
     comparison = Comparison(original, quantized)
     if plot is not None:
@@ -24,41 +31,29 @@ def main(
         if text is not None:
             from nybble._calibration.divergence import compare_predictions
 
-            predictions = compare_predictions(
-                comparison.original,
-                quantized,
-                text,
-                tokens,
-                activations,
-                lambda done: show(0.95 * done, "reading the text"),
+            steps = compare_predictions(
+                comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "float"
             )
+            for step in interruptible(steps):
+                if isinstance(step, Predictions):
+                    predictions = step
+                else:
+                    show(0.95 * step, "reading the text")
         start = 0 if text is None else 0.95
         for tensor in comparison.tensors():
             tensors.append(tensor)
             show(start + (1 - start) * len(tensors) / len(comparison.file), tensor.name)
 
     if as_json:
-        rows = [
-            {
-                "name": row.name,
-                "shape": row.shape,
-                "format": row.format,
-                "nbytes": row.nbytes,
-                "error": _number(row.error),
-            }
-            for row in tensors
-        ]
-        print(json.dumps({"tensors": rows, "text": predictions and asdict(predictions)}, indent=2, allow_nan=False))
+        keys = ("name", "shape", "format", "nbytes", "error")
+        rows = [{key: getattr(tensor, key) for key in keys} for tensor in tensors]
+        print_json({"tensors": rows, "text": predictions and asdict(predictions)})
     else:
         print_tensor_errors(tensors)
         if predictions:
             _print_predictions(predictions)
     if plot is not None:
         drawing.save(tensors)
-
-
-def _number(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)
 
 
 def _print_predictions(predictions: Predictions) -> None:

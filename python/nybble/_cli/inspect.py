@@ -1,12 +1,11 @@
 """`nybble inspect`."""
 
-import json
-import math
 from typing import Any
 
 import numpy as np
 
 import nybble as nb
+from nybble._cli.as_json import print_json
 from nybble._cli.tables import print_format_totals, print_table
 from nybble._text import printable, shape_text, size_text
 
@@ -27,12 +26,12 @@ def main(path: str, as_json: bool) -> None:
                 {"name": info.name, "format": info.format, "shape": info.shape, "nbytes": info.nbytes} for info in infos
             ],
         }
-        print(json.dumps(_for_json(document), indent=2, allow_nan=False))
+        print_json(document)
         return
 
     shards = f" in {len(file.paths)} shards" if len(file.paths) > 1 else ""
     print(f"{printable(path)}: {size_text(nbytes)}{shards}\n")
-    print_table(("key", "value"), ([key, _abridged(value)] for key, value in file.metadata.items()))
+    print_table(("key", "value"), ([_abridged(key), _abridged(value)] for key, value in file.metadata.items()))
     print()
     rows = ([info.name, shape_text(info.shape), info.format, size_text(info.nbytes)] for info in infos)
     print_table(("tensor", "shape", "format", "size"), rows, right=("shape", "size"))
@@ -47,16 +46,3 @@ def _abridged(value: Any) -> str:
         return f"[{', '.join(items)}{more}]"
     text = str(value)
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}... ({len(text):,} characters)"
-
-
-def _for_json(value: Any) -> Any:
-    """JSON has no NaN, no infinity and no bytes that are not text: they become "nan", "inf", "-inf" and "\\xff"."""
-    if isinstance(value, dict):
-        return {_for_json(key): _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
-        return [_for_json(item) for item in value]
-    if isinstance(value, str):
-        return value.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    if isinstance(value, float | np.floating):
-        return float(str(value)) if math.isfinite(value) else str(value)  # An f32 keeps its shortest decimal.
-    return value.item() if isinstance(value, np.generic) else value

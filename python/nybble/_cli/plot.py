@@ -1,14 +1,14 @@
 """The chart of `nybble compare --plot`."""
 
-import tempfile
+import heapq
+import io
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from nybble._conversion.mixes import IN_LAYER, is_weight_matrix
-from nybble._conversion.outputs import check_output, refuse_overwriting, writing
+from nybble._conversion.outputs import check_output, refuse_overwriting, replace_file
 from nybble._conversion.report import TensorReport
-from nybble._text import printable
 
 if find_spec("matplotlib") is None:
     raise ModuleNotFoundError("drawing needs matplotlib: pip install 'nybble[plots]'", name="matplotlib")
@@ -17,6 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 _KINDS = ("png", "svg", "pdf")
+_MOST_LINES = 20
+_LONGEST_LABEL = 32
 
 
 class Plot:
@@ -39,6 +41,8 @@ class Plot:
             roles.setdefault(match[2] if match else tensor.name, []).append(
                 (int(match[1]) if match else -1, tensor.error)
             )
+        worst = heapq.nlargest(_MOST_LINES, roles, key=lambda role: max(error for _, error in roles[role]))
+        roles = {role: points for role, points in roles.items() if role in worst}
         lines = []
         for number, points in enumerate(map(sorted, roles.values())):
             layers, errors = [layer for layer, _ in points], [100 * error for _, error in points]
@@ -48,9 +52,12 @@ class Plot:
                 lines += axes.plot(layers, errors, marker=".", color=f"C{number}")
         axes.set(xlabel="Layer", ylabel="RMS error, % of the weights' RMS", ylim=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        labels = [printable(role.removesuffix(".weight")) for role in roles]
-        for label in figure.legend(lines, labels, loc="outside right upper").get_texts():
+        for label in figure.legend(lines, list(map(_label, roles)), loc="outside right upper").get_texts():
             label.set_parse_math(False)
-        with writing(self._path), tempfile.TemporaryDirectory(dir=self._path.resolve().parent) as folder:
-            figure.savefig(picture := Path(folder, "plot"), format=self._kind, dpi=120)
-            picture.replace(self._path.resolve())
+        figure.savefig(picture := io.BytesIO(), format=self._kind, dpi=120)
+        replace_file(self._path, picture.getvalue())
+
+
+def _label(role: str) -> str:
+    """In ASCII, which every font has."""
+    return ascii(role.removesuffix(".weight"))[1:-1][:_LONGEST_LABEL]

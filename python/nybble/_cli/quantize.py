@@ -1,6 +1,5 @@
 """`nybble quantize`."""
 
-import signal
 import sys
 import time
 from collections import Counter
@@ -9,6 +8,7 @@ import nybble as nb
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_format_totals, print_tensor_errors
 from nybble._conversion.pipeline import Conversion
+from nybble._defaults import CALIBRATION_TOKENS
 from nybble._text import counted, printable, size_text
 
 
@@ -19,13 +19,10 @@ def main(
     method: str,
     imatrix: str | None,
     calibrate: str | None,
-    tokens: int,
+    tokens: int | None,
     size: str | None,
 ) -> None:
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) is signal.SIG_DFL:  # Leaving by an exception removes the partial file.
-            signal.signal(stop, lambda number, _: sys.exit(128 + number))
-    conversion = Conversion(model, out, type, method, None, imatrix, calibrate, tokens, size)
+    conversion = Conversion(model, out, type, method, None, imatrix, calibrate, tokens or CALIBRATION_TOKENS, size)
     start = time.perf_counter()
     with progress_bar() as show:
         report = conversion.run(show)

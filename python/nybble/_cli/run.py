@@ -8,10 +8,10 @@ from nybble.torch import from_pretrained, load_tokenizer  # First, since it says
 
 # isort: split
 import torch
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 import nybble as nb
+from nybble._cli.chat import as_chat
 from nybble._text import counted, printable
 
 
@@ -21,7 +21,7 @@ def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
     model: Any = from_pretrained(path)
     context = model.config.max_position_embeddings
     if len(ids) >= context:
-        raise ValueError(f"the prompt has {len(ids)} tokens; expected fewer than the model's context of {context}")
+        raise ValueError(f"the prompt has {len(ids)} tokens; expected fewer than {path}'s context of {context}")
 
     torch.set_num_threads(nb.get_num_threads())  # The kernels run on torch's threads; our count respects CPU quotas.
     prompt_ids = torch.tensor([ids])
@@ -45,14 +45,10 @@ def _encode(tokenizer: PreTrainedTokenizerFast, prompt: str, raw: bool, path: st
         raise ValueError(f"the prompt is not valid text at character {error.start}; expected UTF-8") from error
     templated = bool(tokenizer.chat_template) and not raw
     if templated:
-        messages = [{"role": "user", "content": prompt}]
-        try:
-            prompt = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except TemplateError as error:
-            raise ValueError(f"{path}: the chat template failed ({error}); --raw runs without it") from error
+        prompt = as_chat(tokenizer, prompt, path)
     ids: list[int] = tokenizer.encode(prompt, add_special_tokens=not templated, verbose=False)
     if not ids:
-        raise ValueError("the prompt is empty, and this model has no token to start from; expected some text")
+        raise ValueError(f"the prompt is empty, and {path} has no token to start from; expected some text")
     return ids
 
 

@@ -1,5 +1,6 @@
 """A Hugging Face model folder as a source."""
 
+import operator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Checkpoint:
             raise ValueError(f"{config.origin}: the model is already quantized ({method}); convert the float original")
         self._model = self._architecture.from_config(config)
         self._tokenizer, self._notes = read_tokenizer(folder, config, self._model.vocabulary)
-        if self._model.context < config.get("max_position_embeddings", 0):
+        if self._model.rope and self._model.context < config.count("max_position_embeddings", 1):
             self._notes.append(f"the context is limited to the model's sliding window, {self._model.context} tokens")
 
     def open(self) -> Source:
@@ -81,7 +82,7 @@ class Checkpoint:
 
         metadata = {"general.architecture": architecture.name, **architecture.to_metadata(model), **self._tokenizer}
         other_files = [path for pattern in SETTINGS_FILES for path in self._folder.glob(pattern)]
-        return Source(metadata, tensors, weight_files, other_files, self._notes)
+        return Source(Fields(metadata, self._folder), tensors, weight_files, other_files, self._notes)
 
 
 def _stored_name(architecture: Architecture, parameter: str, stored: dict[str, StoredTensor]) -> str:
@@ -100,7 +101,7 @@ def _settle_tying(
     if embedding is not output:
         for tensor in (embedding, output):
             _check(tensor, spec.parameter_shape)
-        if embedding.digest() != output.digest():
+        if embedding.dtype != output.dtype or any(map(operator.ne, embedding.pieces(), output.pieces())):
             return replace(model, tied=False)
     del stored[_OUTPUT_PARAMETER]
     return model
@@ -117,8 +118,10 @@ def _check(stored: StoredTensor, shape: tuple[int, ...]) -> None:
 def _source_tensor(spec: TensorSpec, stored: StoredTensor) -> SourceTensor:
     def read() -> NDArray[Any]:
         if spec.half is not None:
-            rows = spec.shape[1]
-            return stored.read(np.s_[:, spec.half * rows : (spec.half + 1) * rows])
+            stack = stored.empty(spec.shape)
+            for expert, matrix in enumerate(stack):
+                stored.read_into(matrix, (2 * expert + spec.half) * matrix.size)
+            return stack
         weights = stored.read()
         if spec.rotary_heads:
             return weights[spec.row_order()]

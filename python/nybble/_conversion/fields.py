@@ -1,23 +1,26 @@
 """Checked access to settings that come from a user's file: a JSON object or GGUF metadata."""
 
-import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_LFS_POINTER = b"version https://git-lfs"
+from nybble._conversion import limits
+from nybble._conversion.inputs import check_model_file, parse_object, read_bounded
+
 _U32_MAX = 2**32 - 1
-_F32_MAX = float(np.finfo(np.float32).max)
+_F32 = np.finfo(np.float32)
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    """Raises if `path` is the placeholder that a clone without Git LFS leaves for a large file."""
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; fetch it with 'git lfs pull'")
+def is_unicode(texts: Iterable[str]) -> bool:
+    """Whether there are no lone surrogates, which JSON can spell and which stand for GGUF bytes that are not UTF-8."""
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 class Fields:
@@ -28,18 +31,12 @@ class Fields:
         self.origin = str(origin)
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> "Fields":
+    def read(cls, path: Path, most_bytes: int = limits.SETTINGS_BYTES, *, optional: bool = False) -> "Fields":
         """Reads a JSON object. An optional file that does not exist has no fields."""
         if optional and not path.exists():
             return cls({}, path)
-        refuse_lfs_pointer(path)
-        try:
-            values = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(values, dict):
-            raise ValueError(f"{path} holds {reprlib.repr(values)}; expected a JSON object")
-        return cls(values, path)
+        check_model_file(path)
+        return cls(parse_object(read_bounded(path, most_bytes), path), path)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -58,15 +55,15 @@ class Fields:
         found = shortener.repr(self.get(key)) if key in self else "missing"
         return ValueError(f"{self.origin}: {key} is {found}; expected {expected}")
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, most: int = _U32_MAX) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= _U32_MAX:
-            raise self.invalid(key, "a positive 32-bit integer")
+        if type(value) is not int or not 0 < value <= most:
+            raise self.invalid(key, f"a positive integer of at most {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value <= _F32_MAX:
+        if type(value) not in (int, float) or not float(_F32.tiny) <= value <= float(_F32.max):
             raise self.invalid(key, "a positive number within f32's range")
         return float(value)
 
@@ -78,14 +75,16 @@ class Fields:
 
     def text(self, key: str) -> str:
         value = self.get(key)
-        if not isinstance(value, str):
-            raise self.invalid(key, "a string")
+        if not isinstance(value, str) or not is_unicode([value]):
+            raise self.invalid(key, "a string of valid UTF-8")
         return value
 
     def strings(self, key: str) -> list[str]:
         value = self.get(key)
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise self.invalid(key, "a list of strings")
+        if not is_unicode(value):
+            raise ValueError(f"{self.origin}: {key} has an entry that is not valid UTF-8")
         return value
 
     def section(self, key: str) -> "Fields":

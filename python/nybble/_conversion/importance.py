@@ -1,7 +1,7 @@
 """The mean square of each input of each weight matrix, from llama.cpp's importance files or from the model itself."""
 
+import math
 import os
-import struct
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nybble as nb
+from nybble._conversion import limits
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT
+from nybble._conversion.inputs import check_model_file
 from nybble._conversion.source import Source
 from nybble._dtypes import FLOAT_FORMATS
 
@@ -24,23 +26,24 @@ def read_importance(
 
     The embedding and the output layer may be missing, as they are unless llama-imatrix is asked for them.
     """
-    path = Path(path)
+    check_model_file(path := Path(path))
     with path.open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
     found: dict[str, Importance] = {}
+    # The values come mapped, so they take no memory before their count is checked.
     for stored_name, values in _gguf_entries(path) if is_gguf else _binary_entries(path):
         name = EMBEDDING if stored_name == OUTPUT and OUTPUT not in shapes else stored_name
         if name not in shapes:
-            raise ValueError(f"{path} is for another model: it has tensor {name[:100]}, which this one lacks")
-        shape = (*shapes[name][:-2], shapes[name][-1])
-        if values.size != np.prod(shape):
+            raise ValueError(f"{path} is for another model: it has tensor {name}, which this one lacks")
+        shape = (*shapes[name][:-2], *shapes[name][-1:])
+        if values.size != math.prod(shape):
             raise ValueError(
                 f"{path} is for another model: it has {values.size} values for {name}, "
-                f"whose shape {list(shapes[name])} calls for {np.prod(shape)}"
+                f"whose shape {list(shapes[name])} calls for {math.prod(shape)}"
             )
         if name in found:
             raise ValueError(f"{path} has tensor {name} twice; {_EXPECTED}")
-        found[name] = _checked(values.reshape(shape), f"{path}: the importance of {name}")
+        found[name] = _checked(np.array(values).reshape(shape), f"{path}: the importance of {name}")
     if missing := [name for name in needed if name not in found and name not in (EMBEDDING, OUTPUT)]:
         raise ValueError(
             f"{path} has no importance for {missing[0]}, and lacks {len(missing)} of this model's tensors in all; "
@@ -84,30 +87,36 @@ def _gguf_entries(path: Path) -> Iterator[tuple[str, Importance]]:
         raise ValueError(f"{path} is a GGUF file with no importance in it; {_EXPECTED}")
     for name in names:
         sums, counts = file[f"{name}.in_sum2"], file.get(f"{name}.counts")
-        if not (isinstance(sums, np.ndarray) and isinstance(counts, np.ndarray) and sums.dtype == np.float32):
-            raise ValueError(f"{path}: {name[:100]} needs both its in_sum2 and its counts, in f32; {_EXPECTED}")
-        _checked(counts.astype(np.float32).ravel(), f"{path}: the count of {name[:100]}")
-        yield name, sums.copy()
+        if not (isinstance(sums, np.ndarray) and isinstance(counts, np.ndarray) and sums.dtype == counts.dtype == "f4"):
+            raise ValueError(f"{path}: {name} needs both its in_sum2 and its counts, in f32; {_EXPECTED}")
+        if counts.size > limits.EXPERTS:
+            raise ValueError(f"{path} has {counts.size} counts for {name}; expected at most {limits.EXPERTS}")
+        _checked(counts.ravel(), f"{path}: the count of {name}")
+        yield name, sums
 
 
 def _binary_entries(path: Path) -> Iterator[tuple[str, Importance]]:
     """A count, then for each: a name with its length, a number of calls, and f32 values with their count."""
-    left = path.stat().st_size
-    with path.open("rb") as file:
+    not_one = ValueError(f"{path} is cut off, or is not an importance file; {_EXPECTED}")
+    if not path.stat().st_size:
+        raise not_one
+    left = np.asarray(np.memmap(path, np.uint8, "r"))
 
-        def take(count: int) -> bytes:
-            nonlocal left
-            if not 0 <= count <= left:
-                raise ValueError(f"{path} is cut off, or is not an importance file; {_EXPECTED}")
-            left -= count
-            return file.read(count)
+    def take(count: int) -> NDArray[np.uint8]:
+        nonlocal left
+        if not 0 <= count <= len(left):
+            raise not_one
+        taken, left = left[:count], left[count:]
+        return taken
 
-        def number() -> int:
-            return int(struct.unpack("<i", take(4))[0])
+    def number() -> int:
+        return int.from_bytes(take(4).tobytes(), "little", signed=True)
 
-        if not 0 < (entries := number()) <= left // 12:
-            raise ValueError(f"{path} is not an importance file, or is cut off; {_EXPECTED}")
-        for _ in range(entries):
-            name = take(number()).decode(errors="backslashreplace")
-            number()
-            yield name, np.frombuffer(take(4 * number()), "<f4")
+    if not 0 < (entries := number()) <= len(left) // 12:
+        raise not_one
+    for _ in range(entries):
+        if (length := number()) > limits.NAME_BYTES:
+            raise not_one
+        name = take(length).tobytes().decode(errors="backslashreplace")
+        number()
+        yield name, take(4 * number()).view("<f4")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from gguf import LlamaFileType
 
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, ROUTER
@@ -30,12 +31,13 @@ class Outline:
         layers = len({match[1] for match in map(IN_LAYER.fullmatch, names) if match})
         heads = metadata.count(f"{architecture}.attention.head_count", 1)
         kv_heads = metadata.count(f"{architecture}.attention.head_count_kv", heads)
-        experts = metadata.get(f"{architecture}.expert_count", 0)
+        experts_key = f"{architecture}.expert_count"
+        experts = 0 if np.array_equal(metadata.get(experts_key, 0), 0) else metadata.count(experts_key)
         is_70b = layers == 80 and (architecture == "qwen2" or (architecture == "llama" and kv_heads != heads))
         return cls(layers, OUTPUT not in names, heads // kv_heads, experts, is_70b)
 
 
-IN_LAYER = re.compile(r"blk\.([0-9]+)\.(\w+)\.weight")
+IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.weight")
 _VALUES = ("attn_v", "attn_qkv")
 _KEYS = ("attn_k",)
 _ATTENTION_OUTPUT = ("attn_output",)

@@ -1,6 +1,8 @@
-"""Errors about a file to be written, most of them for before the long work."""
+"""Files to be written: the errors that can come before the long work, and writing a small one safely."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,8 @@ def check_output(out: PathLike) -> Path:
     path = Path(out)
     if path.is_dir() or os.fspath(out).endswith(os.sep):
         raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"the output {path} is a pipe or a device; expected the name of an ordinary file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK):
@@ -32,3 +36,16 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as problem:
         raise OSError(problem.errno, problem.strerror, os.fspath(path)) from problem
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """The old file stays until the new one is on the disk."""
+    target = path.resolve()
+    with writing(path), tempfile.TemporaryDirectory(".partial", "nybble-", target.parent) as folder:
+        with (new := Path(folder, "new")).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, new)
+        new.replace(target)

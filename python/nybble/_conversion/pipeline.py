@@ -21,6 +21,7 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import METHODS, formats
 from nybble._gguf import PathLike, TensorInfo, Writer
 from nybble._tensor import relative_error
+from nybble._waiting import interruptible
 
 if TYPE_CHECKING:
     from nybble._calibration.study import Study
@@ -138,14 +139,14 @@ class Conversion:
 
         if study and budget:
             harms = {}
-            for name, harms[name] in study.measure(budget.formats(), self._importance, self._method):
+            for name, harms[name] in interruptible(study.measure(budget.formats(), self._importance, self._method)):
                 progress((done := done + measuring[name]) / total, f"measuring {name}")
             self._steps = budget.choose(harms)
         calibrated: Iterator[nb.Tensor] = iter(())
         ranks = {name: rank for rank, name in enumerate(study.order())} if study and study.calibrates else {}
         if study and ranks:  # The file takes its tensors as they become ready.
             self._steps.sort(key=lambda step: ranks.get(step.info.name, -1))
-            calibrated = study.calibrate({info.name: info.format for info in self.infos})
+            calibrated = interruptible(study.calibrate({info.name: info.format for info in self.infos}))
 
         reports = []
         with Writer(self._out, self._metadata(), self.infos) as writer:
@@ -154,7 +155,7 @@ class Conversion:
                 progress((done := done + writing[step.info.name]) / total, step.info.name)
         return ConversionReport(
             path=self._out,
-            architecture=self._source.metadata["general.architecture"],
+            architecture=self._source.metadata.text("general.architecture"),
             type=self._type,
             source_bytes=source_bytes,
             output_bytes=self._out.stat().st_size,
@@ -163,7 +164,7 @@ class Conversion:
         )
 
     def _metadata(self) -> dict[str, Any]:
-        metadata = {**self._source.metadata, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
+        metadata = {**self._source.metadata.values, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
         metadata.pop("general.file_type", None)
         if self._type != _MIXED and (file_type := mixes.file_type(self._type)) is not None:
             metadata["general.file_type"] = np.uint32(file_type)

@@ -11,7 +11,6 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
 
 import nybble as nb
 from nybble._conversion import budget, mixes
-from nybble._conversion.fields import Fields
 from nybble._conversion.source import Source, SourceTensor
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import format_info
@@ -31,7 +30,7 @@ class Step:
 
 
 def plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str]) -> list[Step]:
-    outline = mixes.Outline.of(Fields(source.metadata, "metadata"), (tensor.name for tensor in source.tensors))
+    outline = mixes.Outline.of(source.metadata, (tensor.name for tensor in source.tensors))
     matrices = [tensor.name for tensor in source.tensors if mixes.is_weight_matrix(tensor.name, tensor.shape)]
     fixed: dict[str, str] = {}
     for pattern, format in reversed(list(overrides.items())):

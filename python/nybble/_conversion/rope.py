@@ -29,7 +29,7 @@ class Rope:
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         for fields in (config, rope):
             fields.choice("partial_rotary_factor", 1.0)
-        base = (rope if "rope_theta" in rope else config).number("rope_theta", _DEFAULT_BASE)
+        base = _base(rope if "rope_theta" in rope else config, "rope_theta")
         kind = rope.choice("rope_type" if "rope_type" in rope else "type", *types)
         if kind in ("default", "dynamic"):  # Dynamic scaling starts only beyond the model's context.
             return cls(base)
@@ -48,7 +48,7 @@ class Rope:
 
     @classmethod
     def from_metadata(cls, metadata: Fields, prefix: str, context: int, divisors: tuple[float, ...]) -> "Rope":
-        base = metadata.number(f"{prefix}.freq_base", _DEFAULT_BASE)
+        base = _base(metadata, f"{prefix}.freq_base")
         scaling = metadata.choice(f"{prefix}.scaling.type", "linear", "none", "yarn")
         factor_key = f"{prefix}.scaling.factor" if f"{prefix}.scaling.factor" in metadata else f"{prefix}.scale_linear"
         unscaled = scaling == "none" or np.array_equal(metadata.get(factor_key, 0), 0)
@@ -87,6 +87,12 @@ class Rope:
         if self.attention_gain != 1:
             parameters["attention_factor"] = self.attention_gain * _yarn_attention_factor(self.factor)
         return parameters
+
+
+def _base(fields: Fields, key: str) -> float:
+    if (base := fields.number(key, _DEFAULT_BASE)) <= 1:
+        raise fields.invalid(key, "a number above 1")
+    return base
 
 
 def _yarn_attention_factor(factor: float) -> float:

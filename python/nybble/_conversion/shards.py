@@ -1,6 +1,7 @@
 """The safetensors files of a model folder."""
 
-import hashlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,49 +10,68 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from nybble._conversion.fields import Fields, refuse_lfs_pointer
+from nybble._conversion import limits
+from nybble._conversion.fields import Fields
+from nybble._conversion.inputs import check_model_file, parse_object
 from nybble._dtypes import dtype_of
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_PIECE_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Reads floats only. The library's reader parses the header for each tensor, and is deaf to Ctrl-C within one."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     path: Path
+    offset: int
+    """Of its first byte in the file."""
 
-    def read(self, part: tuple[int | slice, ...] = ()) -> NDArray[Any]:
-        """The whole tensor, or what indexing it with `part` gives."""
-        if self.dtype == "BF16":
-            dtype_of("bf16")  # Teaches NumPy the name by which safetensors asks for the type.
-        with _open(self.path) as file:
-            array: NDArray[Any] = file.get_slice(self.name)[part] if part else file.get_tensor(self.name)
+    def read(self) -> NDArray[Any]:
+        return self.read_into(self.empty(self.shape), 0)
+
+    def empty(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.empty(shape, dtype_of(self.dtype.lower()))
+
+    def read_into(self, array: NDArray[Any], first: int) -> NDArray[Any]:
+        """Fills a contiguous array of its type with its values, from the one with flat index `first`."""
+        flat = array.reshape(-1)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first * flat.itemsize)
+            for start in range(0, flat.size, _PIECE_VALUES):
+                piece = flat[start : start + _PIECE_VALUES].view(np.uint8)
+                if file.readinto(piece.data) != piece.size:
+                    raise ValueError(f"{self.path} was cut off while tensor {self.name} was being read")
         return array
 
-    def digest(self) -> bytes:
-        """Lets two tensors be compared with only one of them in memory."""
-        return hashlib.sha256(self.read().view(np.uint8).data).digest()
+    def pieces(self) -> Iterator[bytes]:
+        """Lets two tensors be compared with neither of them in memory."""
+        size = math.prod(self.shape)
+        for first in range(0, size, _PIECE_VALUES):
+            yield self.read_into(self.empty((min(_PIECE_VALUES, size - first),)), first).tobytes()
 
 
 def shard_names(folder: Path) -> list[str]:
     """The names of the files that should hold the weights. As in transformers, a single file wins over an index."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
-    index = Fields.read(folder / INDEX_FILE)
+    index = Fields.read(folder / INDEX_FILE, limits.TENSOR_LIST_BYTES)
     weight_map = index.section("weight_map")
     if not weight_map.values:
         raise index.invalid("weight_map", "the name of a file for each tensor")
-    return sorted({weight_map.text(tensor) for tensor in weight_map.values})
-
-
-def no_weights(model: str | Path) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}; weights must be safetensors "
-        "(pytorch_model.bin is not read, because a pickle can run code)"
-    )
+    names = {weight_map.text(tensor): tensor for tensor in weight_map.values}
+    if len(names) > limits.SHARDS:
+        raise ValueError(f"{index.origin} lists {len(names)} shards; expected at most {limits.SHARDS}")
+    for name, tensor in names.items():
+        # The name is what is checked. The file may be a link, as all are in the Hugging Face cache.
+        if name in ("", ".", "..") or "/" in name or "\0" in name or len(name.encode()) > limits.NAME_BYTES:
+            raise weight_map.invalid(tensor, "the name of a file in the same folder")
+    return sorted(names)
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -60,21 +80,36 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     for path in (folder / name for name in shard_names(folder)):
         if not path.exists():
             if path.name == SINGLE_FILE:
-                raise no_weights(folder)
+                raise FileNotFoundError(
+                    f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; weights must be safetensors "
+                    "(pytorch_model.bin is not read, because a pickle can run code)"
+                )
             raise FileNotFoundError(f"{path} is missing; it is one of the shards that {INDEX_FILE} lists")
-        with _open(path) as file:
-            for name in file.offset_keys():
-                if name in tensors:
-                    raise ValueError(f"{path}: tensor {name} is also in {tensors[name].path}; expected it once")
-                entry = file.get_slice(name)
-                tensors[name] = StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), path)
+        for tensor in _tensors_of(path):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise ValueError(
+                    f"{path}: tensor {tensor.name} is also in {tensors[tensor.name].path}; expected it once"
+                )
     return tensors
 
 
-def _open(path: Path) -> Any:
-    refuse_lfs_pointer(path)
+def _tensors_of(path: Path) -> Iterator[StoredTensor]:
+    """The library checks that the tensors' types and shapes fill the file exactly. It does not give their offsets."""
+    check_model_file(path)
+    not_one = f"{path} is cut off or is not a safetensors file"
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > limits.TENSOR_LIST_BYTES:
+            raise ValueError(
+                f"{not_one}: it claims a header of {length} bytes; the limit is {limits.TENSOR_LIST_BYTES}"
+            )
+        header = parse_object(file.read(length), f"{not_one}: its header")
     try:
-        # A mapping would keep each tensor resident twice, since the reader copies it.
-        return safe_open(path, framework="numpy", backend="pread")
+        with safe_open(path, framework="numpy", backend="pread") as checked:
+            names = checked.offset_keys()
     except SafetensorError as error:
-        raise ValueError(f"{path} is cut off or is not a safetensors file ({error})") from error
+        raise ValueError(f"{not_one} ({error})") from error
+    for name in names:
+        entry = Fields(header, path).section(name)
+        offset = _LENGTH_BYTES + length + entry.get("data_offsets")[0]
+        yield StoredTensor(name, entry.text("dtype"), tuple(entry.get("shape")), path, offset)

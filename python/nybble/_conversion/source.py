@@ -36,7 +36,7 @@ class SourceTensor:
 
 @dataclass(frozen=True)
 class Source:
-    metadata: dict[str, Any]
+    metadata: Fields
     tensors: list[SourceTensor]
     weight_files: list[Path]
     other_files: list[Path]
@@ -45,11 +45,11 @@ class Source:
 
 def open_gguf(path: Path) -> Source:
     file = nb.load(path)
-    architecture_of_metadata(Fields(file.metadata, path))
+    architecture_of_metadata(metadata := Fields(file.metadata, path))
     if not file.infos:
         raise ValueError(f"{path} holds no tensors; expected a model's weights")
     tensors = [
         SourceTensor(name, tuple(info.shape), info.format, f"{path}: tensor {name}", partial(file.__getitem__, name))
         for name, info in file.infos.items()
     ]
-    return Source(dict(file.metadata), tensors, list(file.paths), [], [])
+    return Source(metadata, tensors, list(file.paths), [], [])

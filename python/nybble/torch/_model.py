@@ -1,5 +1,6 @@
 """A transformers model filled from a GGUF file."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from itertools import groupby
@@ -11,6 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 import nybble as nb
+from nybble._conversion import limits
 from nybble._conversion.architectures import architecture_of_metadata
 from nybble._conversion.architectures.base import (
     EMBEDDING,
@@ -23,12 +25,16 @@ from nybble._conversion.architectures.base import (
 from nybble._conversion.fields import Fields
 from nybble._conversion.mixes import format_names
 from nybble._conversion.rope import DIVISORS_TENSOR
+from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
 from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
 from nybble.torch import _experts
+from nybble.torch._layers import Use
 from nybble.torch._memory import laid_out
-from nybble.torch._tokenizer import end_token_ids, role_ids
+from nybble.torch._outliers import Outliers
+from nybble.torch._roles import Roles
+from nybble.torch._tokenizer import end_token_ids, role_ids, token_texts
 from nybble.torch._weight import QuantizedWeight
 
 
@@ -50,12 +56,13 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
     ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
     file = nb.load(path)
     metadata = Fields(file.metadata, os.fspath(path))
-    model, architecture, sizes, specs = empty_model(metadata, file.infos, lambda name: as_floats(file[name]))
+    model, sizes, specs = empty_model(metadata, file.infos, lambda name: as_floats(file[name]))
     output = EMBEDDING if sizes.tied else OUTPUT
+    output_activations = _output_activations(model, file.infos[output].format) if activations == "auto" else activations
     _fill_experts(model, file, [spec for spec in specs if spec.per_expert], activations)
     for spec in (spec for spec in specs if not spec.per_expert):
         multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
-        mode = architecture.output_activations if spec.name == output and activations == "auto" else activations
+        mode = output_activations if spec.name == output else activations
         assign(model, spec.parameter, _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode))
     if sizes.tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
@@ -65,11 +72,12 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
 
 def empty_model(
     metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], torch.Tensor]
-) -> tuple[PreTrainedModel, Architecture, Hyperparameters, list[TensorSpec]]:
+) -> tuple[PreTrainedModel, Hyperparameters, list[TensorSpec]]:
     """A model for inference whose parameters have no values yet, and what is to fill them."""
     architecture = architecture_of_metadata(metadata)
-    divisors = tuple(read(DIVISORS_TENSOR).ravel().tolist()) if DIVISORS_TENSOR in infos else ()
-    sizes = architecture.from_metadata(metadata, infos, divisors)
+    sizes = architecture.from_metadata(metadata, infos, _rope_divisors(infos, read, metadata.origin))
+    if len(tokens := token_texts(metadata)) > sizes.vocabulary:
+        raise ValueError(f"{metadata.origin} has {len(tokens)} tokens, but {EMBEDDING} has {sizes.vocabulary} rows")
     specs = _checked_specs(architecture, sizes, infos, metadata.origin)
     with torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
@@ -77,7 +85,24 @@ def empty_model(
         )
     if sizes.rope:  # Its frequencies are computed, not stored, and the meta device kept no values.
         model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
-    return model.eval(), architecture, sizes, specs  # type: ignore[no-untyped-call]
+    return model.eval(), sizes, specs  # type: ignore[no-untyped-call]
+
+
+def _output_activations(model: PreTrainedModel, format: str) -> str:
+    use = Use(model.get_submodule("lm_head"), "lm_head", "weight")
+    return Outliers(model, Roles(model)).activations([use], format)
+
+
+def _rope_divisors(
+    infos: Mapping[str, TensorInfo], read: Callable[[str], torch.Tensor], origin: str
+) -> tuple[float, ...]:
+    if (info := infos.get(DIVISORS_TENSOR)) is None:
+        return ()
+    fits = info.format in FLOAT_FORMATS and len(info.shape) == 1 and info.shape[0] <= limits.HEAD_SIZE // 2
+    divisors = read(DIVISORS_TENSOR).tolist() if fits else []
+    if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
+        raise ValueError(f"{origin}: tensor {DIVISORS_TENSOR} does not hold a positive float for each frequency")
+    return tuple(divisors)
 
 
 def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields) -> PreTrainedConfig:

@@ -10,9 +10,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 import nybble as nb
+from nybble._conversion import limits
 from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer import byte_level, sentencepiece
-from nybble._conversion.tokenizer.special import FURTHER_END_KEYS, ROLE_KEYS
+from nybble._conversion.tokenizer.definition import check_merges, check_tokens
+from nybble._conversion.tokenizer.special import FURTHER_END_KEYS, ROLE_KEYS, check_template_names
 
 # Files from llama.cpp's converter name one end token. llama.cpp knows the others by their text.
 _END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
@@ -32,7 +34,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
 
 def tokenizer_of(metadata: Fields) -> PreTrainedTokenizerFast:
     kind = metadata.choice(Keys.Tokenizer.MODEL, byte_level.MODEL, sentencepiece.MODEL, required=True)
-    tokens = _texts(metadata, Keys.Tokenizer.LIST)
+    if not (tokens := token_texts(metadata)):
+        raise metadata.invalid(Keys.Tokenizer.LIST, "a list of strings")
     types = _token_types(metadata, len(tokens))
     roles = role_ids(metadata, len(tokens))
     if kind == byte_level.MODEL:
@@ -65,25 +68,23 @@ def role_ids(metadata: Fields, size: int) -> dict[str, int]:
     """The ids of the bos, eos, unk and pad tokens, where the file has them. As in llama.cpp, an id must be in range."""
     defaults = _SENTENCEPIECE_ROLES if metadata.get(Keys.Tokenizer.MODEL) == sentencepiece.MODEL else {}
     ids = {role: metadata.get(key, defaults.get(role)) for role, key in ROLE_KEYS.items()}
-    return {role: index for role, index in ids.items() if isinstance(index, int) and 0 <= index < size}
+    return {role: index for role, index in ids.items() if type(index) is int and 0 <= index < size}
 
 
 def end_token_ids(metadata: Fields) -> list[int]:
     """The tokens at which generation stops."""
-    tokens = metadata.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in metadata else []
+    tokens = token_texts(metadata)
     types = _token_types(metadata, len(tokens))
     ids = [role_ids(metadata, len(tokens)).get("eos"), *(metadata.get(key) for key in FURTHER_END_KEYS)]
     ids += [index for index, text in enumerate(tokens) if text in _END_TEXTS and types[index] == TokenType.CONTROL]
-    return list(dict.fromkeys(index for index in ids if isinstance(index, int)))
+    return list(dict.fromkeys(index for index in ids if type(index) is int and 0 <= index < limits.VOCABULARY))
 
 
-def _texts(metadata: Fields, key: str) -> list[str]:
-    texts = metadata.strings(key)
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{metadata.origin}: {key} has an entry that is not valid UTF-8") from error
-    return texts
+def token_texts(metadata: Fields) -> list[str]:
+    """There are none in a file without a tokenizer."""
+    tokens = metadata.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in metadata else []
+    check_tokens(tokens, metadata.origin)
+    return tokens
 
 
 def _per_token(metadata: Fields, key: str, size: int) -> NDArray[Any]:
@@ -106,12 +107,8 @@ def _named_pre_tokenizer(metadata: Fields) -> byte_level.PreTokenizer:
 
 def _byte_level(metadata: Fields, tokens: list[str], pre_tokenizer: byte_level.PreTokenizer) -> Tokenizer:
     vocabulary = {text: index for index, text in enumerate(tokens)}
-    merges = []
-    for merge in _texts(metadata, Keys.Tokenizer.MERGES):
-        left, _, right = merge.partition(" ")
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise ValueError(f"{metadata.origin}: the merge {merge!r} does not join two tokens into a third")
-        merges.append((left, right))
+    merges = [merge.partition(" ")[::2] for merge in metadata.strings(Keys.Tokenizer.MERGES)]
+    check_merges(merges, vocabulary, metadata.origin)
     backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre_tokenizer.ignore_merges))
     if metadata.flag(byte_level.NFC_KEY, pre_tokenizer.nfc):
         backend.normalizer = normalizers.NFC()
@@ -123,13 +120,14 @@ def _byte_level(metadata: Fields, tokens: list[str], pre_tokenizer: byte_level.P
 
 
 def _sentencepiece(metadata: Fields, tokens: list[str], types: list[int]) -> Tokenizer:
-    scores = _per_token(metadata, Keys.Tokenizer.SCORES, len(tokens)).tolist()
+    has_scores = Keys.Tokenizer.SCORES in metadata  # Without them, GGUF takes all tokens as equally likely.
+    scores = _per_token(metadata, Keys.Tokenizer.SCORES, len(tokens)).tolist() if has_scores else [0] * len(tokens)
     ordinary = {
         text: score for text, score, kind in zip(tokens, scores, types, strict=True) if kind == TokenType.NORMAL
     }
     # Among equal scores, which runs of spaces have, SentencePiece merges leftmost first: the left part grows.
     merges = sorted(
-        sentencepiece.spellings(ordinary, ordinary), key=lambda pair: (-ordinary["".join(pair)], -len(pair[0]))
+        sentencepiece.spellings(ordinary, metadata.origin), key=lambda pair: (-ordinary["".join(pair)], -len(pair[0]))
     )
     backend = Tokenizer(models.BPE({text: index for index, text in enumerate(tokens)}, merges, byte_fallback=True))
 
@@ -153,5 +151,6 @@ def _chat_templates(metadata: Fields) -> str | dict[str, str] | None:
     if Keys.Tokenizer.CHAT_TEMPLATES not in metadata:
         return default
     names = metadata.strings(Keys.Tokenizer.CHAT_TEMPLATES)
+    check_template_names(names, metadata.origin)
     named = {name: metadata.text(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)) for name in names}
     return named if default is None else {"default": default, **named}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble._conversion import limits
 from nybble._conversion.fields import Fields
 from nybble._conversion.rope import Rope
 from nybble._gguf import TensorInfo
@@ -94,8 +95,6 @@ class Architecture(ABC):
     buffers: tuple[str, ...]
     """Endings of the names of tensors that some checkpoints carry but that are not weights."""
     has_experts = False
-    output_activations = "auto"
-    """What "auto" activations mean for the output layer of a loaded model."""
 
     @abstractmethod
     def from_config(self, config: Fields) -> Hyperparameters:
@@ -123,17 +122,22 @@ class Architecture(ABC):
         """The hyperparameters that every architecture stores alike."""
         if EMBEDDING not in infos:
             raise ValueError(f"{metadata.origin}: tensor {EMBEDDING} is missing")
-        sizes = {field: metadata.count(f"{self.name}.{key}") for field, key in _SIZE_KEYS.items()}
-        return {**sizes, "vocabulary": infos[EMBEDDING].shape[0], "tied": OUTPUT not in infos}
+        if len(shape := infos[EMBEDDING].shape) != 2 or not 0 < shape[0] <= limits.VOCABULARY:
+            raise ValueError(
+                f"{metadata.origin}: tensor {EMBEDDING} has shape {list(shape)}; "
+                f"expected a row for each of at most {limits.VOCABULARY} tokens"
+            )
+        sizes = {field: metadata.count(f"{self.name}.{key}", most=most) for field, (key, most) in _SIZE_KEYS.items()}
+        return {**sizes, "vocabulary": shape[0], "tied": OUTPUT not in infos}
 
     def _write_sizes(self, model: Hyperparameters) -> dict[str, Any]:
-        return {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, key in _SIZE_KEYS.items()}
+        return {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, (key, _) in _SIZE_KEYS.items()}
 
 
 _SIZE_KEYS = {
-    "layers": "block_count",
-    "context": "context_length",
-    "width": "embedding_length",
-    "feed_forward": "feed_forward_length",
-    "heads": "attention.head_count",
+    "layers": ("block_count", limits.LAYERS),
+    "context": ("context_length", limits.CONTEXT),
+    "width": ("embedding_length", limits.WIDTH),
+    "feed_forward": ("feed_forward_length", limits.WIDTH),
+    "heads": ("attention.head_count", limits.HEADS),
 }

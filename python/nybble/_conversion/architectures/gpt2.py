@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nybble._conversion import limits
 from nybble._conversion.architectures.base import Architecture, Hyperparameters, TensorSpec, layer_specs
 from nybble._conversion.fields import Fields
 from nybble._gguf import TensorInfo
@@ -17,21 +18,19 @@ class GPT2(Architecture):
     model_types = ("gpt2",)
     base_prefix = "transformer."
     buffers = (".attn.bias", ".attn.masked_bias")
-    # A few channels of the last hidden state dwarf the rest. In int8 they triple Q4_K_M's divergence from the original.
-    output_activations = "int16"
 
     def from_config(self, config: Fields) -> Hyperparameters:
         config.choice("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # All the tanh form.
         config.choice("scale_attn_weights", True)
         config.choice("scale_attn_by_inverse_layer_idx", False)
         config.choice("add_cross_attention", False)
-        width, heads = config.count("n_embd"), config.count("n_head")
+        width, heads = config.count("n_embd", most=limits.WIDTH), config.count("n_head", most=limits.HEADS)
         return Hyperparameters(
-            vocabulary=config.count("vocab_size"),
-            context=config.count("n_positions", 1024),
+            vocabulary=config.count("vocab_size", most=limits.VOCABULARY),
+            context=config.count("n_positions", 1024, most=limits.CONTEXT),
             width=width,
-            layers=config.count("n_layer"),
-            feed_forward=config.count("n_inner", 4 * width),
+            layers=config.count("n_layer", most=limits.LAYERS),
+            feed_forward=config.count("n_inner", 4 * width, most=limits.WIDTH),
             heads=heads,
             kv_heads=heads,
             head_size=_head_size(config, "n_head", width),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nybble._conversion import limits
 from nybble._conversion.architectures.base import Architecture, Hyperparameters, TensorSpec, layer_specs
 from nybble._conversion.fields import Fields
 from nybble._conversion.rope import Rope
@@ -24,18 +25,19 @@ class _LlamaFamily(Architecture):
 
     def from_config(self, config: Fields) -> Hyperparameters:
         config.choice("hidden_act", "silu", "swish")
-        width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-        head_size = config.count("head_dim", self.default_head_size or width // heads)
+        width = config.count("hidden_size", most=limits.WIDTH)
+        heads = config.count("num_attention_heads", most=limits.HEADS)
+        head_size = config.count("head_dim", self.default_head_size or width // heads, most=limits.HEAD_SIZE)
         kv_heads = config.count("num_key_value_heads", heads)
         _check_heads(config, heads, "num_key_value_heads", kv_heads, "head_dim", head_size)
-        context = config.count("max_position_embeddings", self.default_context)
+        context = config.count("max_position_embeddings", self.default_context, most=limits.CONTEXT)
         return Hyperparameters(
-            vocabulary=config.count("vocab_size"),
+            vocabulary=config.count("vocab_size", most=limits.VOCABULARY),
             # llama.cpp attends to every earlier token, which is the same thing only within a sliding window.
             context=min(context, self._sliding_window(config) or context),
             width=width,
-            layers=config.count("num_hidden_layers"),
-            feed_forward=config.count("intermediate_size"),
+            layers=config.count("num_hidden_layers", most=limits.LAYERS),
+            feed_forward=config.count("intermediate_size", most=limits.WIDTH),
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
@@ -76,7 +78,7 @@ class _LlamaFamily(Architecture):
         sizes = self._read_sizes(metadata, infos)
         kv_key, size_key = f"{self.name}.attention.head_count_kv", f"{self.name}.attention.key_length"
         kv_heads = metadata.count(kv_key, sizes["heads"])
-        head_size = metadata.count(size_key, sizes["width"] // sizes["heads"])
+        head_size = metadata.count(size_key, sizes["width"] // sizes["heads"], most=limits.HEAD_SIZE)
         _check_heads(metadata, sizes["heads"], kv_key, kv_heads, size_key, head_size)
         metadata.choice(f"{self.name}.attention.value_length", head_size)
         metadata.choice(f"{self.name}.rope.dimension_count", head_size)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nybble._conversion import limits
 from nybble._conversion.architectures.base import ROUTER, Experts, Hyperparameters, TensorSpec, layer_specs
 from nybble._conversion.architectures.llama import Qwen3, window_size
 from nybble._conversion.fields import Fields
@@ -29,9 +30,12 @@ class Qwen3Moe(Qwen3):
         if not config.flag("norm_topk_prob", False):
             raise config.invalid("norm_topk_prob", "true, because llama.cpp always normalizes the experts' weights")
         # Published checkpoints have the second name, and transformers 5 saves the first.
-        count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
+        count = config.count(
+            "num_local_experts" if "num_local_experts" in config else "num_experts", most=limits.EXPERTS
+        )
         used = _experts_used(config, "num_experts_per_tok", count)
-        return replace(super().from_config(config), experts=Experts(count, used, config.count("moe_intermediate_size")))
+        width = config.count("moe_intermediate_size", most=limits.WIDTH)
+        return replace(super().from_config(config), experts=Experts(count, used, width))
 
     def _sliding_window(self, config: Fields) -> int | None:
         return window_size(config) if config.flag("use_sliding_window", False) else None
@@ -50,9 +54,10 @@ class Qwen3Moe(Qwen3):
         self, metadata: Fields, infos: Mapping[str, TensorInfo], rope_divisors: tuple[float, ...]
     ) -> Hyperparameters:
         model = super().from_metadata(metadata, infos, rope_divisors)
-        count = metadata.count(_COUNT_KEY)
+        count = metadata.count(_COUNT_KEY, most=limits.EXPERTS)
         used = _experts_used(metadata, _USED_KEY, count)
-        return replace(model, experts=Experts(count, used, metadata.count(_WIDTH_KEY, model.feed_forward // used)))
+        width = metadata.count(_WIDTH_KEY, model.feed_forward // used, most=limits.WIDTH)
+        return replace(model, experts=Experts(count, used, width))
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
         assert model.experts is not None

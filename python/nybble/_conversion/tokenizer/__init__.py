@@ -12,7 +12,7 @@ from gguf import Keys, TokenType
 
 from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer import byte_level, sentencepiece, special
-from nybble._conversion.tokenizer.definition import Definition
+from nybble._conversion.tokenizer.definition import Definition, check_merges, check_tokens
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -35,7 +35,10 @@ def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[
     settings = Fields.read(folder / "tokenizer_config.json", optional=True)
     definition = Definition.read(path, settings)
     family = sentencepiece if definition.model.flag("byte_fallback", False) else byte_level
+    check_tokens(definition.vocabulary, path)
+    check_tokens([token.text for token in definition.added], path)
     tokens, types = _token_table(definition, vocabulary_size)
+    check_merges(definition.merges, definition.vocabulary, path)
     metadata = special.special_token_keys(folder, definition, settings, config, tokens, types)
     family_keys, notes = family.describe(definition, tokens, types)
     metadata |= {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: np.array(types, np.int32)}
@@ -44,7 +47,7 @@ def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[
 
 def _token_table(definition: Definition, size: int) -> tuple[list[str], list[TokenType]]:
     """The text and type for each row of the embedding. Rows that the tokenizer does not use get a filler."""
-    tokens = [f"[PAD{index}]" for index in range(size)]
+    tokens = [""] * size
     types = [TokenType.UNUSED] * size
     entries = [(text, index, TokenType.NORMAL) for text, index in definition.vocabulary.items()]
     entries += [
@@ -59,6 +62,8 @@ def _token_table(definition: Definition, size: int) -> tuple[list[str], list[Tok
         tokens[index], types[index] = text, kind
     first_ids: dict[str, int] = {}
     for index, text in enumerate(tokens):
+        if types[index] == TokenType.UNUSED:
+            text = tokens[index] = f"[PAD{index}]"
         if first_ids.setdefault(text, index) != index:
             raise definition.refuse(f"token {text!r} has two ids, {first_ids[text]} and {index}")
     return tokens, types

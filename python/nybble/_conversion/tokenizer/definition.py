@@ -1,9 +1,12 @@
 """The parts of a tokenizer.json."""
 
+import reprlib
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nybble._conversion.fields import Fields
+from nybble._conversion import limits
+from nybble._conversion.fields import Fields, is_unicode
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class AddedToken:
 class Definition:
     path: Path
     model: Fields
-    vocabulary: dict[str, int]
+    vocabulary: Mapping[str, int]
     merges: list[tuple[str, str]]
     added: list[AddedToken]
     normalizers: list[Fields]
@@ -28,7 +31,7 @@ class Definition:
     @classmethod
     def read(cls, path: Path, settings: Fields) -> "Definition":
         """`settings` is tokenizer_config.json, which may add tokens of its own."""
-        file = Fields.read(path)
+        file = Fields.read(path, limits.TOKENIZER_BYTES)
         model = file.section("model")
         model.choice("type", "BPE")
         model.choice("dropout", 0)
@@ -40,12 +43,12 @@ class Definition:
         }
         decoder = settings.section("added_tokens_decoder")
         for key in decoder.values:
-            token = _added_token(decoder.section(key), int(key) if key.isdecimal() else key)
+            token = _added_token(decoder.section(key), int(key) if key.isdecimal() and len(key) < 20 else key)
             added[token.id] = token
         return cls(
             path=path,
             model=model,
-            vocabulary=dict(model.section("vocab").values),
+            vocabulary=model.section("vocab").values,
             merges=_merges(model),
             added=list(added.values()),
             normalizers=_steps(file.section("normalizer"), "normalizers"),
@@ -55,6 +58,24 @@ class Definition:
 
     def refuse(self, cause: str) -> ValueError:
         return ValueError(f"{self.path}: llama.cpp could not reproduce this tokenizer: {cause}")
+
+
+def check_tokens(tokens: Collection[str], origin: str | Path) -> None:
+    if len(tokens) > limits.VOCABULARY:
+        raise ValueError(f"{origin} has {len(tokens)} tokens; expected at most {limits.VOCABULARY}")
+    if len(longest := max(tokens, key=len, default="")) > limits.TOKEN_CHARACTERS:
+        raise ValueError(
+            f"{origin}: the token {reprlib.repr(longest)} has {len(longest)} characters; "
+            f"expected at most {limits.TOKEN_CHARACTERS}"
+        )
+    if not is_unicode(tokens):
+        raise ValueError(f"{origin} has a token that is not valid UTF-8")
+
+
+def check_merges(merges: Iterable[tuple[str, str]], tokens: Container[str], origin: str | Path) -> None:
+    for left, right in merges:
+        if not (left in tokens and right in tokens and left + right in tokens):
+            raise ValueError(f"{origin}: the merge {f'{left} {right}'!r} does not join two tokens into a third")
 
 
 def objects(fields: Fields, key: str) -> list[Fields]:

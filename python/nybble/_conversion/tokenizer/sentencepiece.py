@@ -4,12 +4,14 @@ tokenizer.json ranks pairs to merge. llama.cpp instead joins any two neighbours 
 highest score first. The two agree when every way of spelling a token from two others is a merge.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import Keys, TokenType
 
+from nybble._conversion import limits
 from nybble._conversion.tokenizer.definition import Definition
 
 MODEL = "llama"
@@ -20,11 +22,17 @@ _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
 
-def spellings(tokens: Iterable[str], known: Container[str]) -> Iterator[tuple[str, str]]:
-    """Every way to spell each token from two known ones."""
+def spellings(tokens: Collection[str], origin: str | Path) -> Iterator[tuple[str, str]]:
+    """Every way to spell each token from two others."""
+    characters = 0
     for token in tokens:
         for cut in range(1, len(token)):
-            if token[:cut] in known and token[cut:] in known:
+            if token[:cut] in tokens and token[cut:] in tokens:
+                if (characters := characters + len(token)) > limits.SPELLING_CHARACTERS:
+                    raise ValueError(
+                        f"{origin}: the merges that its tokens imply have more than "
+                        f"{limits.SPELLING_CHARACTERS} characters in all, the limit"
+                    )
                 yield token[:cut], token[cut:]
 
 
@@ -77,7 +85,7 @@ def _scores(definition: Definition, tokens: list[str], types: list[TokenType]) -
     """Minus the rank of the first merge that makes each token."""
     ordinary = dict.fromkeys(text for text, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL)
     merges = set(definition.merges)
-    for left, right in spellings(ordinary, ordinary):
+    for left, right in spellings(ordinary, definition.path):
         if (left, right) not in merges:
             raise definition.refuse(
                 f"it has the token {left + right!r} but no merge of {left!r} and {right!r}, which llama.cpp would join"

@@ -1,12 +1,17 @@
 """The tokens that have a role, such as ending a text, and the chat templates."""
 
+import io
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import Keys, TokenType
 
+from nybble._conversion import limits
 from nybble._conversion.fields import Fields
+from nybble._conversion.inputs import check_model_file, read_bounded
 from nybble._conversion.tokenizer.definition import Definition, objects
 
 ROLE_KEYS = {
@@ -58,12 +63,14 @@ def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
+    check_template_names(files, folder)
     if files:
         templates = {name: _read_template(path) for name, path in files.items()}
     elif isinstance(settings.get("chat_template"), str):
         templates = {"default": settings.text("chat_template")}
     else:
         templates = {entry.text("name"): entry.text("template") for entry in objects(settings, "chat_template")}
+        check_template_names(templates, settings.origin)
 
     metadata: dict[str, Any] = {}
     if "default" in templates:
@@ -73,9 +80,19 @@ def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
     return metadata | {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in templates.items()}
 
 
+def check_template_names(names: Collection[str], origin: str | Path) -> None:
+    """A name becomes part of a GGUF key, and of a path when transformers saves the tokenizer."""
+    if len(names) > limits.CHAT_TEMPLATES:
+        raise ValueError(f"{origin} has {len(names)} chat templates; expected at most {limits.CHAT_TEMPLATES}")
+    for name in names:
+        if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+            raise ValueError(f"{origin}: a chat template is named {name!r}; expected up to 64 letters, digits, _ and -")
+
+
 def _read_template(path: Path) -> str:
+    check_model_file(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bounded(path, limits.SETTINGS_BYTES)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from error
 

@@ -1,0 +1,56 @@
+"""Applies a model's chat template, which is a stranger's program.
+
+transformers' sandbox keeps it from files and from Python's internals, but not from looping or from filling the memory.
+So it runs in a child process with limits.
+"""
+
+import multiprocessing
+import resource
+import signal
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerFast
+
+_SECONDS = 2
+"""Of processor time. Real templates take hundredths."""
+_MEMORY_BYTES = 128 << 20
+_ADDED_CHARACTERS = 1 << 16
+
+
+def as_chat(tokenizer: PreTrainedTokenizerFast, prompt: str, path: str) -> str:
+    """The text of a chat in which the user has said `prompt`, and the model is to answer."""
+    context = multiprocessing.get_context("fork")  # A new interpreter would take seconds to import transformers.
+    answers, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_apply, args=(tokenizer, prompt, sender))
+    with answers, sender:
+        child.start()
+        sender.close()
+        try:
+            succeeded, text = answers.recv()
+        except EOFError:
+            succeeded, text = False, f"it did not finish within {_SECONDS} seconds"
+        finally:
+            child.kill()
+            child.join()
+    if not succeeded:
+        raise ValueError(f"{path}: the chat template failed ({text}); --raw runs without it")
+    return str(text)
+
+
+def _apply(tokenizer: PreTrainedTokenizerFast, prompt: str, answers: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers it.
+    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    for kind, most in ((resource.RLIMIT_CPU, _SECONDS), (resource.RLIMIT_AS, mapped_bytes + _MEMORY_BYTES)):
+        least = min(limit for limit in (most, *resource.getrlimit(kind)) if limit != resource.RLIM_INFINITY)
+        resource.setrlimit(kind, (least, least))
+    messages = [{"role": "user", "content": prompt}]
+    try:
+        text = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        if len(text) > len(prompt) + _ADDED_CHARACTERS:
+            raise ValueError(f"it adds more than {_ADDED_CHARACTERS} characters to the prompt")
+        answers.send((True, text.encode().decode()))  # It can spell surrogates, which no tokenizer takes.
+    except MemoryError:
+        answers.send((False, f"it needs more than {_MEMORY_BYTES >> 20} MiB"))
+    except Exception as error:  # Its expressions can raise any of Python's.
+        answers.send((False, str(error)[:_ADDED_CHARACTERS]))

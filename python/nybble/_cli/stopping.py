@@ -1,0 +1,40 @@
+"""Ending a command on a signal, at once and with nothing half written."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nybble._waiting import THREAD_NAME
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or SIGHUP, which is its argument."""
+
+
+def _stop(number: int, _: object) -> None:
+    raise Stopped(signal.Signals(number))
+
+
+@contextmanager
+def signals_as_exceptions() -> Iterator[None]:
+    """Leaving by an exception removes a partial file. A signal that is ignored, as under nohup, stays so."""
+    stops = [stop for stop in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(stop) is signal.SIG_DFL]
+    for stop in stops:
+        signal.signal(stop, _stop)
+    try:
+        yield
+    finally:
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
+
+
+def end(interruption: KeyboardInterrupt) -> int:
+    """The exit status. The interpreter would wait for work that was left on another thread, so this does not."""
+    stop: signal.Signals = interruption.args[0] if isinstance(interruption, Stopped) else signal.SIGINT
+    print("nybble: interrupted" if stop == signal.SIGINT else f"nybble: stopped by {stop.name}", file=sys.stderr)
+    if any(thread.name.startswith(THREAD_NAME) for thread in threading.enumerate()):
+        os._exit(128 + stop)
+    return 128 + stop

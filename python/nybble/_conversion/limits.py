@@ -1,0 +1,26 @@
+"""The most that a model's files may claim or hold, each far above what real models need. docs/limits.md lists them."""
+
+LAYERS = 1 << 10
+EXPERTS = 1 << 12
+HEADS = 1 << 10
+HEAD_SIZE = 1 << 12
+WIDTH = 1 << 18
+"""Of the residual stream, and of a feed-forward layer."""
+CONTEXT = 1 << 30
+VOCABULARY = 1 << 20
+TOKEN_CHARACTERS = 1 << 10
+SPELLING_CHARACTERS = 1 << 24
+"""Over all the merges that a SentencePiece vocabulary implies, which can be hundreds of times its own size."""
+CHAT_TEMPLATES = 1 << 6
+SHARDS = 1 << 12
+NESTING = 32
+
+SETTINGS_BYTES = 4 << 20
+"""Of config.json, the tokenizer's settings and a chat template."""
+TOKENIZER_BYTES = 64 << 20
+TENSOR_LIST_BYTES = 16 << 20
+"""Of an index of shards, and of a safetensors header."""
+TEXT_BYTES = 256 << 20
+
+NAME_BYTES = 255
+"""Of a shard, and of a tensor in an importance file."""

@@ -1,0 +1,18 @@
+"""Waiting for work that cannot be interrupted, such as a long call into torch, in a way that can."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+THREAD_NAME = "nybble-worker"
+
+
+def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Makes each item on another thread when it is asked for. After Ctrl-C, that thread ends with the item in hand."""
+    worker = ThreadPoolExecutor(1, THREAD_NAME)
+    try:
+        while (item := worker.submit(lambda: next(items, None)).result()) is not None:
+            yield item
+    finally:
+        worker.shutdown(wait=False)
