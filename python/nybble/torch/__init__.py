@@ -1,15 +1,16 @@
 """PyTorch models whose weights stay quantized. Needs the `models` extra."""
 
-from importlib.util import find_spec
+from importlib.util import find_spec as _find_spec
 
 for _package in ("torch", "transformers"):
-    if find_spec(_package) is None:
+    if _find_spec(_package) is None:
         raise ModuleNotFoundError(f"running a model needs {_package}: pip install 'nybble[models]'", name=_package)
 
-from nybble.torch import _handlers  # noqa: E402, F401  (It tells the weights what to do.)
+from nybble.torch import _handlers, _stored  # noqa: E402, F401  (They tell the weights what to do.)
 from nybble.torch._model import from_pretrained  # noqa: E402
 from nybble.torch._quantize import quantize_  # noqa: E402
+from nybble.torch._report import LayerReport, QuantizationReport  # noqa: E402
 from nybble.torch._tokenizer import load_tokenizer  # noqa: E402
 from nybble.torch._weight import QuantizedWeight  # noqa: E402
 
-__all__ = ["QuantizedWeight", "from_pretrained", "load_tokenizer", "quantize_"]
+__all__ = ["LayerReport", "QuantizationReport", "QuantizedWeight", "from_pretrained", "load_tokenizer", "quantize_"]

@@ -45,7 +45,7 @@ def _forward(
                 f"the {IMPLEMENTATION!r} experts need a QuantizedWeight for every stack of a layer, or for none"
             )
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        y = _ops.expert_linear(x, weight.memory, weight.description, bias, weight.activations, top_k_index)
+        y = _ops.expert_linear(x, weight._memory, weight._description, bias, weight.activations, top_k_index)
         return y if stack is weight else y + stack.change(x, top_k_index).to(y.dtype)
 
     parts = [project(hidden_states, name) for name in ups]

@@ -32,11 +32,11 @@ def _product(x: torch.Tensor, weight: object, bias: torch.Tensor | None, transpo
     """`x @ weight + bias`, or with the weight `transposed`."""
     if not isinstance(weight, QuantizedWeight) or isinstance(x, QuantizedWeight) or isinstance(bias, QuantizedWeight):
         refuse("a product in this orientation")
-    if len(_memory.shape_of(weight.description)) != 2:
+    if len(_memory.shape_of(weight._description)) != 2:
         _refuse_stack()
-    if weight.transposed != transposed:
-        return _ops.linear(x, weight.memory, weight.description, bias, weight.activations)
-    result = _ops.linear_backward(x, weight.memory, weight.description)
+    if weight._transposed != transposed:
+        return _ops.linear(x, weight._memory, weight._description, bias, weight._activations)
+    result = _ops.linear_backward(x, weight._memory, weight._description)
     return result if bias is None else result + bias.to(result.dtype)
 
 
@@ -89,9 +89,9 @@ def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *res
 def _look_up(table: object, ids: torch.Tensor) -> torch.Tensor:
     if not isinstance(table, QuantizedWeight) or table.transposed:
         refuse("a lookup in a transposed table")
-    if len(_memory.shape_of(table.description)) != 2:
+    if len(_memory.shape_of(table._description)) != 2:
         _refuse_stack()
-    return _ops.embedding(ids, table.memory, table.description, table.dtype)
+    return _ops.embedding(ids, table._memory, table._description, table.dtype)
 
 
 @_handles(functional.embedding)
@@ -111,7 +111,7 @@ def _embedding_operator(weight: object, ids: torch.Tensor, *_: Any) -> torch.Ten
 def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
     """Models index or slice a table of positions. A slice of a packed weight, or of a whole table, would expand it."""
     rows, *rest = key if isinstance(key, tuple) and key else (key,)
-    is_part = isinstance(rows, slice) and rows != slice(None) and not _memory.is_packed(table.description)
+    is_part = isinstance(rows, slice) and rows != slice(None) and not _memory.is_packed(table._description)
     picks_rows = is_part or isinstance(rows, torch.Tensor | list | int)
     if not picks_rows or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
         refuse("this kind of indexing")
@@ -123,7 +123,9 @@ def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
 
 def _view(weight: QuantizedWeight, swapped: bool) -> QuantizedWeight:
     with torch.inference_mode(weight.is_inference()):  # torch demands that a view be of its base's kind.
-        return wrap((weight.memory, weight.description), weight.transposed != swapped, weight.activations, weight.dtype)
+        return wrap(
+            (weight._memory, weight._description), weight.transposed != swapped, weight.activations, weight.dtype
+        )
 
 
 @_handles(_aten.detach.default, _aten.alias.default)
@@ -150,7 +152,7 @@ def _permute(weight: QuantizedWeight, axes: Sequence[int]) -> Any:
 def _copy(
     weight: QuantizedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> QuantizedWeight:
-    held = _memory.copy(weight.memory, weight.description, device or weight.device)
+    held = _memory.copy(weight._memory, weight._description, device or weight.device)
     return wrap(held, weight.transposed, weight.activations, dtype or weight.dtype)
 
 
@@ -179,7 +181,7 @@ def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
         room.copy_from(source.quantized)
     else:
         raise TypeError(f"{source} cannot be copied into {target} without loss; expected one format and orientation")
-    torch.autograd.graph.increment_version(target.memory)
+    torch.autograd.graph.increment_version(target._memory)
     return target
 
 
@@ -197,15 +199,15 @@ def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
         refuse("assigning .data between quantized and float tensors (replace the parameter instead)")
     with torch._C.DisableTorchFunctionSubclass():
         weight.data = data
-    for name in ("memory", "description", "transposed", "activations"):
-        setattr(weight, name, getattr(data, name))
+    weight._memory, weight._description = data._memory, data._description
+    weight._transposed, weight._activations = data.transposed, data.activations
 
 
 @_handles(torch.Tensor.share_memory_)
 def _share_memory(weight: QuantizedWeight) -> QuantizedWeight:
     """Through a copy: torch would free the bytes under any `weight.quantized` that is still in use."""
-    if not weight.memory.is_shared():  # type: ignore[no-untyped-call]
-        weight.memory.data = weight.memory.clone().share_memory_()  # type: ignore[no-untyped-call]
+    if not weight._memory.is_shared():  # type: ignore[no-untyped-call]
+        weight._memory.data = weight._memory.clone().share_memory_()  # type: ignore[no-untyped-call]
     return weight
 
 

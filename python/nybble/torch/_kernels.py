@@ -6,13 +6,14 @@ A weight is its `memory` and its `description`, as `_memory` has them.
 import ctypes
 import math
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from nybble import _core
 from nybble._formats import ACTIVATIONS
-from nybble.torch._memory import parse
+from nybble.torch._memory import checked
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ID_TYPES = (torch.int64, torch.int32)
@@ -38,17 +39,42 @@ def _operand(tensor: torch.Tensor | None, name: str, types: tuple[torch.dtype, .
     if tensor is None:
         return None
     if tensor.dtype not in types:
-        raise TypeError(f"{name} has type {tensor.dtype}; a quantized weight takes {', '.join(map(str, types))}")
+        _refuse_type(name, tensor.dtype, types)
     return to_dlpack(tensor)
+
+
+def _refuse_type(name: str, dtype: torch.dtype, types: tuple[torch.dtype, ...]) -> NoReturn:
+    raise TypeError(f"the type of {name} is {dtype}; a quantized weight takes {', '.join(map(str, types))}")
+
+
+def _weight(memory: torch.Tensor, description: str, rank: int) -> tuple[_core.Desc, tuple[int, ...]]:
+    desc, shape = checked(memory, description)
+    if len(shape) != rank:
+        raise ValueError(f"the weight has shape {list(shape)}; this operator takes one of {rank} axes")
+    return desc, shape
+
+
+def _rows_of(x: torch.Tensor, columns: int) -> list[int]:
+    """The axes before the last. An input of no columns could have any number of rows, at no cost until the result's."""
+    *rows, found = x.shape or (None,)
+    if found != columns:
+        raise ValueError(f"the input has shape {list(x.shape)}; the weight takes {columns} columns")
+    return rows
+
+
+def _new_values(memory: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if dtype not in FLOAT_TYPES:
+        _refuse_type("the result", dtype, FLOAT_TYPES)
+    return memory.new_empty(shape, dtype=dtype)
 
 
 def linear(
     x: torch.Tensor, memory: torch.Tensor, description: str, bias: torch.Tensor | None, activations: str
 ) -> torch.Tensor:
     """`x[..., K] @ W.T + bias[N]`."""
-    desc, shape = parse(description)
+    desc, (outputs, depth) = _weight(memory, description, 2)
     own = _operand(x, "the input"), _operand(bias, "the bias"), ACTIVATIONS.number(activations)
-    return _run(_KERNELS.linear, memory, desc, x.new_empty((*x.shape[:-1], shape[0])), *own)
+    return _run(_KERNELS.linear, memory, desc, x.new_empty((*_rows_of(x, depth), outputs)), *own)
 
 
 def expert_linear(
@@ -60,7 +86,7 @@ def expert_linear(
     ids: torch.Tensor,
 ) -> torch.Tensor:
     """As `nybble.expert_matmul`. An id one past the last means no expert, and gives zeros."""
-    desc, (count, outputs, _) = parse(description)
+    desc, (count, outputs, _) = _weight(memory, description, 3)
     own = _operand(x, "the input"), _operand(bias, "the bias"), ACTIVATIONS.number(activations)
     picks = _operand(ids, "the ids", _ID_TYPES)
     # The kernel gives zeros for any bad id. On a GPU that has to do, since looking would wait for the device.
@@ -72,8 +98,8 @@ def expert_linear(
 
 def embedding(ids: torch.Tensor, memory: torch.Tensor, description: str, dtype: torch.dtype) -> torch.Tensor:
     """The rows `ids[...]`, as `[..., K]`."""
-    desc, shape = parse(description)
-    out = memory.new_empty((*ids.shape, shape[-1]), dtype=dtype)
+    desc, (_, depth) = _weight(memory, description, 2)
+    out = _new_values(memory, (*ids.shape, depth), dtype)
     return _run(_KERNELS.embedding, memory, desc, out, _operand(ids, "the ids", _ID_TYPES))
 
 
@@ -81,17 +107,17 @@ def dequantize(
     memory: torch.Tensor, description: str, dtype: torch.dtype, first: int = 0, count: int | None = None
 ) -> torch.Tensor:
     """All the rows or experts, or `count` from `first` on."""
-    desc, shape = parse(description)
-    out = memory.new_empty((shape[0] if count is None else count, *shape[1:]), dtype=dtype)
-    return _run(_KERNELS.dequantize, memory, desc, out, first)
+    desc, (whole, *rest) = checked(memory, description)
+    count = whole if count is None else count
+    if not 0 <= first <= first + count <= whole:
+        raise IndexError(f"{count} rows or experts from {first} on do not lie within the weight's {whole}")
+    return _run(_KERNELS.dequantize, memory, desc, _new_values(memory, (count, *rest), dtype), first)
 
 
 def linear_backward(grad: torch.Tensor, memory: torch.Tensor, description: str) -> torch.Tensor:
     """`grad[..., N] @ W`. Blocks run the wrong way for the kernels, so torch multiplies a band of rows at a time."""
-    outputs, depth = parse(description)[1]
-    if grad.shape[-1:] != (outputs,):
-        raise ValueError(f"the input has shape {list(grad.shape)}; the weight takes {outputs} columns")
-    rows = grad.reshape(math.prod(grad.shape[:-1]), outputs)
+    outputs, depth = _weight(memory, description, 2)[1]
+    rows = grad.reshape(math.prod(_rows_of(grad, outputs)), outputs)
     total = rows.new_zeros((len(rows), depth), dtype=torch.float32)
     band = (_DECODED_WEIGHTS // (depth * _BAND_ROWS + 1) + 1) * _BAND_ROWS
     with torch.autocast(grad.device.type, enabled=False):
@@ -105,7 +131,11 @@ def expert_linear_backward(
     grad: torch.Tensor, memory: torch.Tensor, description: str, ids: torch.Tensor
 ) -> torch.Tensor:
     """`grad[..., N] @ W[ids[...]]`, an expert at a time."""
-    count, _, depth = parse(description)[1]
+    count, outputs, depth = _weight(memory, description, 3)[1]
+    if ids.dtype not in _ID_TYPES:
+        _refuse_type("the ids", ids.dtype, _ID_TYPES)
+    if _rows_of(grad, outputs) != list(ids.shape):
+        raise ValueError(f"the input has shape {list(grad.shape)}; expected a row for each of {list(ids.shape)} ids")
     result = grad.new_zeros((*ids.shape, depth))
     with torch.autocast(grad.device.type, enabled=False):
         for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():  # type: ignore[no-untyped-call]

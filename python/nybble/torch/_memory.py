@@ -1,6 +1,7 @@
 """A nybble tensor as torch can hold it: its bytes in an int8 tensor, and a string that describes them."""
 
 import json
+import reprlib
 from functools import cache
 
 import numpy as np
@@ -11,19 +12,30 @@ from nybble import _arrays, _core, _device
 from nybble._describe import describe
 from nybble._formats import LAYOUTS, format_info
 from nybble._tensor import Tensor, fastest_layout
+from nybble._text import printable
+
+_LONGEST_DESCRIPTION = 256
+"""In characters. The longest that is written has about 150, and this many cannot nest past Python's stack."""
 
 
 def description_of(q: Tensor, layout: str | None = None) -> str:
-    """The arguments of `nybble.zeros` for such a tensor, in JSON."""
+    """The arguments of `nybble.zeros` for such a tensor, in JSON. Saved files hold it, so it may only gain keys."""
     return json.dumps({"format": q.format, "shape": q.shape, "layout": layout or q.layout, **q._options()})
 
 
 @cache
 def parse(description: str, device: int = _device.CPU) -> tuple[_core.Desc, tuple[int, ...]]:
     """The library's form of it, and its shape."""
-    desc = describe(**json.loads(description), device=device)
-    if not format_info(desc.format).computable or len(desc.shape) not in (2, 3):
-        raise ValueError(f"the weight is {description}; expected a matrix or a stack of them, in a computable format")
+    if len(description) > _LONGEST_DESCRIPTION:
+        raise ValueError(f"a weight's description is {reprlib.repr(description)}, which is too long to be one")
+    try:
+        desc = describe(**json.loads(description), device=device)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a weight's description is {description!r}: {printable(str(error))}") from error
+    if not format_info(desc.format).computable or len(desc.shape) not in (2, 3) or 0 in desc.shape:
+        raise ValueError(
+            f"the weight is {description!r}; expected a matrix or a stack of them, not empty, in a computable format"
+        )
     return desc, desc.shape
 
 
@@ -40,6 +52,22 @@ def is_packed(description: str) -> bool:
 def laid_out(q: Tensor, multiplied: bool) -> Tensor:
     """A table that is only looked up stays in rows, since gathering a packed row reads its neighbours too."""
     return nb.pack(q) if multiplied else q
+
+
+def checked(memory: torch.Tensor, description: str) -> tuple[_core.Desc, tuple[int, ...]]:
+    """As `parse`, once `memory` is known to hold that much. Only then may the shape size an allocation."""
+    desc, shape, nbytes = _sized(description, memory.get_device())
+    if memory.dtype is not torch.int8 or memory.shape != (nbytes,) or not memory.is_contiguous():
+        found = f"{memory.dtype} of shape {list(memory.shape)}{'' if memory.is_contiguous() else ', with gaps'}"
+        raise ValueError(f"the weight's memory is {found}; {description} takes {nbytes} contiguous bytes of int8")
+    return desc, shape
+
+
+@cache
+def _sized(description: str, cuda_index: int) -> tuple[_core.Desc, tuple[int, ...], int]:
+    """Each kind of device packs to a size of its own. The index is -1 for any but CUDA."""
+    desc, shape = parse(description, _device.device_number("cpu" if cuda_index < 0 else f"cuda:{cuda_index}"))
+    return desc, shape, desc.nbytes
 
 
 def tensor_in(memory: torch.Tensor, description: str) -> Tensor:

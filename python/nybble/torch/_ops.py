@@ -17,29 +17,28 @@ _linear_backward = custom_op("nybble::linear_backward", _kernels.linear_backward
 _expert_backward = custom_op("nybble::expert_linear_backward", _kernels.expert_linear_backward, mutates_args=())
 
 
-def _require_values(x: torch.Tensor, *parameters: torch.Tensor | None) -> None:
+def _result(x: torch.Tensor, shape: tuple[int, ...], *others: torch.Tensor | None) -> torch.Tensor:
     """One operand on the meta device brings a call to the shape functions, whose result holds no values."""
-    if not x.is_meta and any(parameter is not None and parameter.is_meta for parameter in parameters):
-        raise ValueError(f"the input is on {x.device}, but the weight or its bias is on the meta device")
+    if not x.is_meta and any(other is not None and other.is_meta for other in others):
+        raise ValueError(f"one operand is on {x.device}, but another is on the meta device")
+    return x.new_empty(shape)
 
 
 @_linear.register_fake
 def _(x: torch.Tensor, memory: torch.Tensor, description: str, bias: torch.Tensor | None, *_: object) -> torch.Tensor:
-    _require_values(x, memory, bias)
-    return x.new_empty((*x.shape[:-1], shape_of(description)[0]))
+    return _result(x, (*x.shape[:-1], shape_of(description)[0]), memory, bias)
 
 
 @_expert_linear.register_fake
 def _(
     x: torch.Tensor, memory: torch.Tensor, description: str, bias: Any, activations: str, ids: torch.Tensor
 ) -> torch.Tensor:
-    _require_values(x, memory, bias)
-    return x.new_empty((*ids.shape, shape_of(description)[1]))
+    return _result(x, (*ids.shape, shape_of(description)[1]), memory, bias, ids)
 
 
 @_embedding.register_fake
 def _(ids: torch.Tensor, memory: torch.Tensor, description: str, dtype: torch.dtype) -> torch.Tensor:
-    return memory.new_empty((*ids.shape, shape_of(description)[-1]), dtype=dtype)
+    return _result(memory, (*ids.shape, shape_of(description)[-1]), ids).to(dtype)
 
 
 @dequantize.register_fake
@@ -52,8 +51,8 @@ def _(
 
 @_linear_backward.register_fake
 @_expert_backward.register_fake
-def _(grad: torch.Tensor, memory: torch.Tensor, description: str, *_: object) -> torch.Tensor:
-    return grad.new_empty((*grad.shape[:-1], shape_of(description)[-1]))
+def _(grad: torch.Tensor, memory: torch.Tensor, description: str, *ids: torch.Tensor) -> torch.Tensor:
+    return _result(grad, (*grad.shape[:-1], shape_of(description)[-1]), memory, *ids)
 
 
 # Gradients pass straight through the rounding of the activations. No product keeps its input for them.

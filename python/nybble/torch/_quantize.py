@@ -1,7 +1,11 @@
 """Quantizes a model in place."""
 
+import copy
 import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,9 +19,12 @@ from nybble.torch import _experts
 from nybble.torch._layers import Filter, Use, identity, is_plain, reason_to_leave, weights_of
 from nybble.torch._memory import laid_out
 from nybble.torch._outliers import Outliers
-from nybble.torch._report import LayerReport, Report
+from nybble.torch._report import LayerReport, QuantizationReport
 from nybble.torch._roles import Roles
-from nybble.torch._weight import QuantizedWeight
+from nybble.torch._weight import QuantizedWeight, frozen
+
+_Change = tuple[nn.Module, str, object]
+"""A module, one of its attributes, and that attribute's new value."""
 
 
 def quantize_(
@@ -27,7 +34,7 @@ def quantize_(
     activations: str = "auto",
     *,
     method: str = "best",
-) -> Report:
+) -> QuantizationReport:
     """Quantizes the weights of a model's linear layers, embeddings and experts in place.
 
     Modules keep their classes, and tied weights stay tied. If this raises, the model is as it was.
@@ -58,11 +65,12 @@ def quantize_(
         for index, (uses, layer) in enumerate(zip(weights, layers, strict=True)):
             if layer.format is not None:
                 results[index], layers[index] = _quantized(uses, layer, layer.format, outliers, activations, method)
-        for index, result in results.items():
-            _install(weights[index], result)
         if results:
-            _give_back_floats(model)
-    return Report(type.lower(), tuple(layers))
+            _unmap_floats(model, {id(use.weight) for index in results for use in weights[index]})
+            _apply(list(_changes(model, [(weights[index], result) for index, result in results.items()])))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the floats' memory.
+        trim(0)
+    return QuantizationReport(type.lower(), tuple(layers))
 
 
 def _mix_named(type: str) -> mixes.Mix:
@@ -81,7 +89,7 @@ def _planned(
     layers = []
     for uses in weights:
         weight = uses[0].weight
-        nbytes = weight.memory.nbytes if isinstance(weight, QuantizedWeight) else weight.numel() * weight.itemsize
+        nbytes = weight._memory.nbytes if isinstance(weight, QuantizedWeight) else weight.numel() * weight.itemsize
         layer = LayerReport(uses[0].name, tuple(use.name for use in uses[1:]), tuple(weight.shape), nbytes, nbytes)
         if reason := reason_to_leave(model, uses, filter):
             layers.append(replace(layer, reason=reason))
@@ -99,7 +107,7 @@ def _planned(
 def _quantized(
     uses: list[Use], layer: LayerReport, format: str, outliers: Outliers, activations: str, method: str
 ) -> tuple[QuantizedWeight, LayerReport]:
-    """On the CPU, where the search runs, so that a GPU never holds more than it did."""
+    """On the CPU, where the search runs."""
     weight, transposed = uses[0].weight.detach(), uses[0].transposed
     values = (weight.mT if transposed else weight).cpu()
     searches = method == "best" and format not in FLOAT_FORMATS
@@ -112,22 +120,37 @@ def _quantized(
     multiplied = not all(use.is_table for use in uses)
     result = QuantizedWeight(laid_out(q, multiplied), transposed, activations, weight.dtype)
     mode = result.activations if multiplied else None
-    return result, replace(layer, nbytes=result.memory.nbytes, activations=mode, error=relative_error(q, values))
+    return result, replace(layer, nbytes=result._memory.nbytes, activations=mode, error=relative_error(q, values))
 
 
-def _install(uses: list[Use], weight: QuantizedWeight) -> None:
-    parameter = nn.Parameter(weight.to(uses[0].weight.device), requires_grad=False)
-    for use in uses:
-        setattr(use.module, use.attribute, parameter)
-        if use.is_stack:
-            use.module.config._experts_implementation = _experts.IMPLEMENTATION  # type: ignore[union-attr]
-
-
-def _give_back_floats(model: nn.Module) -> None:
-    """A mapped checkpoint stays resident while any norm or bias points into it, and glibc keeps what is freed."""
+def _unmap_floats(model: nn.Module, replaced: set[int]) -> None:
+    """A mapped checkpoint would stay resident while any norm or bias points into it."""
     copies: dict[object, torch.Tensor] = {}
     for tensor in (*model.parameters(), *model.buffers()):
-        if is_plain(tensor) and tensor.is_cpu and not (tensor.untyped_storage().resizable() or tensor.is_shared()):  # type: ignore[no-untyped-call]
+        stays = id(tensor) not in replaced and is_plain(tensor) and tensor.is_cpu
+        if stays and not (tensor.untyped_storage().resizable() or tensor.is_shared()):  # type: ignore[no-untyped-call]
             tensor.data = copies.setdefault(identity(tensor), tensor.data.clone())
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+
+
+def _changes(model: nn.Module, results: list[tuple[list[Use], QuantizedWeight]]) -> Iterator[_Change]:
+    for uses, weight in results:
+        parameter = frozen(weight.to(uses[0].weight.device))  # type: ignore[arg-type]
+        yield from ((use.module, use.attribute, parameter) for use in uses)
+    changed = {use.module for uses, _ in results for use in uses}
+    for module in model.modules():
+        if module in changed and _experts.is_experts(module):
+            config: Any = copy.deepcopy(module.config)  # A float model may share the one that it has.
+            config._experts_implementation = _experts.IMPLEMENTATION
+            yield module, "config", config
+        # It asks only its first layer whether they all take nested tensors.
+        if isinstance(module, nn.TransformerEncoder) and not changed.isdisjoint(module.modules()):
+            yield module, "use_nested_tensor", False
+
+
+def _apply(changes: list[_Change]) -> None:
+    """All or none, even under Ctrl-C."""
+    with ExitStack() as undo:
+        for module, attribute, value in changes:
+            undo.callback(setattr, module, attribute, getattr(module, attribute))
+            setattr(module, attribute, value)
+        undo.pop_all()

@@ -36,7 +36,7 @@ class LayerReport:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class QuantizationReport:
     """The result of `quantize_`. Printing it gives a line for each layer."""
 
     type: str
@@ -64,7 +64,7 @@ class Report:
         return f"{self.type}: {done}, {size_text(self.source_bytes)} -> {size_text(self.nbytes)}"
 
     def __repr__(self) -> str:
-        return f"<Report {self._summary()}>"
+        return f"<QuantizationReport {self._summary()}>"
 
     def __str__(self) -> str:
         width = max((len(layer.name) for layer in self.layers), default=0)

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 
 from torch import nn
 
+from nybble._conversion.architectures import ARCHITECTURES
 from nybble._conversion.architectures.base import OUTPUT
+from nybble._conversion.fields import Fields
 from nybble._conversion.mixes import Outline
 from nybble.torch._layers import Use
 
@@ -18,6 +21,12 @@ _ROLES = {
 }
 _PATTERNS = {role: re.compile(rf"(^|\.)({pattern})$") for role, pattern in _ROLES.items()}
 _OUTPUT = re.compile(r"(^|\.)(lm_head|proj_out|embed_out|classifier)$|^(head|output)$")
+_COUNTS = {
+    "attention.head_count": ("num_attention_heads",),
+    "attention.head_count_kv": ("num_key_value_heads",),
+    "expert_count": ("num_experts", "num_local_experts"),
+}
+"""GGUF's keys, and the attributes of a transformers config that may hold each."""
 _NO_BLOCKS = nn.ModuleList()
 
 
@@ -27,10 +36,7 @@ class Roles:
         heads = (getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules())
         self._outputs = {id(head) for head in heads if head is not None}
         config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
-        queries = getattr(config, "num_attention_heads", None)
-        values = getattr(config, "num_key_value_heads", None)
-        self._queries_per_value = queries // values if isinstance(queries, int) and isinstance(values, int) else 1
-        self._experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+        self._outline = cache(partial(_outline, config))
 
     def is_output(self, uses: Sequence[Use]) -> bool:
         """Whether it is the output layer, or a table that is tied to a linear layer."""
@@ -41,11 +47,10 @@ class Roles:
         """The name that it would have in a GGUF file, and the outline of the blocks that it is among."""
         use = uses[0]
         layer, blocks = self.place(use.path)
-        layers = len(blocks)
-        outline = Outline(layers, False, self._queries_per_value, self._experts, layers == 80)
+        outline = self._outline(len(blocks))
         if self.is_output(uses):
             return OUTPUT, outline
-        return f"blk.{layer}.{_role(use)}.weight" if layers else "other", outline
+        return f"blk.{layer}.{_role(use)}.weight" if blocks else "other", outline
 
     def place(self, path: str) -> tuple[int, nn.ModuleList]:
         """The outermost list of modules that holds it, which may be empty, and its index there."""
@@ -55,6 +60,16 @@ class Roles:
                 return int(part), module
             module = module.get_submodule(part)
         return 0, _NO_BLOCKS
+
+
+def _outline(config: object, layers: int) -> Outline:
+    """From what a GGUF file would say of such a model, so that both get the same formats."""
+    kind = getattr(config, "model_type", None)
+    name = next((architecture.name for architecture in ARCHITECTURES if kind in architecture.model_types), "other")
+    counts = ((key, getattr(config, attribute, None)) for key in _COUNTS for attribute in _COUNTS[key])
+    known = {f"{name}.{key}": count for key, count in counts if type(count) is int and count > 0}
+    metadata = Fields({"general.architecture": name, **known}, "the model's config")
+    return Outline.of(metadata, [OUTPUT, *(f"blk.{layer}.other.weight" for layer in range(layers))])
 
 
 def _role(use: Use) -> str:

@@ -10,7 +10,6 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS
 from nybble.torch import _memory, _ops
 from nybble.torch._kernels import FLOAT_TYPES
-from nybble.torch._stored import stored
 
 Handler = Callable[..., Any]
 FUNCTIONS: dict[object, Handler] = {}
@@ -32,11 +31,11 @@ class QuantizedWeight(torch.Tensor):
         dtype: The type that it reports, and that lookups give.
     """
 
-    memory: torch.Tensor
-    description: str
-    """With `memory`, what the operators of `torch.ops.nybble` take."""
-    transposed: bool
-    activations: str
+    _memory: torch.Tensor
+    _description: str
+    """With `_memory`, what the operators of `torch.ops.nybble` take."""
+    _transposed: bool
+    _activations: str
 
     @staticmethod
     def __new__(
@@ -51,20 +50,28 @@ class QuantizedWeight(torch.Tensor):
         ACTIVATIONS.number(activations)
         if quantized.format in (*FLOAT_FORMATS, "qint32"):  # Integer activations need narrow integer weights.
             activations = "float"
-        return wrap(_memory.adopt(quantized), transposed, activations, dtype)
+        return wrap(_memory.adopt(quantized), bool(transposed), activations, dtype)
 
     @property
     def quantized(self) -> nb.Tensor:
         """The nybble tensor over this weight's memory, never transposed."""
-        return _memory.tensor_in(self.memory, self.description)
+        return _memory.tensor_in(self._memory, self._description)
 
     @property
     def format(self) -> str:
-        return _memory.parse(self.description)[0].format
+        return _memory.parse(self._description)[0].format
+
+    @property
+    def transposed(self) -> bool:
+        return self._transposed
+
+    @property
+    def activations(self) -> str:
+        return self._activations
 
     def dequantize(self) -> torch.Tensor:
         """The values, as an ordinary tensor."""
-        values: torch.Tensor = _ops.dequantize(self.memory, self.description, self.dtype)
+        values: torch.Tensor = _ops.dequantize(self._memory, self._description, self.dtype)
         return values.mT if self.transposed else values
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -91,33 +98,31 @@ class QuantizedWeight(torch.Tensor):
     # What torch.compile takes it apart with.
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["memory"], (self.description, *self._settings())
+        return ["_memory"], (self._description, *self._settings())
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: tuple[Any, ...], *_: object) -> "QuantizedWeight":
-        return wrap((inner["memory"], context[0]), *context[1:])
+        return wrap((inner["_memory"], context[0]), *context[1:])
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self.description, self._settings(), self.memory.shape, self.device, self.is_inference()))
+        return repr((self._description, self._settings(), self._memory.shape, self.device, self.is_inference()))
 
-    # Copies and pickles. Tied weights stay tied, since both remember the memory that they have met.
+    # Tied weights stay tied, since a copy remembers the memory that it has met. `_stored` adds pickling.
 
     def __copy__(self) -> "QuantizedWeight":
-        return restore_weight((self.memory, self.description), *self._settings(), self._is_parameter())
+        return self._over(self._memory)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
-        if id(self.memory) not in memo:
-            memo[id(self.memory)] = _memory.copy(self.memory, self.description, self.device)[0]
-        return restore_weight((memo[id(self.memory)], self.description), *self._settings(), self._is_parameter())
+        if id(self._memory) not in memo:
+            memo[id(self._memory)] = _memory.copy(self._memory, self._description, self.device)[0]
+        return self._over(memo[id(self._memory)])
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return restore_weight, (stored(self.memory, self.description), *self._settings(), self._is_parameter())
+    def _over(self, memory: torch.Tensor) -> "QuantizedWeight":
+        weight = wrap((memory, self._description), *self._settings())
+        return frozen(weight) if isinstance(self, torch.nn.Parameter) else weight
 
     def _settings(self) -> tuple[bool, str, torch.dtype]:
-        return self.transposed, self.activations, self.dtype
-
-    def _is_parameter(self) -> bool:
-        return isinstance(self, torch.nn.Parameter)
+        return self._transposed, self._activations, self.dtype
 
 
 def wrap(held: tuple[torch.Tensor, str], transposed: bool, activations: str, dtype: torch.dtype) -> QuantizedWeight:
@@ -129,21 +134,14 @@ def wrap(held: tuple[torch.Tensor, str], transposed: bool, activations: str, dty
     shape = (*stack, depth, outputs) if transposed else (*stack, outputs, depth)
     weight = torch.Tensor._make_wrapper_subclass(QuantizedWeight, shape, dtype=dtype, device=memory.device)
     torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code that asks for the floats gets an error, not null.
-    weight.memory, weight.description, weight.transposed, weight.activations = (
-        memory,
-        description,
-        transposed,
-        activations,
-    )
+    weight._memory, weight._description = held
+    weight._transposed, weight._activations = transposed, activations
     return weight
 
 
-def restore_weight(
-    held: tuple[torch.Tensor, str], transposed: bool, activations: str, dtype: torch.dtype, is_parameter: bool
-) -> QuantizedWeight:
-    """Files name this function, so it keeps its name and arguments."""
-    weight = wrap(held, transposed, activations, dtype)
-    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight  # type: ignore[return-value]
+def frozen(weight: QuantizedWeight) -> QuantizedWeight:
+    """As a parameter, which keeps its class."""
+    return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
 
 
 def refuse(operation: object) -> NoReturn:
@@ -151,6 +149,3 @@ def refuse(operation: object) -> NoReturn:
         f"{operation} is not supported on a quantized weight, which serves linear layers, experts and embeddings; "
         "call its dequantize() for a float copy, or leave its layer out with quantize_'s filter"
     )
-
-
-torch.serialization.add_safe_globals([restore_weight])

@@ -24,7 +24,7 @@ def _nothing_compiled():
 
 def held(*shape):
     weight = nybble_torch.QuantizedWeight(nb.pack(nb.quantize(normal(*shape), "q4_0")))
-    return weight.memory, weight.description
+    return weight._memory, weight._description
 
 
 def trained(*shape):
@@ -58,6 +58,40 @@ def test_an_operator_checks_its_memory():
     for wrong in (memory[:-1], memory.repeat(2)[::2], memory.float()):
         with pytest.raises(ValueError, match="1152 contiguous bytes"):
             torch.ops.nybble.linear(normal(64), wrong, description, None, "auto")
+
+
+def enormous():
+    memory, description = held(32, 64)
+    return memory, description.replace("32", str(2**40))
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "cause"),
+    [
+        ("linear", lambda: (normal(2, 64), *enormous(), None, "auto"), "contiguous bytes"),
+        ("linear", lambda: (torch.empty(2**40, 0), *held(32, 64), None, "auto"), "takes 64 columns"),
+        ("linear", lambda: (normal(), *held(32, 64), None, "auto"), r"shape \[\]"),
+        ("linear", lambda: (normal(64), *held(3, 32, 64), None, "auto"), "takes one of 2 axes"),
+        ("linear", lambda: (normal(64), *held(32, 64), normal(64), "auto"), r"must be \[32\]"),
+        ("linear", lambda: (normal(64), held(32, 64)[0], "{", None, "auto"), "description is '{'"),
+        ("expert_linear", lambda: (normal(2, 64), *held(32, 64), None, "auto", routes()), "takes one of 3 axes"),
+        ("expert_linear", lambda: (normal(3, 64), *held(3, 32, 64), None, "auto", routes()), r"ids \[2, 2\]"),
+        ("expert_linear", lambda: (normal(2, 64), *held(3, 32, 64), None, "auto", routes().to("meta")), "meta"),
+        ("embedding", lambda: (routes().to("meta"), *held(32, 64), torch.float32), "meta"),
+        ("embedding", lambda: (routes(), *held(32, 64), torch.float64), "result is torch.float64"),
+        ("dequantize", lambda: (*enormous(), torch.float32), "contiguous bytes"),
+        ("dequantize", lambda: (*held(32, 64), torch.float32, 0, 2**40), "within the weight's 32"),
+        ("dequantize", lambda: (*held(32, 64), torch.float32, -16, 16), "within the weight's 32"),
+        ("linear_backward", lambda: (normal(32), *held(3, 32, 64)), "takes one of 2 axes"),
+        ("linear_backward", lambda: (normal(32), held(32, 64)[0].to("meta"), held(32, 64)[1]), "meta"),
+        ("expert_linear_backward", lambda: (normal(2, 32), *held(3, 32, 64), routes()), "a row for each"),
+        ("expert_linear_backward", lambda: (normal(2, 2, 32), *held(3, 32, 64), routes().float()), "ids is"),
+    ],
+)
+def test_wrong_arguments_are_named_before_they_size_a_result(operator, arguments, cause):
+    given = arguments()
+    with pytest.raises((IndexError, TypeError, ValueError), match=cause):
+        getattr(torch.ops.nybble, operator)(*given)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -1,7 +1,6 @@
 """A quantized model is saved, loaded, copied and cast like any other, and stays quantized."""
 
 import copy
-import io
 import pickle
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from torch_models import (
     quantized,
     quantized_keys,
     randomized,
+    saved,
     small_model,
     some_ids,
     with_decoded_twin,
@@ -26,12 +26,6 @@ import nybble as nb
 @pytest.fixture(params=CONFIGS)
 def name(request):
     return request.param
-
-
-def saved(value, **options):
-    file = io.BytesIO()
-    torch.save(value, file, **options)
-    return io.BytesIO(file.getvalue())
 
 
 def weights(model):
@@ -82,6 +76,15 @@ def test_the_guide_s_way_of_loading_keeps_the_buffers(kind, recwarn):
     assert not [warning for warning in recwarn if "frozen" in str(warning.message)]
 
 
+def test_assigned_weights_are_tied_again_as_floats_are():
+    """Assignment makes a parameter for each key, and torch then casts each into memory of its own."""
+    model, other = quantized(small_model("llama")), small_model("llama", seed=1)
+    other.load_state_dict(torch.load(saved(model.state_dict())), assign=True)
+    other.tie_weights()
+    assert other.bfloat16().lm_head.weight is other.model.embed_tokens.weight
+    assert_same(other, model.bfloat16())
+
+
 def test_a_weight_on_the_meta_device_gives_no_values():
     with pytest.raises(ValueError, match="meta device"):
         quantized(torch.nn.Linear(256, 40)).to("meta")(normal(256))
@@ -101,7 +104,7 @@ def test_a_file_holds_rows_and_a_tied_weight_once():
     table, file = model.lm_head.weight.quantized, saved(model.state_dict())
     assert (table.layout, file.getvalue().count(table.tobytes())) == ("packed", 1)
     loaded = torch.load(file)
-    assert loaded["lm_head.weight"].memory is loaded["model.embed_tokens.weight"].memory
+    assert loaded["lm_head.weight"]._memory is loaded["model.embed_tokens.weight"]._memory
 
 
 def test_another_process_loads_it_on_the_scalar_kernels(tmp_path, monkeypatch):
@@ -117,12 +120,6 @@ def test_torch_s_old_file_format():
     file = saved(model.state_dict(), _use_new_zipfile_serialization=False)
     other.load_state_dict(torch.load(file, weights_only=False), assign=True)
     assert torch.equal(output_of(other), output_of(model))
-
-
-def test_bytes_that_do_not_match_their_description():
-    data = pickle.dumps(quantized(torch.nn.Linear(256, 40), "q4_k").weight)
-    with pytest.raises(ValueError, match=r"5760.* 7200|7200.* 5760"):
-        pickle.loads(data.replace(b"[40, 256]", b"[50, 256]"))
 
 
 @pytest.mark.parametrize(
@@ -194,7 +191,7 @@ def test_inference_mode(name):
 def test_shared_memory_moves_the_bytes():
     model = quantized(small_model("llama"))
     expected = output_of(model)
-    assert model.share_memory().lm_head.weight.memory.is_shared()
+    assert model.share_memory().lm_head.weight._memory.is_shared()
     assert torch.equal(output_of(model), expected)
 
 

@@ -1,6 +1,7 @@
 """What `quantize_` does to each kind of layer, and what it reports."""
 
 import copy
+import itertools
 import json
 import sys
 from types import SimpleNamespace
@@ -143,6 +144,51 @@ def test_a_bad_weight_leaves_the_model_as_it_was():
     assert all(weight.requires_grad for weight in model.parameters())
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_interruption_at_any_layer_leaves_the_model_as_it_was(error, monkeypatch):
+    model = small_model("qwen3_moe", num_hidden_layers=1)
+    before, expected = list(map(id, model.parameters())), output_of(model)
+
+    def fail_at(call):
+        left = itertools.count(call, -1)
+
+        def count_down(*_):
+            if next(left) == 0:
+                raise error
+
+        return count_down
+
+    for call in range(8):  # There are eight weights to quantize, and then to put in place.
+        with monkeypatch.context() as patch, pytest.raises(error):  # noqa: PT012
+            count_down, quantize = fail_at(call), nb.quantize
+            patch.setattr(nb, "quantize", lambda *given, fail=count_down, run=quantize: fail() or run(*given))
+            quantized(model, "q4_0")
+        with torch.nn.modules.module.register_module_parameter_registration_hook(fail_at(call)), pytest.raises(error):
+            quantized(model, "q4_0")
+        assert list(map(id, model.parameters())) == before
+        assert torch.equal(output_of(model), expected)
+
+
+def test_a_float_model_that_shares_the_config_is_not_affected():
+    model = small_model("qwen3_moe")
+    sibling = type(model)(model.config)
+    before = sibling.config._experts_implementation
+    expected = output_of(quantized(model))
+    assert sibling.config._experts_implementation == before
+    sibling.set_experts_implementation("eager")
+    assert torch.equal(output_of(model), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value_heads", "format"),
+    [("llama", 2, "q5_k"), ("llama", 4, "q3_k"), ("qwen2", 4, "q5_k"), ("qwen3", 2, "q3_k"), (None, 2, "q3_k")],
+)
+def test_only_what_llama_cpp_takes_for_a_70b_gets_finer_values(kind, value_heads, format):
+    model = torch.nn.ModuleList(torch.nn.ModuleDict({"v_proj": torch.nn.Linear(256, 1)}) for _ in range(80))
+    model.config = SimpleNamespace(model_type=kind, num_attention_heads=4, num_key_value_heads=value_heads)
+    assert {layer.format for layer in nybble_torch.quantize_(model, "q3_k_s", method="fast").layers} == {format}
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
@@ -197,6 +243,15 @@ def test_torch_s_own_transformer():
         assert {"linear1.weight", "self_attn.out_proj.weight"} <= set(quantized_keys(model))
         with torch.no_grad():
             assert relative_rms(model(*inputs), twin(*inputs)) < 1e-5
+
+
+def test_torch_s_own_encoder_with_padding_and_a_float_first_layer():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
+    model, twin = with_decoded_twin(randomized(encoder).eval(), "q4_0", filter=lambda _, name: "layers.1" in name)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        actual, expected = (each(normal(2, 5, 64), src_key_padding_mask=padding)[~padding] for each in (model, twin))
+    assert relative_rms(actual, expected) < 1e-5
 
 
 @pytest.mark.parametrize("has_gate", [True, False])

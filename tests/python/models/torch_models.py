@@ -1,6 +1,7 @@
 """Small models for `quantize_`, and the float models that they must agree with."""
 
 import copy
+import io
 
 from tiny_models import VOCABULARY, nybble_torch, torch, transformers
 
@@ -41,6 +42,12 @@ def with_decoded_twin(model, type="q4_k_m", **options):
     state = quantized(model, type, **{"activations": "float", **options}).state_dict()
     twin.load_state_dict({key: value.dequantize() if is_quantized(value) else value for key, value in state.items()})
     return model, twin
+
+
+def saved(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return io.BytesIO(file.getvalue())
 
 
 def is_quantized(tensor):
