@@ -32,50 +32,51 @@ std::byte* data_of(const ggml_tensor* tensor) { return static_cast<std::byte*>(t
 
 size_t offset_in_weight(const ggml_tensor* tensor) { return tensor->view_src != nullptr ? tensor->view_offs : 0; }
 
-ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) try {
-  if (tensor->view_src != nullptr) return GGML_STATUS_SUCCESS;
-  Buffer& all = contents(buffer);
-  tensor->extra = nullptr;
-  if (const auto desc = describe(*tensor)) {
-    Plans& plans =
-        all.plans.try_emplace({desc->format, desc->shape[0], desc->shape[1], desc->shape[2]}, *desc).first->second;
-    tensor->extra = &all.weights.emplace_back(*tensor, all.packed.data() + (data_of(tensor) - all.rows.data()), plans);
-  } else {
-    open_pages(all.others.emplace_back(data_of(tensor), host().nbytes(tensor)));
-  }
-  return GGML_STATUS_SUCCESS;
-} catch (const std::exception& error) {
-  say(std::string("cannot take ") + tensor->name + ": " + error.what());
-  return GGML_STATUS_ALLOC_FAILED;
+void place(Buffer& all, ggml_tensor& tensor) {
+  tensor.extra = nullptr;
+  const auto desc = describe(tensor);
+  if (!desc) return open_pages(all.others.emplace_back(data_of(&tensor), host().nbytes(&tensor)));
+  Plans& plans =
+      all.plans.try_emplace({desc->format, desc->shape[0], desc->shape[1], desc->shape[2]}, *desc).first->second;
+  tensor.extra = &all.weights.emplace_back(tensor, all.packed.data() + (data_of(&tensor) - all.rows.data()), plans);
 }
 
-// These have no status to return. llama.cpp's loader catches what they throw, and reports it.
-void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset, size_t bytes) {
+ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) noexcept {
+  if (tensor->view_src != nullptr) return GGML_STATUS_SUCCESS;
+  const bool placed = attempt("cannot take ", tensor->name, [&] { place(contents(buffer), *tensor); });
+  return placed ? GGML_STATUS_SUCCESS : GGML_STATUS_ALLOC_FAILED;
+}
+
+void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset,
+                size_t bytes) noexcept {
   if (Weight* weight = weight_under(tensor)) {
     return weight->write(offset_in_weight(tensor) + offset, {static_cast<const std::byte*>(data), bytes});
   }
   std::memcpy(data_of(tensor) + offset, data, bytes);
 }
 
-void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, size_t offset, size_t bytes) {
+void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, size_t offset,
+                size_t bytes) noexcept {
   if (const Weight* weight = weight_under(tensor)) {
     return weight->read(offset_in_weight(tensor) + offset, {static_cast<std::byte*>(data), bytes});
   }
   std::memcpy(data, data_of(tensor) + offset, bytes);
 }
 
-void memset_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, uint8_t value, size_t offset, size_t bytes) {
-  set_tensor(buffer, tensor, std::vector(bytes, value).data(), offset, bytes);
+void memset_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, uint8_t value, size_t offset,
+                   size_t bytes) noexcept {
+  if (Weight* weight = weight_under(tensor)) {
+    return weight->fill(offset_in_weight(tensor) + offset, bytes, std::byte{value});
+  }
+  std::memset(data_of(tensor) + offset, value, bytes);
 }
 
-void clear(ggml_backend_buffer_t buffer, uint8_t value) {
-  for (Weight& weight : contents(buffer).weights) {
-    weight.write(0, std::vector(weight.row_layout_bytes(), std::byte{value}));
-  }
+void clear(ggml_backend_buffer_t buffer, uint8_t value) noexcept {
+  for (Weight& weight : contents(buffer).weights) weight.fill(0, weight.row_layout_bytes(), std::byte{value});
   for (const auto& other : contents(buffer).others) std::fill(other.begin(), other.end(), std::byte{value});
 }
 
-ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t bytes) try {
+ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t bytes) noexcept {
   // By name, since ggml often adds functions. Those left null are optional.
   ggml_backend_buffer_i functions{};
   functions.free_buffer = [](ggml_backend_buffer_t buffer) { delete &contents(buffer); };
@@ -85,13 +86,16 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t bytes
   functions.set_tensor = set_tensor;
   functions.get_tensor = get_tensor;
   functions.clear = clear;
-  return host().buffer_init(type, functions, std::make_unique<Buffer>(bytes).release(), bytes);
-} catch (const std::exception& error) {
-  say(error.what());
-  return nullptr;
+  ggml_backend_buffer_t buffer = nullptr;
+  attempt("no buffer for the weights", "", [&] {
+    auto all = std::make_unique<Buffer>(bytes);
+    buffer = host().buffer_init(type, functions, all.get(), bytes);
+    buffer->context = all.release();
+  });
+  return buffer;
 }
 
-size_t get_alloc_size(ggml_backend_buffer_type_t /*type*/, const ggml_tensor* tensor) {
+size_t get_alloc_size(ggml_backend_buffer_type_t /*type*/, const ggml_tensor* tensor) noexcept {
   const auto desc = describe(*tensor);
   return std::max(host().nbytes(tensor), desc ? bytes_of(*desc) : 0);
 }
@@ -123,8 +127,8 @@ void report_product(const ggml_tensor& weights) {
   if (all.reported || all.reported.exchange(true)) return;
   const char* instruction_set = "";
   nyb_instruction_set(&instruction_set);
-  std::fprintf(stderr, "nybble: multiplying with %s kernels; weights: %zu, %.1f MiB\n", instruction_set,
-               all.weights.size(), static_cast<double>(weights.buffer->size) / (1 << 20));
+  NYB_SAY("multiplying with %s kernels; weights: %zu, %.1f MiB", instruction_set, all.weights.size(),
+          static_cast<double>(weights.buffer->size) / (1 << 20));
 }
 
 }  // namespace nybble::llama

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstring>
 #include <initializer_list>
-#include <limits>
 
 #include "buffer.hpp"
 #include "host.hpp"
@@ -138,11 +137,25 @@ const char* run(const ggml_compute_params& thread, const ggml_tensor& op, Work w
   return nullptr;
 }
 
+// Its address, as a node's `extra`, tells all the threads of one graph that planning the node failed. Whatever is
+// shared with other graphs could change between one thread's look and another's.
+char unplanned = 0;
+
+// Null, or why a node cannot be computed at all.
+const char* obstacle(const ggml_tensor& op) {
+  if (op.extra == &unplanned) return "it could not be planned";
+  const auto is_lost = [](const ggml_tensor* source) {
+    const Weight* weight = weight_under(source);
+    return weight != nullptr && weight->is_lost();
+  };
+  return std::any_of(std::begin(op.src), std::end(op.src), is_lost) ? "a write to its weight failed" : nullptr;
+}
+
 // A node has no way to fail, so its result is made one that cannot pass for right.
 void spoil(const ggml_tensor& op, const char* cause) {
-  std::fprintf(stderr, "nybble: %s of %s failed, and gives NaN: %s\n", host().op_desc(&op), op.src[0]->name, cause);
-  std::fill_n(static_cast<float*>(op.data), host().nbytes(&op) / sizeof(float),
-              std::numeric_limits<float>::quiet_NaN());
+  NYB_SAY("%s of %s failed, and gives NaN: %s", host().op_desc(&op), op.src[0]->name, cause);
+  if (Weight* written = weight_under(&op)) return written->lose();
+  std::memset(op.data, kNanByte, host().nbytes(&op));
 }
 
 bool only_describes(ggml_op op) {
@@ -154,12 +167,12 @@ void open_for_ggml(const ggml_tensor& op, const ggml_tensor* tensor) {
   Weight* weight = weight_under(tensor);
   if (weight == nullptr || !weight->open_rows()) return;
   const ggml_tensor* whole = tensor->view_src != nullptr ? tensor->view_src : tensor;
-  say(std::string("keeping a second copy of ") + whole->name + ", for ggml's " + host().op_desc(&op));
+  NYB_SAY("keeping a second copy of %s, for ggml's %s", whole->name, host().op_desc(&op));
 }
 
 class Operations final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
  public:
-  bool supports_op(ggml_backend_dev_t cpu, const ggml_tensor* op) override {
+  bool supports_op(ggml_backend_dev_t cpu, const ggml_tensor* op) noexcept override {
     // llama.cpp places a weight by asking about its operation, with an empty buffer that has no use yet.
     const auto is_trial = [](const ggml_tensor* source) {
       ggml_backend_buffer_t buffer = source != nullptr ? source->buffer : nullptr;
@@ -181,7 +194,7 @@ class Operations final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_
     return host().supports_op(cpu, &plain);
   }
 
-  tensor_traits* get_tensor_traits(const ggml_tensor* op) override {
+  tensor_traits* get_tensor_traits(const ggml_tensor* op) noexcept override {
     const bool touches =
         weight_under(op) != nullptr || std::any_of(std::begin(op->src), std::end(op->src), weight_under);
     return touches && !only_describes(op->op) ? this : nullptr;
@@ -200,27 +213,31 @@ class Operations final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_
     return weight_under(op.src[0]) != nullptr ? work_of(op) : std::nullopt;
   }
 
-  // Called on one thread, for each node, before the graph runs. Like ggml at that point, it throws if memory runs out.
-  bool work_size(int threads, const ggml_tensor* op, size_t& bytes) override {
+  // Called on one thread, for each node, before the graph runs.
+  bool work_size(int threads, const ggml_tensor* op, size_t& bytes) noexcept override {
     const auto work = own_work(*op);
-    for (int i = work ? 1 : 0; i < GGML_MAX_SRC; ++i) open_for_ggml(*op, op->src[i]);
-    if (Weight* written = weight_under(op)) {
-      open_for_ggml(*op, op);
-      written->mark_volatile();
-    }
-    if (work) bytes = weight_under(op->src[0])->plans().prepare(*work, rows_of(*op), threads);
+    const bool planned = attempt("cannot plan ", host().op_desc(op), [&] {
+      for (int i = work ? 1 : 0; i < GGML_MAX_SRC; ++i) open_for_ggml(*op, op->src[i]);
+      if (Weight* written = weight_under(op)) {
+        open_for_ggml(*op, op);
+        written->mark_volatile();
+      }
+      if (work) bytes = weight_under(op->src[0])->plans().prepare(*work, rows_of(*op), threads);
+    });
+    if (!planned || op->extra == &unplanned) const_cast<ggml_tensor*>(op)->extra = planned ? nullptr : &unplanned;
     return work.has_value();
   }
 
   bool compute_forward(ggml_compute_params* thread, ggml_tensor* op) noexcept override {
     const auto work = own_work(*op);
-    if (!work) return false;
-    Weight& weight = *weight_under(op->src[0]);
-    if (weight.is_volatile()) {
-      if (thread->ith == 0) weight.pack_open_rows();
+    Weight* weight = weight_under(op->src[0]);
+    if (work && weight->is_volatile()) {
+      if (thread->ith == 0) weight->pack_open_rows();
       host().barrier(thread->threadpool);
     }
-    const char* error = run(*thread, *op, *work, weight);
+    const char* error = obstacle(*op);
+    if (error == nullptr && !work) return false;
+    if (error == nullptr) error = run(*thread, *op, *work, *weight);
     if (thread->ith != 0) return true;
     if (error != nullptr) {
       spoil(*op, error);

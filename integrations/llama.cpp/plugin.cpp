@@ -26,18 +26,17 @@ void add_buffer_type() {
   throw std::runtime_error("the plug-in must be loaded before the first model");
 }
 
-ggml_backend_reg_t start(const void* caller) try {
-  connect(caller);
-  require_vector_kernels();
-  add_buffer_type();
+ggml_backend_reg_t start(const void* caller) noexcept {
+  const bool started = attempt("not in use", "", [&] {
+    connect(caller);
+    require_vector_kernels();
+    add_buffer_type();
+  });
   static ggml_backend_reg registry{};
   registry.api_version = GGML_BACKEND_API_VERSION;
   registry.iface.get_name = [](ggml_backend_reg_t) { return kName; };
   registry.iface.get_device_count = [](ggml_backend_reg_t) -> size_t { return 0; };
-  return &registry;
-} catch (const std::exception& error) {
-  say(std::string("not in use: ") + error.what());
-  return nullptr;
+  return started ? &registry : nullptr;
 }
 
 }  // namespace

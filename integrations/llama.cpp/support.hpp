@@ -5,13 +5,25 @@
 
 #include <cstdio>
 #include <memory>
+#include <new>
 #include <stdexcept>
-#include <string>
 
 namespace nybble::llama {
 
-// Straight to stderr: llama.cpp's programs hide most of ggml's log, and llama-bench all of it.
-inline void say(const std::string& line) { std::fprintf(stderr, "nybble: %s\n", line.c_str()); }
+// Straight to stderr: llama.cpp's programs hide most of ggml's log, and llama-bench all of it. It allocates nothing.
+#define NYB_SAY(format, ...) std::fprintf(stderr, "nybble: " format "\n", __VA_ARGS__)
+
+// ggml is partly C, and catches nothing. So whatever it calls does its fallible work through this, which says
+// "`failure` `name`: cause" and gives false.
+template <class Work>
+bool attempt(const char* failure, const char* name, Work work) noexcept try {
+  work();
+  return true;
+} catch (const std::exception& error) {
+  const bool is_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  NYB_SAY("%s%s: %s", failure, name, is_memory ? "out of memory" : error.what());
+  return false;
+}
 
 inline void check(nyb_status status) {
   if (status != NYB_OK) throw std::runtime_error(nyb_last_error());

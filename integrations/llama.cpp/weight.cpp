@@ -12,7 +12,7 @@
 namespace nybble::llama {
 namespace {
 
-// The rows that the packed layout interleaves. nybble refuses a slice that cuts through them.
+// A view of a packed matrix starts at a multiple of this, as docs/formats.md promises.
 constexpr size_t kPanelRows = 16;
 // A mapped model is released after this many bytes are packed, so that it and its copy are never both resident.
 constexpr size_t kSlabBytes = 2 << 20;
@@ -41,17 +41,17 @@ std::optional<nyb_tensor_desc> describe(const ggml_tensor& tensor) {
   desc.shape[0] = tensor.ne[3] * tensor.ne[2];
   desc.shape[1] = tensor.ne[1];
   desc.shape[2] = tensor.ne[0];
-  return desc;
+  return bytes_of(desc) > 0 ? std::optional(desc) : std::nullopt;
 }
 
 size_t bytes_of(const nyb_tensor_desc& desc) {
   size_t bytes = 0;
-  check(nyb_tensor_bytes(&desc, &bytes));
-  return bytes;
+  return nyb_tensor_bytes(&desc, &bytes) == NYB_OK ? bytes : 0;
 }
 
 Weight::Weight(const ggml_tensor& tensor, std::byte* packed, Plans& plans)
     : plans_(plans),
+      name_(tensor.name),
       rows_(static_cast<std::byte*>(tensor.data), host().nbytes(&tensor)),
       stack_(create<nyb_tensor>(nyb_tensor_wrap, &plans.stack(), packed, bytes_of(plans.stack()))),
       first_matrix_(create<nyb_tensor>(nyb_tensor_index, stack_.get(), 0)) {}
@@ -99,16 +99,35 @@ void Weight::unpack(size_t offset, std::span<std::byte> bytes) const {
   });
 }
 
-void Weight::write(size_t offset, std::span<const std::byte> bytes) {
-  if (!open_ && bytes.size() == rows_.size()) return pack(0, bytes, is_mapped_file(bytes));
-  open_rows();
-  std::memcpy(&rows_[offset], bytes.data(), bytes.size());
-  pack(offset, rows_.subspan(offset, bytes.size()));
+template <class Work>
+void Weight::change(Work work) noexcept {
+  if (!attempt("cannot write ", name_.c_str(), work)) lost_ = true;
 }
 
-void Weight::read(size_t offset, std::span<std::byte> bytes) const {
-  if (!open_) return unpack(offset, bytes);
-  std::memcpy(bytes.data(), &rows_[offset], bytes.size());
+void Weight::write(size_t offset, std::span<const std::byte> bytes) noexcept {
+  change([&] {
+    if (!open_ && bytes.size() == rows_.size()) return pack(0, bytes, is_mapped_file(bytes));
+    open_rows();
+    std::memcpy(&rows_[offset], bytes.data(), bytes.size());
+    pack(offset, rows_.subspan(offset, bytes.size()));
+  });
+}
+
+void Weight::fill(size_t offset, size_t bytes, std::byte value) noexcept {
+  change([&] { write(offset, std::vector(bytes, value)); });
+}
+
+void Weight::pack_open_rows() noexcept {
+  change([&] { pack(0, rows_); });
+}
+
+void Weight::read(size_t offset, std::span<std::byte> bytes) const noexcept {
+  const bool copied = attempt("cannot read ", name_.c_str(), [&] {
+    if (lost_) throw std::runtime_error("a write to it failed");
+    if (!open_) return unpack(offset, bytes);
+    std::memcpy(bytes.data(), &rows_[offset], bytes.size());
+  });
+  if (!copied) std::memset(bytes.data(), kNanByte, bytes.size());
 }
 
 bool Weight::open_rows() {

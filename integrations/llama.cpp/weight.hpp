@@ -8,18 +8,25 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "plans.hpp"
 
 namespace nybble::llama {
 
-// As a packed stack [G, N, K], or nothing if nybble lacks its format.
+// A byte that is NaN in every float type, and so in the scales of blocks.
+constexpr int kNanByte = 0xFF;
+
+// As a packed stack [G, N, K], or nothing if nybble lacks its format or refuses its shape.
 std::optional<nyb_tensor_desc> describe(const ggml_tensor& tensor);
 
+// 0 if nybble refuses it.
 size_t bytes_of(const nyb_tensor_desc& desc);
 
 // The packed copy lies apart from `tensor.data`, whose pages stay closed and cost nothing. Should ggml have to compute
 // on the weight itself, they are opened and filled with its rows, so packed bytes are never taken for rows.
+//
+// ggml gives a write no way to fail. One that does says so and loses the weight, whose every use then gives NaN.
 class Weight {
  public:
   Weight(const ggml_tensor& tensor, std::byte* packed, Plans& plans);
@@ -30,8 +37,11 @@ class Weight {
   size_t row_layout_bytes() const { return rows_.size(); }
 
   // Offsets and bytes are those of ggml's rows.
-  void write(size_t offset, std::span<const std::byte> bytes);
-  void read(size_t offset, std::span<std::byte> bytes) const;
+  void write(size_t offset, std::span<const std::byte> bytes) noexcept;
+  void fill(size_t offset, size_t bytes, std::byte value) noexcept;
+  void read(size_t offset, std::span<std::byte> bytes) const noexcept;
+  void lose() { lost_ = true; }
+  bool is_lost() const { return lost_; }
 
   // Makes `tensor.data` valid from now on. True the first time.
   bool open_rows();
@@ -39,7 +49,7 @@ class Weight {
   // For a weight whose open rows a graph writes to: each use must first pack them again.
   void mark_volatile() { volatile_ = true; }
   bool is_volatile() const { return volatile_; }
-  void pack_open_rows() { pack(0, rows_); }
+  void pack_open_rows() noexcept;
 
  private:
   // Whole panels of one matrix.
@@ -50,6 +60,8 @@ class Weight {
     size_t bytes;
   };
 
+  template <class Work>
+  void change(Work work) noexcept;
   template <class Visit>
   void for_each_slab(size_t offset, size_t bytes, Visit visit) const;
   // `bytes` are at `offset` within a whole copy of the rows, since whole panels are read.
@@ -57,12 +69,14 @@ class Weight {
   void unpack(size_t offset, std::span<std::byte> bytes) const;
 
   Plans& plans_;
+  std::string name_;
   std::span<std::byte> rows_;
   Owned<nyb_tensor> stack_;
   Owned<nyb_tensor> first_matrix_;
   std::mutex opening_;
   std::atomic<bool> open_ = false;
   std::atomic<bool> volatile_ = false;
+  std::atomic<bool> lost_ = false;
 };
 
 }  // namespace nybble::llama

@@ -75,7 +75,8 @@ class Session(ExitStack):
     """Tensors, and graphs that ggml's scheduler runs. Shapes are in NumPy's order, except in `op`."""
 
     def _own(self, handle, free):
-        assert handle
+        if not handle:
+            raise MemoryError(f"ggml gave nothing for {free}")
         self.callback(call, free, handle)
         return handle
 
