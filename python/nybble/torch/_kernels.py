@@ -20,7 +20,7 @@ _ID_TYPES = (torch.int64, torch.int32)
 _DECODED_WEIGHTS = 2 << 20
 """How many a backward pass holds as floats at a time."""
 _BAND_ROWS = 16
-"""Any layout that can be cut can be cut here."""
+"""A view of a packed matrix starts at a multiple of this, as docs/formats.md promises."""
 
 # A torch without OpenMP has no such function. nybble's own pool then does the work.
 _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
