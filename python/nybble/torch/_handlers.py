@@ -231,7 +231,10 @@ def _set_requires_grad(weight: QuantizedWeight, requires_grad: bool) -> None:
 )
 def _export(*_: Any, **__: Any) -> NoReturn:
     """torch would hand out the address of floats that do not exist."""
-    refuse("saving or exporting its values (use torch.save, or PEFT's save_embedding_layers=False)")
+    raise TypeError(
+        "a quantized weight has no floats to save or export; save its model with torch.save, or a PEFT adapter with "
+        "save_embedding_layers=False, or call dequantize() for a float copy"
+    )
 
 
 def _arithmetic(*_: object) -> NoReturn:

@@ -91,7 +91,7 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]
     if not use.is_stack and not (
         use.attribute == "weight" and isinstance(use.module, nn.Linear | Conv1D | nn.Embedding)
     ):
-        yield f"it is not the weight of a linear layer, an embedding or experts, but of a {type(use.module).__name__}"
+        yield f"it is not the weight of a linear layer, an embedding or experts, but is in {type(use.module).__name__}"
     if filter is not None and not filter(use.module, use.path):
         yield "the filter left it out"
     if not is_plain(weight):

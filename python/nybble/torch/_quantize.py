@@ -98,7 +98,8 @@ def _planned(
         format = mixes.fit(wanted, depth)
         # One implementation runs all of a layer's stacks, so one that fits no blocks becomes f16 beside the others.
         if format != wanted and format in FLOAT_FORMATS and not uses[0].is_stack:
-            layers.append(replace(layer, reason=f"its rows of {depth} are not whole blocks of 32"))
+            reason = f"its rows of {depth} are not whole blocks of 32; the types int4 and int8 take any length"
+            layers.append(replace(layer, reason=reason))
         else:
             layers.append(replace(layer, format=format, fallback_from=None if format == wanted else wanted))
     return layers

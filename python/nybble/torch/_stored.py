@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from nybble._device import CPU
 from nybble._formats import ACTIVATIONS, LAYOUTS
+from nybble._tensor import fastest_layout
 from nybble.torch import _memory
 from nybble.torch._weight import QuantizedWeight, frozen, wrap
 
@@ -66,7 +68,7 @@ def restore_memory(rows: torch.Tensor, description: str, packs: bool, checksum: 
         raise ValueError(f"the saved weight {description} is damaged: its CRC-32 is {found}, not {checksum}")
     q = _memory.tensor_in(rows, description)
     # Packing pads each matrix, which would let a stack of tiny ones take far more memory than its file.
-    if not packs or _memory.parse(_memory.description_of(q, "packed"))[0].nbytes > 2 * q.nbytes:
+    if not packs or _memory.parse(_memory.description_of(q, fastest_layout(q, CPU)))[0].nbytes > 2 * q.nbytes:
         return _Held(rows, description)
     return _Held(*_memory.copy_to(q, rows.device, "packed"))
 

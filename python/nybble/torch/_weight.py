@@ -105,7 +105,8 @@ class QuantizedWeight(torch.Tensor):
         return wrap((inner["_memory"], context[0]), *context[1:])
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self._description, self._settings(), self._memory.shape, self.device, self.is_inference()))
+        """torch's cache of compiled code is on disk, and outlives a release of nybble."""
+        return repr((nb.__version__, self.__tensor_flatten__(), self._memory.shape, self.device, self.is_inference()))
 
     # Tied weights stay tied, since a copy remembers the memory that it has met. `_stored` adds pickling.
 

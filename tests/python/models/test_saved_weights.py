@@ -125,6 +125,10 @@ def test_padding_cannot_multiply_a_file_s_size():
     assert result.quantized.nbytes == 1000
 
 
+def test_a_format_that_only_another_device_packs_stays_in_rows():
+    assert loaded(weight(held=memory(fields={"format": "f16", "shape": [16, 9]}))).quantized.layout == "rows"
+
+
 def test_every_flipped_bit_of_a_weight_is_noticed():
     original = quantized(randomized(torch.nn.Linear(32, 1)), "q4_0").weight
     data = saved(original).getvalue()
