@@ -32,7 +32,8 @@ enum {
   NYB_ERROR_IO = 4,       /* the operating system refused; errno holds its reason */
   NYB_ERROR_MEMORY = 5,   /* an allocation failed */
   NYB_ERROR_INTERNAL = 6, /* a fault in nybble */
-  NYB_ERROR_DEVICE = 7    /* a device, its driver or its back end is missing, or has failed */
+  NYB_ERROR_DEVICE = 7,   /* a device, its driver or its back end is missing, or has failed */
+  NYB_ERROR_STOPPED = 8   /* the caller's should_stop said so */
 };
 
 /* The message of this thread's last failed call, valid until its next one. */
@@ -293,14 +294,16 @@ typedef struct nyb_quantize_options {
   size_t struct_size;
   nyb_method method;
   int32_t reserved; /* 0 */
-  /* NULL, or how much each column's squared error counts: [K], or [G, K] for G matrices. Either method then searches.
-   */
+  /* NULL, or the weight of each column's squared error: [K], or [G, K] for G matrices. Either method then searches. */
   const nyb_array* importance;
   /* Both NULL, or for a matrix of a block format in rows, with `best`: columns are quantized in `order` [K], which
    * keeps each block and group together, and each makes up for the errors before it. `feedback` is a dense, lower
    * triangular f32 F [K, K]. With a row's errors e in that order, |F e| is what is kept small. */
   const nyb_array* feedback;
   const nyb_array* order;
+  /* NULL, or asked often during a search, by all its threads at once. Any answer but 0 leaves `target` half done. */
+  int32_t (*should_stop)(void* stop_context);
+  void* stop_context;
 } nyb_quantize_options;
 
 enum { NYB_CHOOSE_SCALE = 1, NYB_CHOOSE_ZERO_POINT = 2 };

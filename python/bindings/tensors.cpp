@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "signals.hpp"
 
 namespace bindings {
 namespace {
@@ -88,10 +89,15 @@ Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t 
   const OptionalArray weights(importance);
   const OptionalArray factor(feedback);
   const OptionalArray columns(order);
-  const nyb_quantize_options options{sizeof(options), method, 0, weights.get(), factor.get(), columns.get()};
+  Signals signals;
+  const nyb_quantize_options options{sizeof(options), method,        0,       weights.get(), factor.get(),
+                                     columns.get(),   Signals::poll, &signals};
   const nyb_threads threads = on_stream(stream);
   Tensor target = room.is_none() ? Tensor(nybble::Tensor(desc), true) : wrap(room, desc);
-  without_gil([&] { nybble::quantize(input.get(), target.tensor, &options, &threads); });
+  const nyb_status status =
+      without_gil([&] { return nyb_quantize(&input.get(), target.tensor.get(), &options, &threads); });
+  signals.raise_any();
+  nybble::check(status);
   return target;
 }
 

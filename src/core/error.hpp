@@ -1,5 +1,6 @@
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -26,6 +27,8 @@ class Error : public std::runtime_error {
 template <class... Parts>
 std::string join(const Parts&... parts) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);   // or a failed allocation would only cut the text short
+  text.imbue(std::locale::classic());  // the host's may put separators in numbers, which also go into file names
   (text << ... << parts);
   return text.str();
 }

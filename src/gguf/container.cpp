@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "core/error.hpp"
 
@@ -38,11 +39,19 @@ int64_t count_of(const Entry& entry) {
   return value;
 }
 
+void check_booleans(const Entry& entry) {
+  if (entry.type != NYB_VALUE_BOOL) return;
+  for (const std::byte value : std::span(entry.numbers, entry.count)) {
+    if (value > std::byte{1}) fail("a boolean is ", static_cast<int>(value), "; it must be 0 or 1");
+  }
+}
+
 int64_t alignment_of(const Entry& entry) {
   if (entry.type != NYB_VALUE_U32) fail(quote(entry.key), " must be a u32");
   const auto alignment = static_cast<uint32_t>(count_of(entry));
-  if (!std::has_single_bit(alignment) || alignment > kLargestAlignment) {
-    fail(quote(entry.key), " is ", alignment, "; it must be a power of two up to ", kLargestAlignment);
+  if (alignment == 0 || alignment > kLargestAlignment || (alignment % 8 != 0 && !std::has_single_bit(alignment))) {
+    fail(quote(entry.key), " is ", alignment, "; it must be a power of two or a multiple of 8, up to ",
+         kLargestAlignment);
   }
   return alignment;
 }

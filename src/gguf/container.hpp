@@ -21,10 +21,14 @@ constexpr uint32_t kArrayType = 9;
 constexpr std::string_view kAlignmentKey = "general.alignment";
 constexpr int64_t kDefaultAlignment = 32;
 
-// Limits, far above what real models need.
+// Limits, far above what real models need. docs/limits.md lists them.
+constexpr uint64_t kMostHeaderBytes = 128 << 20;
 constexpr uint64_t kMostKeys = 1 << 16;
-constexpr uint64_t kMostTensors = 1 << 18;
+constexpr uint64_t kMostTensors = 1 << 17;  // over all of a model's shards
 constexpr uint64_t kMostStrings = 1 << 22;  // over all of a file's values
+constexpr uint64_t kLongestKey = 65535;     // the format's own
+constexpr uint64_t kLongestNameRead = 255;  // the format's is 64, which the files of diffusion models pass
+constexpr int64_t kMostShards = 4096;
 constexpr uint32_t kLargestAlignment = 1 << 20;
 
 // A key and its value, in memory that someone else owns.
@@ -40,7 +44,10 @@ struct Entry {
 // Of a number or a boolean.
 size_t value_bytes(nyb_value_type type);
 
-// The value of `kAlignmentKey`.
+// Refuses booleans other than 0 and 1.
+void check_booleans(const Entry& entry);
+
+// The value of `kAlignmentKey`. The format asks for a multiple of 8, and ggml for a power of two; either will do.
 int64_t alignment_of(const Entry& entry);
 
 // The value of a key that must be one non-negative integer.

@@ -5,8 +5,6 @@
 namespace nyb::gguf {
 namespace {
 
-constexpr int64_t kMostShards = 99999;  // their names have five digits
-
 std::optional<int64_t> stated(const Shard& shard, std::string_view key) {
   const Entry* entry = shard.find(key);
   if (entry == nullptr) return std::nullopt;
@@ -24,13 +22,15 @@ std::vector<Shard> open_shards(const std::string& path) {
   const int64_t count = stated(shards[0], "split.count").value_or(1);
   if (count <= 1) return shards;
   const int64_t given = stated(shards[0], "split.no").value_or(0);
-  if (count > kMostShards || given >= count) fail(quote(path), " claims to be shard ", given, " (from 0) of ", count);
+  if (count > kMostShards) fail(quote(path), " claims ", count, " shards; the limit is ", kMostShards);
+  if (given >= count) fail(quote(path), " claims to be shard ", given, " (from 0) of ", count);
   const std::string suffix = shard_suffix(given, count);
   if (!path.ends_with(suffix)) {
     fail(quote(path), " is shard ", given + 1, " of ", count, "; to find the others, its name must end in ", suffix);
   }
 
   shards.clear();
+  uint64_t tensors = 0;
   for (int64_t index = 0; index < count; ++index) {
     const auto context = [&] { return join("shard ", index + 1, " of ", count); };
     within(context,
@@ -38,6 +38,10 @@ std::vector<Shard> open_shards(const std::string& path) {
     if (stated(shards.back(), "split.no") != index || stated(shards.back(), "split.count") != count) {
       fail(quote(shards.back().path), " is not ", context(), ", as its name says");
     }
+    if (index > 0) shards.back().entries = std::vector<Entry>();  // only the first shard's count
+    tensors += shards.back().tensors.size();
+    if (tensors > kMostTensors)
+      fail("the shards of ", quote(path), " hold more than ", kMostTensors, " tensors, which is the limit");
   }
   return shards;
 }

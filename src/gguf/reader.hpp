@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "gguf/shard.hpp"
@@ -31,7 +31,7 @@ class Reader {
 
   std::vector<Shard> shards_;
   std::vector<Place> places_;
-  std::unordered_map<std::string_view, size_t> indices_;
+  std::map<std::string_view, size_t> indices_;
 };
 
 }  // namespace nyb::gguf

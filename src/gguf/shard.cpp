@@ -1,7 +1,7 @@
 #include "gguf/shard.hpp"
 
 #include <cstring>
-#include <unordered_set>
+#include <set>
 #include <utility>
 
 #include "core/sizes.hpp"
@@ -17,10 +17,13 @@ class Cursor {
 
   size_t position() const { return position_; }
 
-  // Refuses `count` items of at least `least_bytes` each that the rest of the file could not hold.
+  // Refuses `count` items of at least `least_bytes` each that the rest of the file, or of a header, could not hold.
   void expect(uint64_t count, size_t least_bytes) const {
     if (count > (file_.size() - position_) / least_bytes) {
       fail("the file is cut off or damaged: its header runs past its end at ", file_.size(), " bytes");
+    }
+    if (position_ + count * least_bytes > kMostHeaderBytes) {
+      fail("the header takes more than ", kMostHeaderBytes, " bytes, which is the limit");
     }
   }
 
@@ -39,6 +42,12 @@ class Cursor {
   std::string_view string() {
     const auto size = number<uint64_t>();
     return {reinterpret_cast<const char*>(take(size, 1)), size};
+  }
+
+  std::string_view name(const char* what, uint64_t longest) {
+    const std::string_view text = string();
+    if (text.size() > longest) fail(what, ' ', quote(text), " has ", text.size(), " bytes; the limit is ", longest);
+    return text;
   }
 
  private:
@@ -72,6 +81,7 @@ Entry read_value(Cursor& cursor, std::string_view key, uint64_t& strings_so_far)
   }
   if (entry.type != NYB_VALUE_STRING) {
     entry.numbers = cursor.take(entry.count, value_bytes(entry.type));
+    check_booleans(entry);
     return entry;
   }
   cursor.expect(entry.count, sizeof(uint64_t));
@@ -108,6 +118,19 @@ void place(TensorRecord& record, uint64_t data_start, uint64_t alignment, uint64
   }
 }
 
+// Or a small file could stand for any amount of data.
+void require_apart(const std::vector<TensorRecord>& records) {
+  std::vector<const TensorRecord*> placed;
+  for (const TensorRecord& record : records) {
+    if (record.desc.bytes > 0) placed.push_back(&record);
+  }
+  std::ranges::sort(placed, {}, &TensorRecord::offset_bytes);
+  for (size_t i = 1; i < placed.size(); ++i) {
+    if (placed[i - 1]->offset_bytes + placed[i - 1]->desc.bytes <= placed[i]->offset_bytes) continue;
+    fail("the file is damaged: tensors ", quote(placed[i - 1]->name), " and ", quote(placed[i]->name), " overlap");
+  }
+}
+
 void parse(Shard& shard) {
   const auto bytes = shard.file->bytes();
   Cursor cursor(bytes);
@@ -115,16 +138,16 @@ void parse(Shard& shard) {
   const uint64_t tensor_count = read_count(cursor, "tensors", kMostTensors);
   const uint64_t key_count = read_count(cursor, "keys", kMostKeys);
 
-  std::unordered_set<std::string_view> keys;
+  std::set<std::string_view> keys;  // not hashed: a file could choose names that collide
   uint64_t strings = 0;
   for (uint64_t i = 0; i < key_count; ++i) {
-    const std::string_view key = cursor.string();
+    const std::string_view key = cursor.name("key", kLongestKey);
     shard.entries.push_back(
         within([&] { return "key " + quote(key); }, [&] { return read_value(cursor, key, strings); }));
     if (!keys.insert(key).second) fail("key ", quote(key), " appears twice");
   }
   for (uint64_t i = 0; i < tensor_count; ++i) {
-    const std::string_view name = cursor.string();
+    const std::string_view name = cursor.name("tensor name", kLongestNameRead);
     shard.tensors.push_back(within([&] { return "tensor " + quote(name); }, [&] { return read_record(cursor, name); }));
   }
 
@@ -132,6 +155,7 @@ void parse(Shard& shard) {
   const int64_t alignment = stated == nullptr ? kDefaultAlignment : alignment_of(*stated);
   const int64_t data_start = round_up(static_cast<int64_t>(cursor.position()), alignment);
   for (TensorRecord& record : shard.tensors) place(record, data_start, alignment, bytes.size());
+  require_apart(shard.tensors);
 }
 
 }  // namespace

@@ -20,38 +20,62 @@ void put_string(std::string& out, std::string_view text) {
   out += text;
 }
 
-std::string encode(const Entry& entry) {
+// What the reader would refuse is not written.
+void require_room(uint64_t header_bytes) {
+  if (header_bytes > kMostHeaderBytes)
+    fail("the header would take more than ", kMostHeaderBytes, " bytes, which is the limit");
+}
+
+std::string encode(const Entry& entry, uint64_t bytes_before) {
   std::string out;
   put_string(out, entry.key);
   if (entry.is_array) put(out, kArrayType);
   put(out, entry.type);
   if (entry.is_array) put<uint64_t>(out, entry.count);
-  for (const nyb_string& text : entry.strings) put_string(out, {text.data, text.size});
+  for (const nyb_string& text : entry.strings) {
+    require_room(bytes_before + out.size() + std::min<uint64_t>(text.size, kMostHeaderBytes));
+    put_string(out, {text.data, text.size});
+  }
   if (entry.type != NYB_VALUE_STRING) {
+    require_room(bytes_before + entry.count * value_bytes(entry.type));
+    check_booleans(entry);
     out += std::string_view(reinterpret_cast<const char*>(entry.numbers), entry.count * value_bytes(entry.type));
   }
   return out;
 }
 
+int64_t portable_alignment_of(const Entry& entry) {
+  const int64_t alignment = alignment_of(entry);
+  if (alignment < 8 || !std::has_single_bit<uint64_t>(alignment)) {
+    fail(quote(entry.key), " is ", alignment, "; for every reader to take the file, it must be a power of two from 8");
+  }
+  return alignment;
+}
+
 }  // namespace
 
 void Writer::require_stage(Stage latest) const {
-  if (stage_ == Stage::kClosed) fail("the writer is closed: it has committed, or a write has failed");
+  if (stage_ == Stage::kClosed)
+    fail("the writer is closed: it has committed, or has run out of memory or failed to write");
   if (stage_ > latest) fail("metadata and declarations must come before the first tensor is written");
 }
 
 void Writer::add(const Entry& entry) {
   require_stage(Stage::kHeader);
+  if (entry.key.size() > kLongestKey)
+    fail("key ", quote(entry.key), " has ", entry.key.size(), " bytes; GGUF allows ", kLongestKey);
   std::string key(entry.key);
   if (key.empty()) fail("a key must not be empty");
   if (keys_.contains(key)) fail("key ", quote(key), " is given twice");
   if (keys_.size() == kMostKeys) fail("a file holds at most ", kMostKeys, " keys");
   if (strings_ + entry.strings.size() > kMostStrings) fail("a file holds at most ", kMostStrings, " strings");
   if (key == "split.count" && count_of(entry) > 1) fail("'split.count' would mark this whole file as one shard");
-  if (key == kAlignmentKey) alignment_ = alignment_of(entry);
-  const std::string encoded = within([&] { return "key " + quote(key); }, [&] { return encode(entry); });
+  const int64_t alignment = key == kAlignmentKey ? portable_alignment_of(entry) : alignment_;
+  const std::string encoded =
+      within([&] { return "key " + quote(key); }, [&] { return encode(entry, encoded_entries_.size()); });
   stage_ = Stage::kClosed;  // if memory runs out between these lines, the header's parts no longer agree
   encoded_entries_ += encoded;
+  alignment_ = alignment;
   strings_ += entry.strings.size();
   keys_.insert(std::move(key));
   stage_ = Stage::kHeader;
@@ -68,8 +92,12 @@ void Writer::declare(std::string_view name, const TensorDesc& desc) {
          ", which GGUF cannot hold; it holds the block formats, such as q4_0, and plain numbers");
   }
   if (declared_.size() == kMostTensors) fail("a file holds at most ", kMostTensors, " tensors");
-  if (!names_.emplace(name).second) fail("tensor ", quote(name), " is given twice");
-  declared_.push_back({std::string(name), describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape)});
+  if (names_.contains(std::string(name))) fail("tensor ", quote(name), " is given twice");
+  Declared declared{std::string(name), describe_tensor(*desc.format, NYB_LAYOUT_ROWS, desc.shape)};
+  stage_ = Stage::kClosed;  // as in add
+  names_.emplace(name);
+  declared_.push_back(std::move(declared));
+  stage_ = Stage::kHeader;
 }
 
 template <class Work>
@@ -113,6 +141,7 @@ void Writer::write_header() {
     offset += round_up(desc.bytes, alignment_);
     if (offset > kLargestSize) fail("the tensors take more than 2^56 bytes, which is the limit");
   }
+  require_room(header.size());
   file_.write(std::as_bytes(std::span(header)));
   pad(std::ssize(header));
 }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <set>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 #include "core/tensor.hpp"
@@ -42,8 +42,8 @@ class Writer {
   int64_t alignment_ = kDefaultAlignment;
   std::string encoded_entries_;
   uint64_t strings_ = 0;
-  std::unordered_set<std::string> keys_;
-  std::unordered_set<std::string> names_;
+  std::set<std::string> keys_;
+  std::set<std::string> names_;
   std::vector<Declared> declared_;
   size_t written_ = 0;
 };

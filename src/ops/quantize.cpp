@@ -99,13 +99,16 @@ void quantize(const Array& values, const Tensor& target, const QuantizeOptions& 
                    options.method == NYB_METHOD_BEST);
   }
   const ArrayOnCpu input(values, threads);
+  const Stop never;
+  const Stop& stop = searches ? options.stop : never;
   // Before feedback, this only finds out whether the format can hold the values.
-  if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, threads)) {
+  if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, stop, threads)) {
     const Culprit culprit = worst_of(values, *failed);
     Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), desc.format->id, values.shape()}
         .raise();
   }
-  if (options.feedback && desc.bytes > 0) cpu::quantize_with_feedback(input.get(), factor, order, stand_in, threads);
+  if (options.feedback && desc.bytes > 0)
+    cpu::quantize_with_feedback(input.get(), factor, order, stand_in, stop, threads);
   deliver(stand_in, target, threads);
 }
 

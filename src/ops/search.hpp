@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/tensor.hpp"
+#include "runtime/stop.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb {
@@ -15,6 +16,7 @@ struct QuantizeOptions {
   std::optional<Array> importance;
   std::optional<Array> feedback;
   std::optional<Array> order;
+  Stop stop;
 };
 
 // Whether the options call for a search. Refuses those that make no sense for the target.

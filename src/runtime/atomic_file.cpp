@@ -10,6 +10,12 @@
 #include "core/error.hpp"
 
 namespace nyb {
+namespace {
+
+// Through which a file with no name is given one.
+constexpr const char* kOpenFiles = "/proc/self/fd/";
+
+}  // namespace
 
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   if (path_.empty()) fail_to_write(ENOENT);
@@ -27,28 +33,41 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   }
 
   temporary_ = target_.parent_path() / join("nybble-", getpid(), '-', std::random_device()(), ".partial");
-  file_.reset(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (access(kOpenFiles, X_OK) == 0)
+    file_.reset(open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+  has_temporary_name_ = file_.get() < 0;
+  if (has_temporary_name_) file_.reset(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file_.get() < 0) fail_to_write(errno);
   if (exists) fchmod(file_.get(), old.st_mode & 0777);
 }
 
 AtomicFile::~AtomicFile() {
-  if (!temporary_.empty()) unlink(temporary_.c_str());
+  if (has_temporary_name_) unlink(temporary_.c_str());
 }
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
+  unflushed_bytes_ += bytes.size();
   while (!bytes.empty()) {
     const ssize_t written = ::write(file_.get(), bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) fail_to_write(errno);
     if (written > 0) bytes = bytes.subspan(written);
   }
+  // The disk keeps up as we go, since nothing interrupts the commit's wait for it.
+  constexpr size_t kFlushBytes = 32 << 20;
+  if (unflushed_bytes_ < kFlushBytes) return;
+  unflushed_bytes_ = 0;
+  sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void AtomicFile::commit() {
-  if (fsync(file_.get()) != 0 || !file_.reset() || std::rename(temporary_.c_str(), target_.c_str()) != 0) {
-    fail_to_write(errno);
+  if (fsync(file_.get()) != 0) fail_to_write(errno);
+  if (!has_temporary_name_) {
+    const std::string unnamed = join(kOpenFiles, file_.get());
+    if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) fail_to_write(errno);
+    has_temporary_name_ = true;
   }
-  temporary_.clear();
+  if (!file_.reset() || std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_to_write(errno);
+  has_temporary_name_ = false;
 }
 
 void AtomicFile::fail_to_write(int code) const { fail_system(code, "cannot write", path_); }

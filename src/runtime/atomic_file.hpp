@@ -10,6 +10,7 @@
 namespace nyb {
 
 // New contents for a file. They are written beside it and take its name only when they are complete and on the disk.
+// Until then they have no name, so even a kill leaves nothing, except on file systems that cannot do that, such as NFS.
 // A symbolic link is followed, and an existing file's permissions are kept.
 class AtomicFile {
  public:
@@ -26,7 +27,9 @@ class AtomicFile {
 
   std::string path_;  // as given, for messages
   std::filesystem::path target_;
-  std::filesystem::path temporary_;  // empty once committed
+  std::filesystem::path temporary_;
+  bool has_temporary_name_ = false;
+  size_t unflushed_bytes_ = 0;
   Descriptor file_;
 };
 

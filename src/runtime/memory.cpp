@@ -2,17 +2,22 @@
 
 #include <sys/mman.h>
 
-#include <cstdlib>
 #include <cstring>
+#include <new>
 
 #include "core/sizes.hpp"
 
 namespace nyb {
+namespace {
+
+constexpr std::align_val_t kAlignment{kCacheLineBytes};
+
+}  // namespace
 
 WeightBuffer::WeightBuffer(int64_t bytes, Contents contents) {
   constexpr int64_t kHugePageBytes = 2 << 20;
   if (bytes < kHugePageBytes) {
-    data_ = static_cast<std::byte*>(std::aligned_alloc(kCacheLineBytes, round_up(bytes + 1, kCacheLineBytes)));
+    data_ = static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow));
     if (data_ != nullptr && contents == Contents::kZeros) std::memset(data_, 0, bytes);
   } else {
     mapping_bytes_ = bytes + kHugePageBytes;  // the slack for alignment is never touched, so it costs no memory
@@ -31,7 +36,7 @@ WeightBuffer::~WeightBuffer() {
   if (mapping_ != nullptr) {
     munmap(mapping_, mapping_bytes_);
   } else {
-    std::free(data_);
+    operator delete(data_, kAlignment);
   }
 }
 

@@ -123,7 +123,7 @@ void print_search_hash(const nyb_tensor_desc& kind) {
 
   Hash hash;
   const auto add = [&](const nyb_array* weights, const nyb_array* feedback, const nyb_array* columns) {
-    const nyb_quantize_options options{sizeof(options), NYB_METHOD_BEST, 0, weights, feedback, columns};
+    const nyb_quantize_options options{sizeof(options), NYB_METHOD_BEST, 0, weights, feedback, columns, {}, {}};
     nybble::Tensor tensor(shaped(kind, {kOutputs, k}));
     nybble::quantize(array(values.data(), {kOutputs, k}), tensor, &options);
     hash.add(tensor.bytes());

@@ -1,5 +1,7 @@
 """method="best", importance and error feedback."""
 
+import signal
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -201,3 +203,23 @@ def test_bad_feedback_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             quantize_with_feedback(*arguments)
+
+
+def test_signals_are_handled_during_a_search_and_can_end_it():
+    """Python merges those that come while it waits, so a search that never looked would see one."""
+    seen = []
+
+    def handle(*_):
+        seen.append(True)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+
+    w = np.broadcast_to(normal(2**14), (2**14, 2**14))
+    previous = signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            nb.quantize(w, "q2_k", method="best")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

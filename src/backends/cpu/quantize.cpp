@@ -15,6 +15,8 @@ namespace {
 // The earliest of the failures that threads report.
 class FirstFailure {
  public:
+  explicit FirstFailure(const Stop& stop) : stop_(stop) {}
+
   void report(Range positions) {
     const std::scoped_lock lock(mutex_);
     if (positions.begin >= begin_) return;
@@ -23,10 +25,13 @@ class FirstFailure {
   }
 
   // Work from here on need not be done.
-  bool precedes(int64_t position) const { return begin_.load(std::memory_order_relaxed) < position; }
+  bool precedes(int64_t position) const {
+    return begin_.load(std::memory_order_relaxed) < position || stop_.requested();
+  }
   std::optional<Range> get() const { return first_; }
 
  private:
+  const Stop& stop_;
   std::mutex mutex_;
   std::atomic<int64_t> begin_ = INT64_MAX;
   std::optional<Range> first_;
@@ -141,9 +146,10 @@ void quantize_affine(const Array& values, const Tensor& target, const Search* se
 
 }  // namespace
 
-std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Threads& threads) {
+std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Stop& stop,
+                              const Threads& threads) {
   const TensorDesc& desc = target.desc();
-  FirstFailure failure;
+  FirstFailure failure(stop);
   if (desc.format->is_affine()) {
     quantize_affine(values, target, search, threads, failure);
   } else if (desc.layout == NYB_LAYOUT_ROWS) {
@@ -151,6 +157,7 @@ std::optional<Range> quantize(const Array& values, const Tensor& target, const S
   } else {
     quantize_patches(values, target, search, threads, failure);
   }
+  stop.raise_if_stopped();
   return failure.get();
 }
 

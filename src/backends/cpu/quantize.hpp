@@ -12,7 +12,8 @@ namespace nyb::cpu {
 
 // Gives the positions, in row-major order, of the first block or group that the format cannot hold. With no
 // search, the method is the fast one.
-std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Threads& threads);
+std::optional<Range> quantize(const Array& values, const Tensor& target, const Search* search, const Stop& stop,
+                              const Threads& threads);
 
 KeyRange range_of(const Array& values, const Threads& threads);
 

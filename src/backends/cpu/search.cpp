@@ -40,7 +40,7 @@ void Search::improve(const Array& values, const Patch& patch, Range groups, Line
 }
 
 void quantize_with_feedback(const Array& values, const float* factor, std::span<const int64_t> order,
-                            const Tensor& target, const Threads& threads) {
+                            const Tensor& target, const Stop& stop, const Threads& threads) {
   const TensorDesc& desc = target.desc();
   const int64_t k = desc.k();
   std::vector<int64_t> places(k);
@@ -51,12 +51,14 @@ void quantize_with_feedback(const Array& values, const float* factor, std::span<
   threads.run(shares, [&](int share) {
     float* columns = reinterpret_cast<float*>(scratch.data()) + share * k * kFeedbackRows;
     Range{0, desc.n()}.part(share, shares, kFeedbackRows).for_each_piece(kFeedbackRows, [&](Range rows) {
+      if (stop.requested()) return;
       interleave(
           values, rows, {0, k}, kFeedbackRows, [&](int64_t column) { return places[column]; }, columns);
       searches.with_feedback(
           {k, rows.size(), factor, order.data(), columns, target.writable_data() + desc.format->bytes(rows.begin * k)});
     });
   });
+  stop.raise_if_stopped();
 }
 
 }  // namespace nyb::cpu

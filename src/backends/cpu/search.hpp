@@ -9,6 +9,7 @@
 #include "formats/codec.hpp"
 #include "formats/search.hpp"
 #include "runtime/dispatch.hpp"
+#include "runtime/stop.hpp"
 
 namespace nyb::cpu {
 
@@ -47,6 +48,6 @@ class Search {
 
 // As nyb_quantize_options explains. All has been checked, and the format can hold the values.
 void quantize_with_feedback(const Array& values, const float* factor, std::span<const int64_t> order,
-                            const Tensor& target, const Threads& threads);
+                            const Tensor& target, const Stop& stop, const Threads& threads);
 
 }  // namespace nyb::cpu
