@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
-THREAD_NAME = "nybble-worker"
 
 
 def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
     """Makes each item on another thread when it is asked for. After Ctrl-C, that thread ends with the item in hand."""
-    worker = ThreadPoolExecutor(1, THREAD_NAME)
+    worker = ThreadPoolExecutor(1)
     try:
         while (item := worker.submit(lambda: next(items, None)).result()) is not None:
             yield item

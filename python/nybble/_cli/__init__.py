@@ -25,7 +25,7 @@ _NEEDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command and returns the exit status."""
+    """Runs one command and returns the exit status. Without `argv` it is the program, which a signal ends."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _arguments(argv)
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             import_module(f"nybble._cli.{arguments.pop('command')}").main(**arguments)
         sys.stdout.flush()
     except KeyboardInterrupt as interruption:
-        return stopping.end(interruption)
+        return stopping.end(interruption, whole_process=argv is None)
     except BrokenPipeError:
         _discard_output()
         return _PIPE_CLOSED

@@ -22,7 +22,7 @@ def as_chat(tokenizer: PreTrainedTokenizerFast, prompt: str, path: str) -> str:
     """The text of a chat in which the user has said `prompt`, and the model is to answer."""
     context = multiprocessing.get_context("fork")  # A new interpreter would take seconds to import transformers.
     answers, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_apply, args=(tokenizer, prompt, sender))
+    child = context.Process(target=_apply, args=(tokenizer, prompt, answers, sender))
     with answers, sender:
         child.start()
         sender.close()
@@ -38,8 +38,9 @@ def as_chat(tokenizer: PreTrainedTokenizerFast, prompt: str, path: str) -> str:
     return str(text)
 
 
-def _apply(tokenizer: PreTrainedTokenizerFast, prompt: str, answers: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers it.
+def _apply(tokenizer: PreTrainedTokenizerFast, prompt: str, inherited: Connection, answers: Connection) -> None:
+    inherited.close()  # Or sending to a parent that was killed would wait for ever.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))  # The parent answers them.
     mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     for kind, most in ((resource.RLIMIT_CPU, _SECONDS), (resource.RLIMIT_AS, mapped_bytes + _MEMORY_BYTES)):
         least = min(limit for limit in (most, *resource.getrlimit(kind)) if limit != resource.RLIM_INFINITY)

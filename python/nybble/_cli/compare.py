@@ -1,5 +1,6 @@
 """`nybble compare`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -26,19 +27,20 @@ def main(
 
         inputs = (*comparison.original.weight_files, *comparison.file.paths, *([] if text is None else [Path(text)]))
         drawing = Plot(plot, inputs)
+    steps: Iterator[float | Predictions] = iter(())
+    if text is not None:
+        from nybble._calibration.divergence import compare_predictions  # Its seconds would spoil the time estimate.
+
+        steps = compare_predictions(
+            comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "float"
+        )
     predictions, tensors = None, []
     with progress_bar() as show:
-        if text is not None:
-            from nybble._calibration.divergence import compare_predictions
-
-            steps = compare_predictions(
-                comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "float"
-            )
-            for step in interruptible(steps):
-                if isinstance(step, Predictions):
-                    predictions = step
-                else:
-                    show(0.95 * step, "reading the text")
+        for step in interruptible(steps):
+            if isinstance(step, Predictions):
+                predictions = step
+            else:
+                show(0.95 * step, "reading the text")
         start = 0 if text is None else 0.95
         for tensor in comparison.tensors():
             tensors.append(tensor)

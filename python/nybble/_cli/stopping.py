@@ -1,13 +1,9 @@
 """Ending a command on a signal, at once and with nothing half written."""
 
-import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from nybble._waiting import THREAD_NAME
 
 
 class Stopped(KeyboardInterrupt):
@@ -31,10 +27,11 @@ def signals_as_exceptions() -> Iterator[None]:
             signal.signal(stop, signal.SIG_DFL)
 
 
-def end(interruption: KeyboardInterrupt) -> int:
-    """The exit status. The interpreter would wait for work that was left on another thread, so this does not."""
+def end(interruption: KeyboardInterrupt, whole_process: bool) -> int:
+    """The exit status. Dying of the signal stops a shell's loop too, and does not wait for other threads' work."""
     stop: signal.Signals = interruption.args[0] if isinstance(interruption, Stopped) else signal.SIGINT
     print("nybble: interrupted" if stop == signal.SIGINT else f"nybble: stopped by {stop.name}", file=sys.stderr)
-    if any(thread.name.startswith(THREAD_NAME) for thread in threading.enumerate()):
-        os._exit(128 + stop)
+    if whole_process:
+        signal.signal(stop, signal.SIG_DFL)
+        signal.raise_signal(stop)
     return 128 + stop

@@ -36,7 +36,7 @@ class Fields:
         if optional and not path.exists():
             return cls({}, path)
         check_model_file(path)
-        return cls(parse_object(read_bounded(path, most_bytes), path), path)
+        return cls(parse_object(read_bounded(path, most_bytes), path, most_bytes), path)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None

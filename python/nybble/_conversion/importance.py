@@ -35,7 +35,7 @@ def read_importance(
         name = EMBEDDING if stored_name == OUTPUT and OUTPUT not in shapes else stored_name
         if name not in shapes:
             raise ValueError(f"{path} is for another model: it has tensor {name}, which this one lacks")
-        shape = (*shapes[name][:-2], *shapes[name][-1:])
+        shape = (*shapes[name][:-2], shapes[name][-1])
         if values.size != math.prod(shape):
             raise ValueError(
                 f"{path} is for another model: it has {values.size} values for {name}, "

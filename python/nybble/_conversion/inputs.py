@@ -31,7 +31,9 @@ def read_bounded(path: Path, most_bytes: int) -> bytearray:
     raise ValueError(f"{path} is larger than {most_bytes >> 20} MiB, the limit for such a file")
 
 
-def parse_object(data: bytes | bytearray, origin: str | Path) -> dict[str, Any]:
+def parse_object(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> dict[str, Any]:
+    if sum(map(data.count, (b",", b"[", b"{"))) > (most_values := most_bytes // limits.BYTES_PER_JSON_VALUE):
+        raise ValueError(f"{origin} has more than {most_values} JSON values, the limit for such a file")
     too_deep = ValueError(f"{origin} nests its JSON deeper than {limits.NESTING} levels, the limit")
     try:
         values = json.loads(data)

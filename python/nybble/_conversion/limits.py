@@ -20,6 +20,8 @@ SETTINGS_BYTES = 4 << 20
 TOKENIZER_BYTES = 64 << 20
 TENSOR_LIST_BYTES = 16 << 20
 """Of an index of shards, and of a safetensors header."""
+BYTES_PER_JSON_VALUE = 16
+"""A JSON file may have one value for this many bytes of its limit. Parsed, the smallest takes far more."""
 TEXT_BYTES = 256 << 20
 
 NAME_BYTES = 255

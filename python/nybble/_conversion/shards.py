@@ -103,7 +103,7 @@ def _tensors_of(path: Path) -> Iterator[StoredTensor]:
             raise ValueError(
                 f"{not_one}: it claims a header of {length} bytes; the limit is {limits.TENSOR_LIST_BYTES}"
             )
-        header = parse_object(file.read(length), f"{not_one}: its header")
+        header = parse_object(file.read(length), f"{not_one}: its header", limits.TENSOR_LIST_BYTES)
     try:
         with safe_open(path, framework="numpy", backend="pread") as checked:
             names = checked.offset_keys()

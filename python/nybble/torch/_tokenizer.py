@@ -66,7 +66,8 @@ def tokenizer_of(metadata: Fields) -> PreTrainedTokenizerFast:
 
 def role_ids(metadata: Fields, size: int) -> dict[str, int]:
     """The ids of the bos, eos, unk and pad tokens, where the file has them. As in llama.cpp, an id must be in range."""
-    defaults = _SENTENCEPIECE_ROLES if metadata.get(Keys.Tokenizer.MODEL) == sentencepiece.MODEL else {}
+    kind = metadata.text(Keys.Tokenizer.MODEL) if Keys.Tokenizer.MODEL in metadata else None
+    defaults = _SENTENCEPIECE_ROLES if kind == sentencepiece.MODEL else {}
     ids = {role: metadata.get(key, defaults.get(role)) for role, key in ROLE_KEYS.items()}
     return {role: index for role, index in ids.items() if type(index) is int and 0 <= index < size}
 

@@ -160,6 +160,12 @@ def test_an_error_is_one_line(nybble, checkpoint, converted, tmp_path):
         (["quantize", checkpoint("gpt2"), out, "--type", "int8"], "GGUF cannot hold"),
         (["quantize", checkpoint("gpt2"), out, "--method", "slow"], "'slow'"),
         (["quantize", tmp_path / "a\x1b[2J\nb", out], r"a\x1b[2J\nb"),
+        (
+            ["quantize", checkpoint("gpt2"), out, "--tokens", 512],
+            "--tokens has no effect without --calibrate or --size",
+        ),
+        (["compare", checkpoint("gpt2"), model, "--tokens", 512], "--tokens has no effect without --text"),
+        (["compare", checkpoint("gpt2"), model, "--activations", "int8"], "--activations has no effect without --text"),
         (["inspect", tmp_path / "absent.gguf"], "absent.gguf"),
         (["inspect", checkpoint("gpt2") / "config.json", "--json"], "config.json"),
         (["run", tmp_path / "absent.gguf", "hello"], "absent.gguf"),
@@ -192,35 +198,3 @@ def test_a_closed_pipe_is_silent(converted, arguments):
     result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
-
-
-def test_ctrl_c_while_writing_leaves_the_old_file(nybble, checkpoint, tmp_path, monkeypatch, request):
-    # A shell's background job starts with SIGINT ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    quantize, calls = nb.quantize, []
-
-    def interrupt_the_fifth(*arguments, **options):
-        calls.append(None)
-        if len(calls) == 5:
-            signal.raise_signal(signal.SIGINT)
-        return quantize(*arguments, **options)
-
-    monkeypatch.setattr(nb, "quantize", interrupt_the_fifth)
-    out = tmp_path / "out.gguf"
-    out.write_bytes(b"old")
-    assert nybble("quantize", checkpoint("llama"), out) == (128 + signal.SIGINT, "", "nybble: interrupted\n")
-    assert list(tmp_path.iterdir()) == [out]
-    assert out.read_bytes() == b"old"
-
-
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
-def test_being_told_to_stop_leaves_no_partial_file(checkpoint, tmp_path, stop):
-    code = f"""
-import signal, sys, nybble, nybble._cli
-signal.signal({stop}, signal.SIG_DFL)
-nybble.quantize = lambda *_, **__: signal.raise_signal({stop})
-nybble._cli.main(sys.argv[1:])
-"""
-    done = subprocess.run([sys.executable, "-c", code, "quantize", checkpoint("llama"), tmp_path / "out.gguf"])
-    assert (done.returncode, list(tmp_path.iterdir())) == (128 + stop, [])

@@ -242,11 +242,11 @@ def test_tensors_already_in_the_wanted_format_are_copied(converted, tmp_path):
 
 _MEASURE = """
 import json, sys
-import nybble._conversion
+from nybble import convert
 from resident import status
 
 before = status("VmRSS")
-nybble._conversion.convert(*sys.argv[1:])
+convert(*sys.argv[1:])
 print(json.dumps({"growth": status("VmHWM") - before, "modules": list(sys.modules)}))
 """
 
