@@ -1,4 +1,4 @@
-"""The Python examples. test_cmake_package.py builds and runs those in C and C++."""
+"""The Python examples. tests/install builds and runs those in C and C++."""
 
 import os
 import runpy
