@@ -1,4 +1,4 @@
-// Devices, their memory, and their arrays to and from DLPack.
+// Devices, their memory, and their arrays' way out through DLPack.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -32,17 +32,6 @@ void construct(DeviceView* view, uintptr_t address, nyb_format type, const std::
   std::copy_n(strides_bytes.begin(), std::min(strides_bytes.size(), shape.size()), view->array.strides_bytes);
 }
 
-// Gives what keeps the memory alive, its address, the name of its type or None, its shape and its strides in bytes.
-nb::tuple from_capsule(const nb::ndarray<nb::ro, nb::device::cuda>& array) {
-  const nb::capsule owner(new auto(array), [](void* held) noexcept { delete static_cast<decltype(&array)>(held); });
-  const std::optional<nyb_format> type = type_of(array.dtype());
-  std::vector<int64_t> strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
-  for (int64_t& stride : strides) stride *= static_cast<int64_t>(array.itemsize());
-  return nb::make_tuple(owner, reinterpret_cast<uintptr_t>(array.data()),
-                        type ? nb::cast(nybble::format_info(*type).name) : nb::none(),
-                        std::vector<int64_t>(array.shape_ptr(), array.shape_ptr() + array.ndim()), strides);
-}
-
 // An object with __dlpack__, which keeps the view alive.
 nb::object exporter_of(const DeviceView& view) {
   const nyb_array& array = view.array;
@@ -50,8 +39,12 @@ nb::object exporter_of(const DeviceView& view) {
   const std::vector<size_t> shape(array.shape, array.shape + array.rank);
   std::vector<int64_t> strides(array.strides_bytes, array.strides_bytes + array.rank);
   for (int64_t& stride : strides) stride /= dtype.bits / 8;
-  return nb::cast(nb::ndarray<nb::array_api>(array.data, shape.size(), shape.data(), nb::find(view), strides.data(),
-                                             dtype, nb::device::cuda::value, array.device - NYB_CUDA));
+  const nb::object self = nb::find(view);
+  const auto exported = [&]<class... Access>(Access... /*access*/) {
+    return nb::cast(nb::ndarray<nb::array_api, Access...>(array.data, shape.size(), shape.data(), self, strides.data(),
+                                                          dtype, nb::device::cuda::value, array.device - NYB_CUDA));
+  };
+  return nb::cast<bool>(self.attr("_writable")) ? exported() : exported(nb::ro{});
 }
 
 }  // namespace
@@ -80,7 +73,6 @@ void bind_devices(nb::module_& module) {
   module.def("device_name", nybble::device_name);
   module.def("device_layouts", nybble::device_layouts);
   module.def("synchronize", [](nyb_device device) { without_gil([&] { nybble::synchronize(device); }); });
-  module.def("from_capsule", from_capsule, arg().noconvert());
   module.def("transfer", [](nb::handle source, nb::handle target) {
     const Array from(source);
     const Array to(target, Array::kOutput);

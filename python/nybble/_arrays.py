@@ -40,7 +40,7 @@ def view(array: Array, name: str) -> View:
     elif hasattr(array, "__dlpack__"):
         if _device.is_on_cuda(array):
             return _device.shared(array, name, False)
-        result, bfloat16 = _core.view_dlpack(array)
+        result, bfloat16 = _core.view_dlpack(_device.capsule_of(array))
     else:
         return np.asarray(array)
     return result.view(dtype_of("bf16")) if bfloat16 else result
@@ -135,10 +135,10 @@ def output(out: Array, dtype: object, other: type | None = None) -> View:
         raise TypeError(f"out has type {result.dtype}; it must be {accepted}")
     if dtype is not None and float_dtype(dtype, "the output type") != result.dtype:
         raise TypeError(f"out has type {result.dtype}, but {dtype} was asked for")
+    if not (result._writable if isinstance(result, DeviceArray) else result.flags.writeable):
+        raise ValueError("out is read-only; it must be writable")
     if isinstance(result, DeviceArray):
         _device.written(result)
-    elif not result.flags.writeable:
-        raise ValueError("out is read-only; it must be writable")
     if result is not out and is_torch(out):
         if out.is_neg():
             raise ValueError("out is a lazily negated view; it must be a plain tensor")
@@ -177,7 +177,8 @@ def to_device(x: Array, device: object) -> View:
     """`x` as a plain array on a device, or as a NumPy array for "cpu". It is copied unless it is there already."""
     values, number = view(x, "x"), _device.device_number(device)
     if _device.place_of(values) == number:
-        return values
+        # Another library's array is ready on this call's stream alone.
+        return values if values is x or number == CPU else _device.written(values)
     host = np.asarray(values)
     if number == CPU:
         return host

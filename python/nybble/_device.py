@@ -16,7 +16,8 @@ from nybble._formats import format_id
 
 CPU = 0
 _CUDA = range(256, 512)
-_DLPACK_CUDA = 2
+_DLPACK_VERSION = (1, 0)
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13
 _DLPACK_DEFAULT_STREAM = 1  # DLPack's number for the stream that CUDA calls 0
 _TYPES = ("f32", "f16", "bf16", "i8", "i32", "i64", "bool")
 
@@ -82,7 +83,10 @@ def stream_on(device: int) -> int:
 
 
 class DeviceArray(_core.DeviceView):
-    """Plain numbers on a device. `np.asarray` brings them back, and `torch.from_dlpack` shares CUDA's."""
+    """Plain numbers on a device. `np.asarray` brings them back, and `torch.from_dlpack` shares CUDA's.
+
+    `to_device` and the operations make one. The constructor is not public.
+    """
 
     def __init__(
         self,
@@ -92,16 +96,30 @@ class DeviceArray(_core.DeviceView):
         shape: Sequence[int],
         device: int,
         strides: Sequence[int] | None = None,
+        writable: bool = True,
+        /,
     ) -> None:
-        self.dtype, self.shape = dtype, tuple(shape)
+        self._dtype, self._shape, self._writable = dtype, tuple(shape), writable
         dense = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        self.strides = dense if strides is None else tuple(strides)
+        self._strides = dense if strides is None else tuple(strides)
         self._dense = self.size == 0 or all(
             n == 1 or a == b for n, a, b in zip(shape, self.strides, dense, strict=True)
         )
         self._owner, self._address, self._device = owner, address, device
         self._writers: set[int] = set()  # the streams that have written to it or its views
         super().__init__(address, format_id(format_of(dtype) or dtype.name), self.shape, self.strides, device)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._strides
 
     @property
     def device(self) -> str:
@@ -135,7 +153,8 @@ class DeviceArray(_core.DeviceView):
                 (picked.step * self.strides[0], *strides),
             )
         assert isinstance(first, int)
-        view = DeviceArray(self, self._address + first * self.strides[0], self.dtype, shape, self._device, strides)
+        address = self._address + first * self.strides[0]
+        view = DeviceArray(self, address, self.dtype, shape, self._device, strides, self._writable)
         view._writers = self._writers
         return view
 
@@ -151,13 +170,26 @@ class DeviceArray(_core.DeviceView):
             raise BufferError(f"the array is on {self.device}, and only CUDA's go through DLPack; np.asarray copies it")
         return _DLPACK_CUDA, self._device - _CUDA.start
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        """Waits for the device if the consumer's stream is not the one that wrote the array."""
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Waits for the device if it copies, or if the consumer's stream is not the one that wrote the array."""
+        if dl_device == (_DLPACK_CPU, 0):
+            if copy is False:
+                raise BufferError(f"the array is on {self.device}, so the CPU needs a copy of it")
+            return np.asarray(self).__dlpack__(max_version=max_version, copy=copy)
         self.__dlpack_device__()
+        if copy:
+            return upload(np.asarray(self), self.device).__dlpack__(max_version=max_version, dl_device=dl_device)
         consumer = 0 if stream in (None, _DLPACK_DEFAULT_STREAM) else stream
         if consumer != -1 and self._writers - {consumer}:
             _core.synchronize(self._device)
-        return self._exporter().__dlpack__(**options)
+        return self._exporter().__dlpack__(max_version=max_version, dl_device=dl_device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return upload, (np.asarray(self), self.device)
@@ -172,7 +204,15 @@ def place_of(array: object) -> int:
 
 def is_on_cuda(array: Any) -> bool:
     """For an object that has `__dlpack__`."""
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+
+
+def capsule_of(array: Any, **options: int) -> object:
+    """Only a versioned capsule can say that it is read-only, and only a newer library takes `max_version`."""
+    try:
+        return array.__dlpack__(max_version=_DLPACK_VERSION, **options)
+    except TypeError:
+        return array.__dlpack__(**options)
 
 
 def shared(array: Any, name: str, is_torch: bool) -> DeviceArray:
@@ -181,13 +221,12 @@ def shared(array: Any, name: str, is_torch: bool) -> DeviceArray:
     if is_torch:
         capsule = sys.modules["torch"].utils.dlpack.to_dlpack(array.detach().resolve_neg())
     else:
-        capsule = array.__dlpack__(stream=stream_on(device) or _DLPACK_DEFAULT_STREAM)
-    held, address, format, shape, strides = _core.from_capsule(capsule)
+        capsule = capsule_of(array, stream=stream_on(device) or _DLPACK_DEFAULT_STREAM)
+    held, address, format, shape, strides, writable = _core.from_capsule(capsule)  # type: ignore[misc]
     if format is None:
         _refuse_type(name, getattr(array, "dtype", "another kind"))
-    return DeviceArray(
-        (array, held), address, np.dtype(bool) if format == "bool" else dtype_of(format), shape, device, strides
-    )
+    dtype = np.dtype(bool) if format == "bool" else dtype_of(format)
+    return DeviceArray((array, held), address, dtype, shape, device, strides, writable)
 
 
 def _refuse_type(name: str, dtype: object) -> NoReturn:
