@@ -1,5 +1,6 @@
 // Helpers for CUDA kernels that work on nybble's per-tensor types, and for the host code that launches them.
 // It needs nvcc and C++17, and not the library. The arithmetic runs on the host too, with the same results.
+// What lies in `detail` may change in any release.
 #ifndef NYBBLE_CUDA_CUH
 #define NYBBLE_CUDA_CUH
 
@@ -14,13 +15,14 @@
 #include <utility>
 
 // Throws nybble::cuda::Error unless a call to the runtime, the driver or a library such as cuBLAS succeeds.
-#define NYBBLE_CUDA_CHECK(call) ::nybble::cuda::check((call), #call, __FILE__, __LINE__)
+#define NYBBLE_CUDA_CHECK(call) ::nybble::cuda::detail::check((call), #call, __FILE__, __LINE__)
 // Goes right after a launch with <<< >>>. It does not wait for the kernel.
-#define NYBBLE_CUDA_CHECK_LAUNCH() ::nybble::cuda::check(cudaGetLastError(), "the launch", __FILE__, __LINE__)
+#define NYBBLE_CUDA_CHECK_LAUNCH() ::nybble::cuda::detail::check(cudaGetLastError(), "the launch", __FILE__, __LINE__)
 // A checked launch: NYBBLE_CUDA_LAUNCH(kernel, ({blocks, threads, shared_bytes, stream}), arguments...).
-#define NYBBLE_CUDA_LAUNCH(kernel, shape, ...)                                                              \
-  ::nybble::cuda::check(::nybble::cuda::launch(kernel, ::nybble::cuda::LaunchShape::of shape, __VA_ARGS__), \
-                        "the launch of " #kernel, __FILE__, __LINE__)
+#define NYBBLE_CUDA_LAUNCH(kernel, shape, ...)                                                            \
+  ::nybble::cuda::detail::check(                                                                          \
+      ::nybble::cuda::detail::launch(kernel, ::nybble::cuda::detail::LaunchShape::of shape, __VA_ARGS__), \
+      "the launch of " #kernel, __FILE__, __LINE__)
 
 #ifndef NYBBLE_CUDA_THREADS  // 512 suits kernels that need more than 64 registers
 #define NYBBLE_CUDA_THREADS 1024
@@ -28,7 +30,7 @@
 
 namespace nybble::cuda {
 
-// ---- Checked calls ----
+// ---- Checked calls and launches ----
 
 class Error : public std::runtime_error {
  public:
@@ -75,20 +77,41 @@ inline std::string name_of(cudaError_t status, int /*preferred*/) {
   return std::string(cudaGetErrorName(status)) + ": " + cudaGetErrorString(status);
 }
 
-}  // namespace detail
-
 // For any status of which 0 means success.
 template <class Status>
 void check(Status status, const char* expression, const char* file, int line) {
   const auto code = static_cast<int>(status);
   if (code == 0) return;
   if constexpr (std::is_same_v<Status, cudaError_t>) cudaGetLastError();  // or the next launch would be blamed
-  const std::string name = detail::name_of(status, 0);
+  const std::string name = name_of(status, 0);
   throw Error(code, std::string(expression) + " failed with status " + std::to_string(code) +
                         (name.empty() ? "" : " (" + name + ")") + " at " + file + ':' + std::to_string(line));
 }
 
-// ---- Sizes and launches ----
+struct LaunchShape {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  cudaStream_t stream = nullptr;
+
+  static LaunchShape of(LaunchShape shape) { return shape; }
+};
+
+// Also asks for shared memory beyond the 48 KiB that every kernel may have.
+template <class... Parameters, class... Arguments>
+cudaError_t launch(void (*kernel)(Parameters...), const LaunchShape& shape, Arguments&&... arguments) {
+  if (shape.shared_bytes > 48 << 10) {
+    const cudaError_t status =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shape.shared_bytes));
+    if (status != cudaSuccess) return status;
+  }
+  const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes, shape.stream, nullptr, 0};
+  return cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...);
+}
+
+}  // namespace detail
+
+// ---- Sizes of launches ----
 
 // Takes 1 to 2^32 - 2. It throws for 0 too, which no launch accepts: return early for an empty tensor.
 template <class Integer>
@@ -117,27 +140,6 @@ template <class Visit>
 __device__ __forceinline__ void for_each_index(int64_t count, Visit visit) {
   const int64_t stride = int64_t{gridDim.x} * blockDim.x;
   for (int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; index < count; index += stride) visit(index);
-}
-
-struct LaunchShape {
-  dim3 blocks;
-  dim3 threads;
-  size_t shared_bytes = 0;
-  cudaStream_t stream = nullptr;
-
-  static LaunchShape of(LaunchShape shape) { return shape; }
-};
-
-// Also asks for shared memory beyond the 48 KiB that every kernel may have.
-template <class... Parameters, class... Arguments>
-cudaError_t launch(void (*kernel)(Parameters...), const LaunchShape& shape, Arguments&&... arguments) {
-  if (shape.shared_bytes > 48 << 10) {
-    const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shape.shared_bytes));
-    if (status != cudaSuccess) return status;
-  }
-  const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes, shape.stream, nullptr, 0};
-  return cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...);
 }
 
 // ---- The per-tensor types ----

@@ -33,7 +33,7 @@ set_source_files_properties(${NYBBLE_ASCEND_KERNELS} PROPERTIES LANGUAGE CXX COM
 set_source_files_properties(counter_checks.cpp model_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(model/calls.cpp model/numbers.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
-foreach(family catches counters model products tensors unary)
+foreach(family catches counters model products refusals tensors unary)
   add_test(NAME ascend_${family} COMMAND nybble_ascend_model_checks ${family}/)
 endforeach()
 

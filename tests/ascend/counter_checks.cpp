@@ -1,6 +1,7 @@
 // What the back end costs by the model's counters, and what it asks of the model's runtime.
 #include <iostream>
 
+#include "../devices/refusals.hpp"
 #include "acl/acl.h"
 #include "backends/ascend/tiling.hpp"
 #include "harness.hpp"
@@ -131,6 +132,10 @@ void run_only_queues() {
   add("counters/tilings", tilings_fit);
   add("counters/workspace", workspace_is_bounded);
   add("counters/stream", run_only_queues);
+  // A family of its own, so that it meets a device that has not been started.
+  add("refusals/of each allocation", [] {
+    expect_clean_refusals({NYB_ASCEND, model::refuse_allocation, model::live_allocations});
+  });
   return true;
 }();
 

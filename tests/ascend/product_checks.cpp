@@ -143,6 +143,67 @@ void keeps_range() {
   }
 }
 
+void keeps_extreme_values(nyb_format format) {
+  const auto constant = [&](float value) {
+    const std::vector<float> values(3 * 4096, value);
+    return reference::quantized(nybble::array(values.data(), {3, 4096}), plain(format));
+  };
+  const auto multiplied = [](const nybble::Tensor& weights, const std::vector<float>& inputs) {
+    const Twin out(NYB_F32, {3, 3});
+    nybble::matmul(Twin(NYB_F32, {3, 4096}, inputs).device(), to_device(weights), out.device());
+    return out.device_values();
+  };
+  expect_that(multiplied(constant(0), normal(3 * 4096)) == std::vector<double>(9), "zeros from weights of zeros");
+  std::vector<float> inputs(3 * 4096, 32);
+  std::fill_n(&inputs[4096], 32, 4096);
+  inputs[4096 + 32] = 1e7;
+  inputs.back() = INFINITY;
+  const std::vector<double> got = multiplied(constant(1), inputs);
+  constexpr double kLarge = 32 * 4096 + 1e7 + 4063 * 32;
+  expect_that(
+      std::vector(got.begin(), got.begin() + 6) == std::vector<double>{131072, 131072, 131072, kLarge, kLarge, kLarge},
+      "sums that f32 holds to be exact");
+  expect_that(std::none_of(got.begin() + 6, got.end(), [](double sum) { return std::isfinite(sum); }),
+              "an infinity to spoil its row");
+}
+
+void keeps_a_rows_bits() {
+  const nybble::Tensor weights = to_device(weights_of(plain(NYB_Q4_0), {67, 256}));
+  const auto first_row = [&](int64_t m) {
+    const Twin out(NYB_F32, {m, 67});
+    nybble::matmul(Twin(NYB_F32, {m, 256}, normal(m * 256)).device(), weights, out.device());
+    std::vector<double> values = out.device_values();
+    values.resize(67);
+    return values;
+  };
+  for (const int64_t m : {2, 5, 9, 64}) expect_close(first_row(m), first_row(1));
+}
+
+void multiplies_odd_groups() {
+  for (const auto& [group_size, k] : {std::pair{512, 1024}, {32, 80}}) {
+    nyb_tensor_desc kind = plain(NYB_INT4);
+    kind.group_size = group_size;
+    multiplies_groups(kind, {{2, 1}, 5, k});
+  }
+}
+
+// Only the last matrix, which starts past 2^32 elements and bytes, is written and read.
+void finds_a_far_group() {
+  constexpr int64_t kGroups = (1 << 13) + 1;
+  const nybble::Tensor marker = weights_of(plain(NYB_INT8), {128, 4096});
+  nyb_tensor_desc desc = reference::shaped(marker.desc(), {kGroups, 128, 4096});
+  desc.device = NYB_ASCEND;
+  const nybble::Tensor stack(desc);
+  stack[kGroups - 1].copy_from(marker);
+  Sizes sizes(kGroups);
+  sizes.back() = 1;
+  const Twin x(NYB_F32, {1, 4096}, normal(4096));
+  const Twin out(NYB_F32, {1, 128});
+  nybble::grouped_matmul(x.device(), stack, Twin::of(NYB_I64, {kGroups}, sizes).device(), NYB_GROUP_SIZES,
+                         out.device());
+  expect_near(out, product_of(x, marker, {1}, nullptr));
+}
+
 void refuses_groups() {
   const nybble::Tensor weights = to_device(weights_of(plain(NYB_INT8), {3, 5, 8}));
   const Twin x(NYB_F32, {4, 8}, normal(32));
@@ -269,6 +330,11 @@ void refuses_the_rest() {
     add("products/exact into " + name_of(type), [=] { multiplies_exactly(type); });
   add("products/strided weights", multiplies_strided_weights);
   add("products/range", keeps_range);
+  for (const nyb_format format : {NYB_Q4_0, NYB_F16})
+    add("products/extreme values with " + name_of(format), [=] { keeps_extreme_values(format); });
+  add("products/same bits", keeps_a_rows_bits);
+  add("products/odd groups", multiplies_odd_groups);
+  add("products/far group", finds_a_far_group);
   add("products/bad groups", refuses_groups);
   add("products/overflow", reports_overflow);
   add("products/listed plan", runs_a_listed_plan);

@@ -1,7 +1,9 @@
 // What an engine relies on: its own stream and memory, graphs, and errors that leave the library usable.
+#include <optional>
 #include <thread>
 
 #include "../devices/harness.hpp"
+#include "../devices/refusals.hpp"
 #include "nybble/cuda.cuh"
 
 namespace checks {
@@ -126,6 +128,25 @@ CHECK_CASE(engine, single_calls_can_be_captured) {
   layer.expect_result(1);
 }
 
+// As when the result of a warm-up is dropped for that of the captured call.
+CHECK_CASE(engine, older_memory_can_be_given_back_during_a_capture) {
+  const Stream stream;
+  const Layer layer;
+  std::optional<nybble::Buffer> older(std::in_place, kDevice, 64, stream.threads());
+#ifdef NYBBLE_EMULATED_CUDA
+  const int64_t before = emulation::live_allocations();
+#endif
+  const auto work = [&] {
+    older.reset();
+    layer.run_in_single_calls(stream.threads());
+  };
+  stream.capture_and_replay(work, [&](int turn) { layer.set_inputs(turn); });
+  layer.expect_result(1);
+#ifdef NYBBLE_EMULATED_CUDA
+  expect(emulation::live_allocations() == before - 1, "the memory was never freed");
+#endif
+}
+
 CHECK_CASE(engine, quantizing_and_packing_can_be_captured) {
   const Stream stream;
   const OnDevice values(Values(NYB_F16, {5, 64}));
@@ -190,6 +211,14 @@ CHECK_CASE(engine, out_of_memory) {
   layer.run_in_single_calls(nullptr);
   layer.expect_result(1);
 }
+
+#ifdef NYBBLE_EMULATED_CUDA
+// It has a family of its own, so that it meets a device that has not been started.
+CHECK_CASE(refusals, of_each_allocation) {
+  expect_clean_refusals({kDevice, emulation::refuse_allocation, emulation::live_allocations});
+  expect(cudaGetLastError() == cudaSuccess, "an error was left for the engine to find");
+}
+#endif
 
 CHECK_CASE(engine, a_second_device) {
   if (std::ranges::count(nybble::devices(), kDevice + 1) == 0) throw Skipped{"it needs two GPUs"};

@@ -106,9 +106,8 @@ def check(report):
             "-p",
             "no:cacheprovider",
             "-k",
-            "not opencl",
-            "tests/python/test_cuda.py",
-            "tests/python/test_devices.py",
+            "not opencl and not ascend",
+            *(f"tests/python/test_{name}.py" for name in ["cuda", "devices", "device_inputs", "dlpack"]),
         ]
         report.run("Python and torch tensors", *pytest, PYTHONPATH=str(BUILD / "package"), NYBBLE_TESTED_CUDA="gpu")
     report.run("Speed beside cuBLAS", PROGRAMS / "nybble_gpu_bench", markdown=True)

@@ -97,7 +97,7 @@ CHECK_CASE(header, failures_name_the_call) {
     NYBBLE_CUDA_LAUNCH(count_visits, ({1, 2048}), nullptr, 0);
   });
   NYBBLE_CUDA_CHECK_LAUNCH();
-  launch(count_visits, {0, 1}, nullptr, 0);
+  detail::launch(count_visits, {0, 1}, nullptr, 0);
   expect_thrown<Error>({"the launch failed"}, [] { NYBBLE_CUDA_CHECK_LAUNCH(); });
 }
 

@@ -28,8 +28,9 @@ function(add_opencl_test name)
 endfunction()
 
 set(checks $<TARGET_FILE:nybble_opencl_checks>)
-# Its large products take minutes on PoCL.
+# The large products take minutes on PoCL.
 list(REMOVE_ITEM NYBBLE_CHECK_FAMILIES large)
+add_opencl_test(large ${checks} large/a_marker)
 foreach(family ${NYBBLE_CHECK_FAMILIES} images interop)
   add_opencl_test(${family} ${checks} ${family}/)
 endforeach()
@@ -41,7 +42,7 @@ if(NOT OCLGRIND)
 endif()
 # Oclgrind reports what it finds, and does not fail.
 set(oclgrind ${OCLGRIND} --data-races --uniform-writes --check-api)
-add_opencl_test(under_oclgrind ${oclgrind} ${checks} small/ faults/)
+add_opencl_test(under_oclgrind ${oclgrind} ${checks} small/ faults/ inputs/nothing)
 add_opencl_test(in_small_work_groups ${oclgrind} --max-wgsize 8 ${checks} small/q4_0)
 add_opencl_test(in_little_local_memory ${oclgrind} --local-mem-size 11000 ${checks} small/q4_0)
 set_tests_properties(opencl_under_oclgrind opencl_in_small_work_groups opencl_in_little_local_memory PROPERTIES

@@ -3,9 +3,11 @@
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl_icd.h>
 
+#include <atomic>
 #include <utility>
 
 #include "../devices/harness.hpp"
+#include "../devices/refusals.hpp"
 
 namespace checks {
 
@@ -211,24 +213,22 @@ CHECK_CASE(interop, objects_of_another_context) {
   expect_error(NYB_ERROR_VALUE, "does not lie within a buffer", [&] { nybble::unary(NYB_RELU, claimed, claimed); });
 }
 
-// An OpenCL object starts with its driver's table of functions. While this lives, a context has a copy of it that hands
-// the driver a broken source.
-class SpoiledCompiler {
+// An OpenCL object starts with its driver's table of functions. While this lives, a context has a copy of it, which a
+// check may change.
+class OwnTable {
  public:
-  explicit SpoiledCompiler(cl_context context)
-      : slot_(reinterpret_cast<const cl_icd_dispatch**>(context)), table_(**slot_) {
+  explicit OwnTable(cl_context context) : slot_(reinterpret_cast<const cl_icd_dispatch**>(context)), table_(**slot_) {
     original = std::exchange(*slot_, &table_);
-    table_.clCreateProgramWithSource = [](cl_context own, cl_uint, const char**, const size_t*, cl_int* status) {
-      const char* source = "oops x;";
-      return original->clCreateProgramWithSource(own, 1, &source, nullptr, status);
-    };
   }
-  SpoiledCompiler(const SpoiledCompiler&) = delete;
-  SpoiledCompiler& operator=(const SpoiledCompiler&) = delete;
-  ~SpoiledCompiler() { *slot_ = original; }
+  OwnTable(const OwnTable&) = delete;
+  OwnTable& operator=(const OwnTable&) = delete;
+  ~OwnTable() { *slot_ = original; }
+
+  cl_icd_dispatch* operator->() { return &table_; }
+
+  static inline const cl_icd_dispatch* original = nullptr;
 
  private:
-  static inline const cl_icd_dispatch* original = nullptr;
   const cl_icd_dispatch** slot_;
   cl_icd_dispatch table_;
 };
@@ -241,11 +241,43 @@ CHECK_CASE(interop, a_program_is_built_once_or_gives_its_log) {
   };
   multiply(NYB_Q4_0, 1);
   {
-    const SpoiledCompiler spoiled(engine.context);
+    OwnTable table(engine.context);
+    table->clCreateProgramWithSource = [](cl_context own, cl_uint, const char**, const size_t*, cl_int* status) {
+      const char* source = "oops x;";
+      return OwnTable::original->clCreateProgramWithSource(own, 1, &source, nullptr, status);
+    };
     multiply(NYB_Q4_0, 9);
     expect_error(NYB_ERROR_DEVICE, "unknown type name 'oops'", [&] { multiply(NYB_Q8_0, 1); });
   }
   multiply(NYB_Q8_0, 1);
+}
+
+// Drivers differ in the status that they refuse with.
+CHECK_CASE(interop, each_allocation_is_refused) {
+  static int64_t granted = -1;
+  static int64_t refusals = 0;
+  static std::atomic<int64_t> live = 0;
+  static const auto counted = [](cl_int* status, auto make) -> cl_mem {
+    if (granted-- == 0) {
+      *status = refusals++ % 2 == 0 ? CL_OUT_OF_RESOURCES : CL_MEM_OBJECT_ALLOCATION_FAILURE;
+      return nullptr;
+    }
+    cl_mem memory = make();
+    ++live;
+    clSetMemObjectDestructorCallback(
+        memory, [](cl_mem, void*) { --live; }, nullptr);
+    return memory;
+  };
+  Engine engine;
+  OwnTable table(engine.context);
+  table->clCreateBuffer = [](cl_context own, cl_mem_flags flags, size_t bytes, void* host, cl_int* status) {
+    return counted(status, [&] { return OwnTable::original->clCreateBuffer(own, flags, bytes, host, status); });
+  };
+  table->clCreateImage = [](cl_context own, cl_mem_flags flags, const cl_image_format* format,
+                            const cl_image_desc* shape, void* host, cl_int* status) {
+    return counted(status, [&] { return OwnTable::original->clCreateImage(own, flags, format, shape, host, status); });
+  };
+  expect_clean_refusals({engine.device, [](int64_t count) { granted = count; }, [] { return live.load(); }});
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
-from reference import ERROR_LIMITS, assert_same_bits, nmse, normal, product
+from reference import ERROR_LIMITS, assert_same_bits, nmse, normal, product, random_blocks, run_python
 
 
 @pytest.mark.parametrize("storage", ["buffer", "image"])
@@ -73,16 +73,35 @@ def test_without_a_loader_or_a_driver_only_this_device_is_lost(opencl, tmp_path,
     assert cause in done.stderr
 
 
-def test_a_forked_child_is_told_that_the_device_is_not_its_own(opencl):
+@pytest.mark.parametrize("start", ["nb.devices()", "q = q.to('opencl')"])
+def test_a_forked_child_is_told_that_the_device_is_not_its_own(opencl, start):
     code = f"""
-import os, numpy as np, nybble as nb
-q = nb.zeros((4, 32), "q4_0").to({opencl!r})
+import os, signal, numpy as np, nybble as nb
+q = nb.zeros((4, 32), "q4_0")
+{start}
 if os.fork() == 0:
+    signal.alarm(30)
     try:
-        nb.matmul(np.ones(32, np.float32), q)
+        nb.matmul(np.ones(32, np.float32), q.to("opencl"))
     except RuntimeError as error:
         print(error, flush=True)
     os._exit(0)
 os.wait()
 """
     assert "before this process was forked" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_a_mapped_file_leaves_at_most_one_copy_resident(opencl, tmp_path):
+    """That of the device, if its memory is the host's."""
+    rows = random_blocks("q4_k", (1024, 4096)).tobytes()
+    nb.save(path := tmp_path / "w.gguf", {"w": nb.frombuffer(rows * 114, "q4_k", (1024 * 114, 4096))})
+    code = """
+import sys, numpy as np, nybble as nb
+from resident import status
+mapped, x = nb.load(sys.argv[1])["w"], np.ones(4096, np.float32)
+nb.matmul(x, mapped[:8].to("opencl"))  # which starts the driver and its compiler
+before = status("VmRSS")
+nb.matmul(x, placed := mapped.to("opencl"))
+print(status("VmRSS") - before)
+"""
+    assert int(run_python(code, path)) / path.stat().st_size < 1.5

@@ -18,6 +18,14 @@ void check(aclError status, const char* call) {
   if (status != ACL_SUCCESS) fail<NYB_ERROR_DEVICE>(words_for(status, call));
 }
 
+void* allocated(size_t bytes) {
+  void* data = nullptr;
+  const aclError status = aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
+  if (status == ACL_ERROR_RT_MEMORY_ALLOCATION) fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes");
+  check(status, "aclrtMalloc");
+  return data;
+}
+
 // Makes a device current, and puts the caller's back if there was one.
 class Current {
  public:
@@ -43,12 +51,7 @@ class Current {
 class Memory final : public DeviceMemory {
  public:
   Memory(int32_t index, int64_t bytes, std::optional<void*> stream, std::atomic<aclError>& failure)
-      : index_(index), stream_(stream), failure_(failure) {
-    if (bytes == 0) return;
-    const aclError status = aclrtMalloc(&data_, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
-    if (status == ACL_ERROR_RT_MEMORY_ALLOCATION) fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes");
-    check(status, "aclrtMalloc");
-  }
+      : index_(index), stream_(stream), failure_(failure), data_(bytes == 0 ? nullptr : allocated(bytes)) {}
 
   ~Memory() override {
     if (data_ == nullptr) return;
@@ -64,7 +67,7 @@ class Memory final : public DeviceMemory {
   int32_t index_;
   std::optional<void*> stream_;
   std::atomic<aclError>& failure_;
-  void* data_ = nullptr;
+  void* data_;
 };
 
 class AscendDevice final : public Device {
@@ -180,7 +183,7 @@ class AscendDevice final : public Device {
       fail<NYB_ERROR_DEVICE>("its unified buffer has ", chip_.unified_bytes, " bytes, and the kernels need ",
                              kUnifiedBudgetBytes);
     }
-    if (records_ == nullptr) check(aclrtMalloc(&records_, record_bytes(), ACL_MEM_MALLOC_HUGE_FIRST), "aclrtMalloc");
+    if (records_ == nullptr) records_ = allocated(record_bytes());
     clear_faults();
     started_ = true;
   }

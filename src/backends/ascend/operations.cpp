@@ -1,6 +1,7 @@
 #include "backends/ascend/operations.hpp"
 
 #include "backends/fault.hpp"
+#include "backends/rows.hpp"
 
 namespace nyb::ascend {
 namespace {
@@ -50,21 +51,15 @@ View view_of(Address data, Type type, int64_t rows, int64_t columns, int64_t row
   return {data, type, bytes_of(type), rows, columns, bytes_of(type), 1, {rows}, {row_bytes}};
 }
 
-// Outer axes that follow one another in memory become one.
 View view_of(const Array& array) {
   const Shape& shape = array.shape();
   const Address data = shape.elements() == 0 ? 0 : address_of(array.at(0));
   View view = view_of(data, type_of(array.type()), shape.rows(), shape.columns(), 0);
   if (shape.columns() > 1) view.column_stride = array.column_stride_bytes();
-  int64_t axes = 0;
-  for (int axis = 0; axis < shape.rank() - 1; ++axis) {
-    if (shape[axis] == 1) continue;
-    const bool joins = axes > 0 && view.strides[axes - 1] == shape[axis] * array.stride_bytes(axis);
-    if (!joins) view.extents[axes++] = 1;
-    view.extents[axes - 1] *= shape[axis];
-    view.strides[axes - 1] = array.stride_bytes(axis);
-  }
-  view.axes = std::max<int64_t>(axes, 1);
+  const RowAxes axes = RowAxes::of_rows(array);
+  view.axes = axes.last + 1;
+  std::reverse_copy(axes.extents, axes.extents + view.axes, view.extents);
+  std::reverse_copy(axes.strides_bytes, axes.strides_bytes + view.axes, view.strides);
   return view;
 }
 

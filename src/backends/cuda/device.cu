@@ -1,6 +1,6 @@
 // A CUDA device behind the back ends' interface: its memory, its faults, and the errors of the runtime.
 #include <atomic>
-#include <functional>
+#include <list>
 #include <mutex>
 
 #include "backends/cuda/operations.cuh"
@@ -46,35 +46,60 @@ class OutsideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// The default stream cannot be asked while a stream that waits for it is being captured, and then takes no work either.
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) == cudaSuccess)
+    return status != cudaStreamCaptureStatusNone;
+  cudaGetLastError();
+  return true;
+}
+
+// A stream that is being captured may free only what its graph allocated. Other memory waits here for synchronize().
+struct Leftovers {
+  std::mutex mutex;
+  std::list<void*> blocks;
+};
+
 class Memory final : public DeviceMemory {
  public:
-  Memory(int index, int64_t bytes, std::optional<void*> stream, cudaMemPool_t pool) : index_(index), stream_(stream) {
+  Memory(int index, int64_t bytes, std::optional<void*> stream, cudaMemPool_t pool, Leftovers& leftovers)
+      : index_(index), stream_(stream), leftovers_(leftovers) {
     if (bytes == 0) return;
     const OutsideCapture outside;
-    const cudaError_t status = stream ? cudaMallocFromPoolAsync(&data_, bytes, pool, static_cast<cudaStream_t>(*stream))
-                                      : cudaMalloc(&data_, bytes);
+    in_graph_ = stream && is_capturing(*stream);
+    void** data = &block_.front();
+    const cudaError_t status = stream ? cudaMallocFromPoolAsync(data, bytes, pool, static_cast<cudaStream_t>(*stream))
+                                      : cudaMalloc(data, bytes);
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes on ", DeviceName{NYB_CUDA + index});
     }
-    nybble::cuda::check(status, "the allocation", __FILE__, __LINE__);
+    nybble::cuda::detail::check(status, "the allocation", __FILE__, __LINE__);
   }
 
   // A device that has failed, or a runtime that is shutting down, has let go of the memory already.
   ~Memory() override {
-    if (data_ == nullptr) return;
+    void* data = block_.front();
+    if (data == nullptr) return;
     const Current current(index_);
     const OutsideCapture outside;
-    if ((stream_ ? cudaFreeAsync(data_, static_cast<cudaStream_t>(*stream_)) : cudaFree(data_)) != cudaSuccess)
+    if (stream_ && !in_graph_ && is_capturing(*stream_)) {
+      const std::scoped_lock lock(leftovers_.mutex);
+      leftovers_.blocks.splice(leftovers_.blocks.end(), block_);
+    } else if ((stream_ ? cudaFreeAsync(data, static_cast<cudaStream_t>(*stream_)) : cudaFree(data)) != cudaSuccess) {
       cudaGetLastError();
+    }
   }
 
-  std::byte* data() const override { return static_cast<std::byte*>(data_); }
+  std::byte* data() const override { return static_cast<std::byte*>(block_.front()); }
 
  private:
   int index_;
   std::optional<void*> stream_;
-  void* data_ = nullptr;
+  Leftovers& leftovers_;
+  bool in_graph_ = false;
+  std::list<void*> block_{nullptr};  // a list, so that the destructor can hand it over without allocating
 };
 
 class CudaDevice final : public Device {
@@ -93,7 +118,8 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<DeviceMemory> allocate(int64_t bytes, std::optional<void*> stream) const override {
     std::shared_ptr<DeviceMemory> memory;
-    on(nullptr, [&](const Queue& /*queue*/) { memory = std::make_shared<Memory>(index_, bytes, stream, pool_); });
+    on(nullptr,
+       [&](const Queue& /*queue*/) { memory = std::make_shared<Memory>(index_, bytes, stream, pool_, leftovers_); });
     return memory;
   }
 
@@ -108,8 +134,10 @@ class CudaDevice final : public Device {
   void synchronize() const override {
     if (!started_) return;
     on(nullptr, [&](const Queue& queue) {
+      const std::scoped_lock lock(mutex_, leftovers_.mutex);
       NYBBLE_CUDA_CHECK(cudaDeviceSynchronize());
-      const std::scoped_lock lock(mutex_);
+      for (; !leftovers_.blocks.empty(); leftovers_.blocks.pop_front())
+        NYBBLE_CUDA_CHECK(cudaFree(leftovers_.blocks.front()));
       Fault fault;
       NYBBLE_CUDA_CHECK(cudaMemcpy(&fault, queue.fault, sizeof(fault), cudaMemcpyDeviceToHost));
       if (fault.kind == Fault::kNone) return;
@@ -180,7 +208,7 @@ class CudaDevice final : public Device {
   void on(void* stream, Work work) const {
     try {
       const Current current(index_);
-      nybble::cuda::check(current.status(), "cudaSetDevice", __FILE__, __LINE__);
+      nybble::cuda::detail::check(current.status(), "cudaSetDevice", __FILE__, __LINE__);
       if (!started_) start();
       work(Queue{static_cast<cudaStream_t>(stream), fault_});
     } catch (const nybble::cuda::Error& error) {
@@ -238,6 +266,7 @@ class CudaDevice final : public Device {
   mutable cudaMemPool_t pool_ = nullptr;
   mutable cudaStream_t own_stream_ = nullptr;
   mutable Fault* fault_ = nullptr;
+  mutable Leftovers leftovers_;
 };
 
 std::string version_name(int version) { return join(version / 1000, '.', version % 1000 / 10); }

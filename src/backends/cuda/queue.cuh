@@ -9,7 +9,7 @@
 namespace nyb::cuda {
 
 using nybble::cuda::for_each_index;
-using nybble::cuda::LaunchShape;
+using nybble::cuda::detail::LaunchShape;
 
 constexpr int kWarpLanes = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;

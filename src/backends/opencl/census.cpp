@@ -15,6 +15,12 @@ std::string why_unfit(cl_device_id id) {
       text_info(get, id, CL_DEVICE_EXTENSIONS).find("cles_khr_int64") == std::string::npos) {
     return "it has no 64-bit integers";
   }
+  // The full profile promises these two, and the embedded one does not.
+  constexpr cl_device_fp_config kFloats = CL_FP_ROUND_TO_NEAREST | CL_FP_INF_NAN;
+  if ((info<cl_device_fp_config>(get, id, CL_DEVICE_SINGLE_FP_CONFIG) & kFloats) != kFloats)
+    return "its floats do not round to nearest, or have no infinity and NaN";
+  if (info<size_t>(get, id, CL_DEVICE_MAX_PARAMETER_SIZE) < 1024)
+    return "its kernels take less than 1024 bytes of arguments (CL_DEVICE_MAX_PARAMETER_SIZE)";
   return "";
 }
 

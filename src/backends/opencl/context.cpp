@@ -2,18 +2,13 @@
 
 namespace nyb::opencl {
 
-Context::Context(cl_context context, cl_device_id device)
-    : context_(context),
+Context::Context(Owned<cl_context> context, cl_device_id device)
+    : context_(std::move(context)),
       device_(device),
       own_queue_(
-          Owned<cl_command_queue>(NYB_CL_MAKE(clCreateCommandQueue, context, device, cl_command_queue_properties{0}))) {
+          Owned<cl_command_queue>(NYB_CL_MAKE(clCreateCommandQueue, get(), device, cl_command_queue_properties{0}))) {
   cl_long16 none{};
-  fault_.reset(NYB_CL_MAKE(clCreateBuffer, context, cl_mem_flags{CL_MEM_COPY_HOST_PTR}, sizeof(none), &none));
-}
-
-void Context::require_own_process() const {
-  if (getpid() == process_) return;
-  fail<NYB_ERROR_DEVICE>("OpenCL was in use before this process was forked, and cannot be used after; spawn a new one");
+  fault_.reset(NYB_CL_MAKE(clCreateBuffer, get(), cl_mem_flags{CL_MEM_COPY_HOST_PTR}, sizeof(none), &none));
 }
 
 Context::HeldQueue Context::queue(void* stream) {
@@ -22,7 +17,7 @@ Context::HeldQueue Context::queue(void* stream) {
   const std::scoped_lock lock(lists_mutex_);
   if (const auto known = std::ranges::find(busy_, given, &HeldQueue::get); known != busy_.end()) return *known;
   const auto get = library().clGetCommandQueueInfo;
-  if (info<cl_context>(get, given, CL_QUEUE_CONTEXT) != context_ ||
+  if (info<cl_context>(get, given, CL_QUEUE_CONTEXT) != context_.get() ||
       info<cl_device_id>(get, given, CL_QUEUE_DEVICE) != device_) {
     fail("the queue belongs to another OpenCL context or device; nyb_device_from_opencl gives the device for it");
   }
@@ -44,7 +39,7 @@ const Program& Context::program(const std::string& options) {
   const std::scoped_lock building(building_mutex_);
   if (const Program* known = find()) return *known;
   std::map<std::string, Program> built;
-  built.try_emplace(options, context_, device_, options);
+  built.try_emplace(options, get(), device_, options);
   const std::scoped_lock lock(lists_mutex_);
   programs_.merge(built);
   return programs_.at(options);

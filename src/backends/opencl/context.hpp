@@ -1,8 +1,6 @@
 // What nybble keeps for one device in one OpenCL context: its queues, its programs and its fault.
 #pragma once
 
-#include <unistd.h>
-
 #include <vector>
 
 #include "backends/fault.hpp"
@@ -13,26 +11,22 @@ namespace nyb::opencl {
 
 class Context {
  public:
-  // Keeps the context until the process ends.
-  Context(cl_context context, cl_device_id device);
+  Context(Owned<cl_context> context, cl_device_id device);
 
-  cl_context get() const { return context_; }
+  cl_context get() const { return context_.get(); }
   cl_mem fault() const { return fault_.get(); }
 
   // The caller's, or nybble's own for null. synchronize() waits for what is enqueued while the result is held.
   using HeldQueue = std::shared_ptr<std::remove_pointer_t<cl_command_queue>>;
   HeldQueue queue(void* stream);
-  // A driver's threads do not survive a fork.
-  void require_own_process() const;
   // Built at its first use.
   const Program& program(const std::string& options);
   // Waits for every queue, and takes the fault.
   Fault synchronize();
 
  private:
-  cl_context context_;
+  Owned<cl_context> context_;
   cl_device_id device_;
-  pid_t process_ = getpid();
   HeldQueue own_queue_;
   Owned<cl_mem> fault_;
   // A run takes neither of the first two, which are held while the device or its compiler works.

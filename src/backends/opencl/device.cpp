@@ -15,21 +15,32 @@ Owned<cl_mem> retained(cl_mem memory) {
 }  // namespace
 
 Context& OpenClDevice::context() const {
-  if (Context* made = context_) {
-    made->require_own_process();
-    return *made;
+  if (getpid() != process_) {
+    fail<NYB_ERROR_DEVICE>(
+        "OpenCL was started before this process was forked, and cannot be used after; spawn a new one");
   }
+  if (Context* made = context_) return *made;
   const std::scoped_lock lock(mutex_);
   if (context_ != nullptr) return *context_;
   const cl_context_properties platform[] = {
       CL_CONTEXT_PLATFORM, reinterpret_cast<cl_context_properties>(property<cl_platform_id>(CL_DEVICE_PLATFORM)), 0};
-  return *(
-      context_ = new Context(
-          given_ != nullptr ? given_ : NYB_CL_MAKE(clCreateContext, &platform[0], 1U, &id_, nullptr, nullptr), id_));
+  if (given_ != nullptr) NYB_CL(clRetainContext, given_);
+  Owned<cl_context> held(given_ != nullptr ? given_
+                                           : NYB_CL_MAKE(clCreateContext, &platform[0], 1U, &id_, nullptr, nullptr));
+  context_ = within([&] { return join("cannot start ", DeviceName{number_}); },
+                    [&] { return new Context(std::move(held), id_); });
+  return *context_;
 }
 
 bool OpenClDevice::has_layout(const Format& format, nyb_layout layout) const {
   return layout == NYB_LAYOUT_ROWS || (layout == NYB_LAYOUT_TILES && format.family == NYB_FAMILY_GROUPS);
+}
+
+template <class Make>
+Owned<cl_mem> OpenClDevice::allocated(int64_t bytes, Make make) const {
+  cl_context own = context().get();
+  return within([&] { return join("cannot allocate ", bytes, " bytes on ", DeviceName{number_}); },
+                [&] { return Owned<cl_mem>(make(own)); });
 }
 
 Owned<cl_mem> OpenClDevice::new_buffer(int64_t bytes) const {
@@ -37,9 +48,10 @@ Owned<cl_mem> OpenClDevice::new_buffer(int64_t bytes) const {
     fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes on ", DeviceName{number_},
                            "; its limit for one buffer is ", most, " (CL_DEVICE_MAX_MEM_ALLOC_SIZE)");
   }
-  return Owned<cl_mem>(bytes == 0 ? nullptr
-                                  : NYB_CL_MAKE(clCreateBuffer, context().get(), cl_mem_flags{CL_MEM_READ_WRITE},
-                                                static_cast<size_t>(bytes), nullptr));
+  if (bytes == 0) return nullptr;
+  return allocated(bytes, [&](cl_context own) {
+    return NYB_CL_MAKE(clCreateBuffer, own, cl_mem_flags{CL_MEM_READ_WRITE}, static_cast<size_t>(bytes), nullptr);
+  });
 }
 
 std::shared_ptr<DeviceMemory> OpenClDevice::allocate(int64_t bytes, std::optional<void*> /*stream*/) const {
@@ -62,8 +74,9 @@ std::shared_ptr<DeviceMemory> OpenClDevice::allocate_for(const TensorDesc& desc)
   shape.image_type = CL_MEM_OBJECT_IMAGE2D;
   shape.image_width = width;
   shape.image_height = height;
-  Owned<cl_mem> texels(
-      NYB_CL_MAKE(clCreateImage, context().get(), cl_mem_flags{CL_MEM_READ_ONLY}, &kTexel, &shape, nullptr));
+  Owned<cl_mem> texels = allocated(16 * width * height, [&](cl_context own) {
+    return NYB_CL_MAKE(clCreateImage, own, cl_mem_flags{CL_MEM_READ_ONLY}, &kTexel, &shape, nullptr);
+  });
   return Memory::make(context().get(), new_buffer(desc.bytes - desc.placement.first_table), desc.bytes,
                       {std::move(texels), width, height, desc.placement.band});
 }

@@ -1,6 +1,8 @@
 // An OpenCL device behind the back ends' interface: its memory, its limits, and what it leaves to the CPU.
 #pragma once
 
+#include <unistd.h>
+
 #include "backends/opencl/operations.hpp"
 
 namespace nyb::opencl {
@@ -35,8 +37,11 @@ class OpenClDevice final : public Device {
     return info<T>(library().clGetDeviceInfo, id_, which);
   }
 
+  // Refuses the child of a fork.
   Context& context() const;
   Queue queue(void* stream) const { return {context(), context().queue(stream)}; }
+  template <class Make>
+  Owned<cl_mem> allocated(int64_t bytes, Make make) const;
   Owned<cl_mem> new_buffer(int64_t bytes) const;
   // Blocks. `on_buffer` and `on_image` are OpenCL's functions that write, or those that read.
   template <class Byte>
@@ -45,6 +50,7 @@ class OpenClDevice final : public Device {
   nyb_device number_;
   cl_device_id id_;
   cl_context given_;
+  pid_t process_ = getpid();  // a driver may start threads as soon as it lists its devices
   mutable std::mutex mutex_;
   mutable std::atomic<Context*> context_ = nullptr;  // never destroyed
 };

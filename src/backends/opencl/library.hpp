@@ -16,9 +16,9 @@
   each(clEnqueueReadBuffer) each(clEnqueueReadImage) each(clEnqueueWriteBuffer) each(clEnqueueWriteImage) \
   each(clFinish) each(clFlush) each(clGetCommandQueueInfo) each(clGetContextInfo) each(clGetDeviceIDs) \
   each(clGetDeviceInfo) each(clGetImageInfo) each(clGetKernelWorkGroupInfo) each(clGetMemObjectInfo) \
-  each(clGetPlatformIDs) each(clGetProgramBuildInfo) each(clReleaseCommandQueue) each(clReleaseKernel) \
-  each(clReleaseMemObject) each(clReleaseProgram) each(clRetainCommandQueue) each(clRetainContext) \
-  each(clRetainMemObject) each(clSetKernelArg)
+  each(clGetPlatformIDs) each(clGetProgramBuildInfo) each(clReleaseCommandQueue) each(clReleaseContext) \
+  each(clReleaseKernel) each(clReleaseMemObject) each(clReleaseProgram) each(clRetainCommandQueue) \
+  each(clRetainContext) each(clRetainMemObject) each(clSetKernelArg)
 // clang-format on
 
 // For a function that returns a status, and for one that returns an object and leaves the status in its last argument.
@@ -42,7 +42,8 @@ template <class Function, class... Arguments>
 auto made(Function function, const char* name, Arguments... arguments) {
   cl_int status = CL_SUCCESS;
   const auto object = function(arguments..., &status);
-  check(status, name);
+  // Elsewhere this status may also stand for a kernel's fault.
+  check(status == CL_OUT_OF_RESOURCES ? CL_MEM_OBJECT_ALLOCATION_FAILURE : status, name);
   return object;
 }
 
@@ -64,6 +65,7 @@ std::string text_info(Get get, Keys... keys) {
 }
 
 struct Release {
+  void operator()(cl_context context) const { library().clReleaseContext(context); }
   void operator()(cl_mem memory) const { library().clReleaseMemObject(memory); }
   void operator()(cl_command_queue queue) const { library().clReleaseCommandQueue(queue); }
   void operator()(cl_program program) const { library().clReleaseProgram(program); }

@@ -11,7 +11,7 @@ struct AddressSpace {
   std::mutex mutex;
   std::map<int64_t, std::pair<const Memory*, std::weak_ptr<Memory>>> by_address;
   std::map<cl_mem, int64_t> addresses;  // of plain buffers
-  int64_t next = int64_t{1} << 60;
+  std::atomic<int64_t> next = int64_t{1} << 60;
 };
 
 AddressSpace& space() {
@@ -22,12 +22,11 @@ AddressSpace& space() {
 }  // namespace
 
 std::shared_ptr<Memory> Memory::make(cl_context context, Owned<cl_mem> buffer, int64_t bytes, Image image) {
-  const std::scoped_lock lock(space().mutex);
-  const int64_t address = std::exchange(space().next, space().next + round_up(bytes + 1, 4096));
-  auto& entry = space().by_address[address];
-  if (buffer && !image.texels) space().addresses[buffer.get()] = address;
+  const int64_t address = space().next.fetch_add(round_up(bytes + 1, 4096));
   auto memory = std::make_shared<Memory>(context, std::move(buffer), bytes, std::move(image), address);
-  entry = {memory.get(), memory};
+  const std::scoped_lock lock(space().mutex);
+  space().by_address[address] = {memory.get(), memory};
+  if (memory->buffer_ && !memory->image_.texels) space().addresses[memory->buffer()] = address;
   return memory;
 }
 

@@ -166,6 +166,9 @@ class Queue {
 
 // Whether these bytes lie within one allocation.
 bool is_on_device(const void* data, int64_t bytes);
+// Fails the one allocation that follows `granted` others, or none if that is negative.
+void refuse_allocation(int64_t granted);
+int64_t live_allocations();
 void launch(int64_t cores, void* stream, std::function<void()> kernel);
 // As violate, for a destructor: it takes effect when the core has finished.
 void violate_later(const std::string& what);

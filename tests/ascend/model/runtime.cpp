@@ -17,6 +17,7 @@ constexpr size_t kMostGarbageBytes = 64 << 20;
 struct Runtime {
   std::recursive_mutex mutex;
   bool initialized = false;
+  int64_t granted = -1;  // before an allocation is refused
   std::map<uintptr_t, size_t> allocations;
   std::map<void*, std::deque<std::function<void()>>> streams{{nullptr, {}}};
 };
@@ -72,6 +73,9 @@ bool is_on_device(const void* data, int64_t bytes) {
   --after;
   return address + bytes <= after->first + after->second;
 }
+
+void refuse_allocation(int64_t granted) { runtime().granted = granted; }
+int64_t live_allocations() { return std::ssize(runtime().allocations); }
 
 void launch(int64_t cores, void* stream, std::function<void()> kernel) {
   const std::scoped_lock lock(runtime().mutex);
@@ -136,6 +140,7 @@ aclError aclrtSynchronizeDevice() {
 
 aclError aclrtMalloc(void** data, size_t bytes, aclrtMemMallocPolicy /*policy*/) {
   return guarded(bytes == 0 ? ACL_ERROR_INVALID_PARAM : ACL_ERROR_RT_MEMORY_ALLOCATION, [&] {
+    require(runtime().granted-- != 0, "the allocation was to be refused");
     require(bytes > 0 && bytes <= model::kDeviceBytes && posix_memalign(data, 64, bytes) == 0, "there is no memory");
     model::fill_with_garbage(static_cast<std::byte*>(*data),
                              static_cast<int64_t>(std::min(bytes, model::kMostGarbageBytes)));

@@ -43,6 +43,7 @@ constexpr int kMostSharedBytes = 99 << 10;
 struct Allocation {
   size_t bytes;
   int device;
+  bool in_graph;
 };
 
 struct State {
@@ -51,6 +52,7 @@ struct State {
   std::list<Stream> streams{{0, {}}, {1, {}}, {2, {}}};  // starting with the default ones
   std::map<std::pair<const void*, int>, size_t> shared_bytes;
   int running = -1;
+  int64_t granted = -1;  // before one is refused
 };
 
 State& state = *new State;
@@ -118,9 +120,10 @@ void drain_device() {
   }
 }
 
-cudaError_t allocate(void** memory, size_t bytes) {
-  if (bytes > kLargestAllocation || posix_memalign(memory, 256, bytes) != 0) return cudaErrorMemoryAllocation;
-  state.allocations[static_cast<std::byte*>(*memory)] = {bytes, current};
+cudaError_t allocate(void** memory, size_t bytes, bool in_graph = false) {
+  if (state.granted-- == 0 || bytes > kLargestAllocation || posix_memalign(memory, 256, bytes) != 0)
+    return cudaErrorMemoryAllocation;
+  state.allocations[static_cast<std::byte*>(*memory)] = {bytes, current, in_graph};
   if (bytes > kLargestWatched) return cudaSuccess;
   std::memset(*memory, kGarbage, bytes);
   ASAN_POISON_MEMORY_REGION(*memory, bytes);
@@ -135,6 +138,9 @@ void release(void* memory) {
 }  // namespace
 
 bool is_device_memory(const void* first, size_t bytes) { return owner_of(first, bytes) == state.running; }
+
+void refuse_allocation(int64_t granted) { state.granted = granted; }
+int64_t live_allocations() { return std::ssize(state.allocations); }
 
 cudaError_t allow_shared_bytes(const void* kernel, int bytes) {
   return call([&] {
@@ -219,13 +225,16 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, int /*which*/, void*
 cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemPool_t /*pool*/, cudaStream_t stream) {
   return call([&] {
     const cudaError_t status = enqueue(stream, {cudaGraphNodeTypeMemAlloc, [] {}});
-    return status != cudaSuccess ? status : allocate(memory, bytes);
+    return status != cudaSuccess ? status : allocate(memory, bytes, resolved(stream).capture != nullptr);
   });
 }
 
 // The memory goes with the node: once the stream has passed it, or when the graph is destroyed.
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
   return call([&] {
+    Graph* capture = resolved(stream).capture;
+    if (capture != nullptr && !state.allocations.at(static_cast<std::byte*>(memory)).in_graph)
+      return capture->spoiled = true, cudaErrorInvalidValue;
     return enqueue(stream, {cudaGraphNodeTypeMemFree, [held = std::shared_ptr<void>(memory, release)] {}});
   });
 }
@@ -273,6 +282,13 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   return call([&] { return stream->capture = new Graph, cudaSuccess; });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return call([&] {
+    *status = resolved(stream).capture != nullptr ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
