@@ -33,6 +33,7 @@ Tensor wrap(nb::handle data, const Desc& desc) {
   bool writable = true;
   if (nb::isinstance<DeviceView>(data)) {
     bytes = {static_cast<std::byte*>(Array(data).get().data), nb::cast<size_t>(data.attr("nbytes"))};
+    writable = nb::cast<bool>(data.attr("_writable"));
   } else {
     const Py_buffer& view = static_cast<const Buffer*>(buffer.get())->view();
     if (PyBuffer_IsContiguous(&view, 'C') == 0) throw nb::value_error("the buffer is not contiguous; copy it");

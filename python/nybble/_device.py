@@ -222,7 +222,7 @@ def shared(array: Any, name: str, is_torch: bool) -> DeviceArray:
         capsule = sys.modules["torch"].utils.dlpack.to_dlpack(array.detach().resolve_neg())
     else:
         capsule = capsule_of(array, stream=stream_on(device) or _DLPACK_DEFAULT_STREAM)
-    held, address, format, shape, strides, writable = _core.from_capsule(capsule)  # type: ignore[misc]
+    held, address, format, shape, strides, writable = _core.from_capsule(capsule)
     if format is None:
         _refuse_type(name, getattr(array, "dtype", "another kind"))
     dtype = np.dtype(bool) if format == "bool" else dtype_of(format)

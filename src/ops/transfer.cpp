@@ -68,6 +68,9 @@ void convert(const Tensor& source, const Tensor& target, const Threads& threads)
   if (source.desc().bytes > 0) device_of(source.device()).copy(source, target, threads.stream());
 }
 
+// Of a mapped file, no more than this is resident while it goes to a device.
+constexpr int64_t kUploadSlabBytes = 16 << 20;
+
 // The bytes travel in the device's layout, or as rows if that is its packed one.
 void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
   const TensorDesc& placed = (source.device() == NYB_CPU ? target : source).desc();
@@ -77,6 +80,12 @@ void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
   const Tensor to = beside(target, layout, threads);
   if (source.strided() != nullptr && source.device() != NYB_CPU) {
     download(*source.strided(), source.strided()->dense_at(to.writable_data(), NYB_CPU), threads.stream());
+  } else if (source.device() == NYB_CPU && is_laid_as(source, layout) && placed.storage == NYB_STORAGE_BUFFER) {
+    Range{0, source.desc().bytes}.for_each_piece(kUploadSlabBytes, [&](Range slab) {
+      const auto part = bytes_at(to.writable_data() + slab.begin, slab.size());
+      device.upload(source.data() + slab.begin, part, threads.stream());
+      source.evict(slab.begin, slab.size());
+    });
   } else {
     const Tensor from = beside(source, layout, threads);
     if (!is_laid_as(source, layout)) convert(source, from, threads);

@@ -94,6 +94,8 @@ def test_a_read_only_array_is_read_and_never_written(memory):
     for out in (frozen, kept[:], Again()):
         with pytest.raises(ValueError, match="out is read-only"):
             nb.relu(out, out=out)
+    with pytest.raises(ValueError, match="read-only"):
+        nb.frombuffer(frozen, "f32", (2, 3)).copy_from(nb.zeros((2, 3), "f32"))
     np.testing.assert_array_equal(np.asarray(array), VALUES)
 
 

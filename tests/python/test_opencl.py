@@ -102,6 +102,6 @@ mapped, x = nb.load(sys.argv[1])["w"], np.ones(4096, np.float32)
 nb.matmul(x, mapped[:8].to("opencl"))  # which starts the driver and its compiler
 before = status("VmRSS")
 nb.matmul(x, placed := mapped.to("opencl"))
-print(status("VmRSS") - before)
+print(status("VmHWM") - before)
 """
     assert int(run_python(code, path)) / path.stat().st_size < 1.5
