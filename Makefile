@@ -18,12 +18,13 @@ CPP_FILES = $(shell find include src integrations python/bindings tests examples
   -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cl' -o -name '*.asc' \))
 PIP := "$(VENV)/bin/python" -m pip install --quiet
 WERROR := NYBBLE_WERROR=$(if $(CI),ON,OFF)
+WITH_PYTHON := -DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/bin/python"
 INSTALL := $(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR)
 
-# $(call build,preset,options for CMake)
+# $(call build,preset,options for CMake,options for the build)
 define build
 cmake --preset $1 -D$(WERROR) $2
-cmake --build build/$1 --parallel $(JOBS)
+cmake --build build/$1 --parallel $(JOBS) $3
 endef
 CTEST := ctest --parallel $(JOBS) --output-on-failure --test-dir
 
@@ -40,7 +41,7 @@ GEOMETRY_FILES := src/backends/cpu/kernels_target.cpp src/formats/codec_target.c
 BUT_FOR_UNSET_VALUES := '-clang-analyzer-core.uninitialized.*,-*.CallAndMessage,-*.UndefinedBinaryOperatorResult'
 # On test files it takes three times as long as all the other checks, to follow paths that the tests run anyway.
 BUT_FOR_THE_ANALYZER := '-clang-analyzer-*'
-TIDY_FILES = $(filter-out examples/% integrations/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),\
+TIDY_FILES = $(filter-out examples/% integrations/% tests/fuzz/% $(TOOLKIT_FILES) $(GEOMETRY_FILES),\
   $(filter %.cpp %.cu %.asc,$(CPP_FILES)))
 
 # clang-tidy reads the CUDA code as the emulation compiles it, but for these, which need the toolkit's own headers.
@@ -54,6 +55,12 @@ SKIP_ARM = @echo "$(if $(CI),Failed,Skipped): $@ needs $(ARM_MISSING)"; test -z 
 
 OPENCL_PACKAGES := libclblast-dev ocl-icd-opencl-dev oclgrind opencl-c-headers pocl-opencl-icd
 
+THREADED_TESTS := '*.SeveralPassesAndShares/*:*Balance*:*Grouped*:*Planned*:Ceilings.*:Errors.*:Joins.*:Shortages.*:Stopping.*'
+FUZZERS := gguf importance mnn shapes
+FUZZ_SECONDS ?= 600
+FUZZ_OPTIONS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -print_final_stats=1 -artifact_prefix=build/fuzz/$*- build/fuzz/$*
+ATHERIS := $(CACHE)/atheris
+
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
@@ -61,6 +68,7 @@ DEMO_PROMPT := Explain in two sentences why the sky is blue.
 .PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
 .PHONY: bench-quality lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
 .PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin bench-pytorch clients
+.PHONY: test-all test-install test-sanitizers fuzz $(FUZZERS:%=fuzz-%)
 
 demo: package-with-models
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
@@ -69,6 +77,35 @@ demo: package-with-models
 test: opencl-tools package-with-models clients llama.cpp tested-plugin $(TESTED_LLAMA) \
   test-cpp test-cuda test-opencl test-ascend test-arm
 	pytest -k 'not opencl'
+
+test-all: test test-sanitizers test-install
+
+test-install: package dev
+	pytest tests/install
+
+# Without the tests that run under qemu or look at symbols, which the sanitizers add to.
+test-sanitizers: opencl-tools tools
+	$(call build,asan)
+	$(CTEST) build/asan --tests-regex '^(library|kernels_[^_]*|fuzz_.*|ascend_.*)$$'
+	$(call build,tsan,,--target nybble_tests)
+	NYBBLE_ISA=scalar TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' build/tsan/tests/cpp/nybble_tests \
+	  --gtest_filter=$(THREADED_TESTS)
+
+# Each keeps the inputs that it finds in build/fuzz, and one that fails beside them.
+fuzz: $(FUZZERS:%=fuzz-%)
+
+fuzz-gguf fuzz-mnn fuzz-shapes: fuzz-%: tools
+	$(call build,asan,,--target nybble_fuzz_seeds nybble_fuzz_$*)
+	build/asan/tests/fuzz/nybble_fuzz_seeds build/fuzz
+	build/asan/tests/fuzz/nybble_fuzz_$* $(FUZZ_OPTIONS)
+
+# Its parser is in Python. Atheris brings libFuzzer, and the sanitizers' runtime for the extension.
+fuzz-importance: fuzz-%: package
+	test -d "$(ATHERIS)" || $(PIP) --target "$(ATHERIS)" atheris
+	$(call build,asan,$(WITH_PYTHON),--target _core)
+	mkdir -p build/fuzz/$*
+	LD_PRELOAD="$(ATHERIS)/asan_with_fuzzer.so" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="build/asan/package:$(ATHERIS)" \
+	  python tests/fuzz/$*.py $(FUZZ_OPTIONS)
 
 # For users: it needs only CMake and a compiler.
 llama-plugin:
@@ -86,7 +123,7 @@ tested-plugin: $(GGML_SOURCE)
 	ln -sfn "$(GGML)" build/tested-plugin/host
 
 dev: tools
-	$(call build,dev,-DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/bin/python")
+	$(call build,dev,$(WITH_PYTHON))
 
 test-cpp: dev
 	$(CTEST) build/dev --label-exclude 'ascend|cuda|opencl'
@@ -183,6 +220,7 @@ lint: opencl-tools package-with-models lint-arm $(GGML_SOURCE)
 	printf '%s\n' $(filter tests/%,$(TIDY_FILES)) | $(TIDY_EACH) --checks=$(BUT_FOR_THE_ANALYZER)
 	$(if $(TOOLKIT),clang-tidy --quiet $(TOOLKIT_FILES) -- -x c++ -std=c++20 -Iinclude -isystem $(TOOLKIT)../include,\
 	  @echo "Skipped: $(TOOLKIT_FILES) need nvcc"; test -z "$(CI)")
+	clang-tidy --quiet --checks=$(BUT_FOR_THE_ANALYZER) tests/fuzz/*.cpp -- -std=c++20 -Iinclude
 	clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
 	clang-tidy --quiet examples/*.c bench/*.c -- -std=c99 -Iinclude
 

@@ -78,7 +78,7 @@ Threads to_threads(const nyb_threads* threads) {
   if (given.count == 0 && given.parallel_for == nullptr) return Threads(given.stream);
   if (given.count < 1) fail("the thread count is ", given.count, "; it must be at least 1");
   if (given.count > 1 && given.parallel_for == nullptr) fail("parallel_for is NULL, for ", given.count, " threads");
-  return {given.count, given.parallel_for, given.context, given.stream};
+  return {std::min(given.count, thread_pool::kMaxThreads), given.parallel_for, given.context, given.stream};
 }
 
 }  // namespace nyb::api

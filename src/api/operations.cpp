@@ -75,7 +75,7 @@ template <class Make>
 nyb_status create_plan(nyb_plan** handle, int32_t max_threads, Make make) {
   return create(handle, [&] {
     if (max_threads < 0) fail("max_threads is ", max_threads, "; it must be a count, or 0 for the built-in pool");
-    Plan plan = make(max_threads == 0 ? thread_pool::size() : max_threads);
+    Plan plan = make(max_threads == 0 ? thread_pool::size() : std::min(max_threads, thread_pool::kMaxThreads));
     if (max_threads == 0) thread_pool::reserve(plan.most_shares());
     return plan;
   });

@@ -29,6 +29,11 @@ void check_weights(const TensorDesc& weights, const MatmulSpec& spec) {
   if (is_stacked(spec.grouping) && weights.shape.rank() != 3) {
     fail("the weights have shape ", weights.shape, "; groups and experts take a stack [G, N, K]");
   }
+  // The workspace has an entry for each, even where they hold no bytes.
+  constexpr int64_t kMostGroups = 1 << 24;
+  if (is_stacked(spec.grouping) && weights.shape[0] > kMostGroups) {
+    fail("the weights have shape ", weights.shape, "; the limit on groups and experts is ", kMostGroups);
+  }
   if (!is_stacked(spec.grouping) && weights.shape.rank() != 2) {
     fail("the weights have shape ", weights.shape,
          "; matmul takes a matrix [N, K], and its grouped and expert forms take a stack");

@@ -25,10 +25,11 @@ endif()
 
 # cpu_limits.cpp is built in again because a shared library does not export it.
 add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp balance_test.cpp cpu_limits_test.cpp gguf_test.cpp
-  grouped_test.cpp kernels_test.cpp plan_test.cpp primitives_test.cpp reference.cpp tensor_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
+  grouped_test.cpp kernels_test.cpp plan_test.cpp primitives_test.cpp reference.cpp shortage_test.cpp stop_test.cpp
+  tensor_test.cpp ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
 nybble_internal(nybble_tests_objects)
 target_link_libraries(nybble_tests_objects PUBLIC nybble GTest::gmock GTest::gtest_main)
+target_link_options(nybble_tests_objects PUBLIC LINKER:--wrap=mmap,--wrap=munmap,--wrap=pthread_create)
 foreach(target IN LISTS NYBBLE_TARGETS)
   nybble_objects_for(${target} nybble_primitives_${target} primitives_target.cpp)
   target_sources(nybble_tests_objects INTERFACE $<TARGET_OBJECTS:nybble_primitives_${target}>)

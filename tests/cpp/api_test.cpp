@@ -72,6 +72,25 @@ TEST(Sizes, Are64BitAndChecked) {
   EXPECT_THAT([&] { nybble::quantize(wild, NYB_Q4_0); }, fails(NYB_ERROR_VALUE, "stride"));
 }
 
+TEST(Sizes, OfAPlanStayBoundedForAnyThreadOrExpertCount) {
+  const nyb_tensor_desc huge = describe(NYB_Q4_0, {1 << 24, 1 << 24});
+  const auto workspace = [&](int32_t threads) {
+    return nybble::Plan::matmul(huge, 512, NYB_ACTIVATIONS_AUTO, threads).workspace_bytes();
+  };
+  EXPECT_EQ(workspace(INT32_MAX), workspace(1024));
+  const nyb_tensor_desc empty_experts = describe(NYB_Q4_0, {int64_t{1} << 40, 4, 0});
+  EXPECT_THAT([&] { nybble::Plan::expert_matmul(empty_experts, 1); }, fails(NYB_ERROR_VALUE, "limit on groups"));
+}
+
+TEST(Errors, AreWordedTheSameInAnyLocale) {
+  struct Grouped : std::numpunct<char> {
+    std::string do_grouping() const override { return "\3"; }
+  };
+  const std::locale previous = std::locale::global(std::locale(std::locale(), new Grouped));
+  EXPECT_THAT([] { nybble::tensor_bytes(describe(NYB_Q4_0, {10001})); }, fails(NYB_ERROR_VALUE, "K = 10001"));
+  std::locale::global(previous);
+}
+
 TEST(Structs, FromALaterHeaderWorkUnlessTheyUseWhatIsNew) {
   struct Later {
     nyb_tensor_desc known;
