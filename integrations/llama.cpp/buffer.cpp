@@ -47,10 +47,12 @@ ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) noexc
   return placed ? GGML_STATUS_SUCCESS : GGML_STATUS_ALLOC_FAILED;
 }
 
-void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset,
-                size_t bytes) noexcept {
+// The one that throws: llama.cpp's loader catches it, and a model that fails to load is better than one that gives NaN.
+void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset, size_t bytes) {
   if (Weight* weight = weight_under(tensor)) {
-    return weight->write(offset_in_weight(tensor) + offset, {static_cast<const std::byte*>(data), bytes});
+    weight->write(offset_in_weight(tensor) + offset, {static_cast<const std::byte*>(data), bytes});
+    if (weight->is_lost()) throw std::runtime_error("nybble could not pack a weight");
+    return;
   }
   std::memcpy(data_of(tensor) + offset, data, bytes);
 }
