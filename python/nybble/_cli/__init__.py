@@ -18,7 +18,7 @@ _LONGEST_ERROR = 1000
 # The kinds that the library raises on purpose.
 _ERRORS = (ValueError, TypeError, IndexError, OSError, RuntimeError, ImportError)
 # An option, and those of which it needs one.
-_NEEDS = {
+_NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "quantize": {"tokens": ("calibrate", "size")},
     "compare": {"tokens": ("text",), "activations": ("text",)},
 }
