@@ -14,16 +14,17 @@ from nybble._tensor import Tensor, concatenate, dequantize, frombuffer, pack, qu
 from nybble._unary import log, logical_not, reciprocal, relu, rsqrt, sqrt
 
 if _typing.TYPE_CHECKING:
-    from nybble._conversion import ConversionReport, TensorReport, convert
+    from nybble._conversion.report import ConversionReport, TensorReport
+    from nybble._convert import convert
 else:
 
     def __getattr__(name: str) -> object:
         """Conversion's dependencies take a while to import, so they wait for its first use."""
         if name not in __all__:
             raise AttributeError(f"module 'nybble' has no attribute {name!r}")
-        from nybble import _conversion
+        from nybble import _convert
 
-        return getattr(_conversion, name)
+        return getattr(_convert, name)
 
     def __dir__() -> list[str]:
         return list({*globals(), *__all__})

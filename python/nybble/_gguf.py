@@ -27,22 +27,22 @@ def _checked(path: PathLike) -> str:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor of a GGUF file, without its data."""
+
     name: str
     format: str
     shape: tuple[int, ...]
     nbytes: int
 
-    @staticmethod
-    def of(name: str, format: str, shape: Sequence[int]) -> "TensorInfo":
-        extents = _arrays.extents(shape)
-        try:
-            if not format_info(format).in_gguf:
-                raise ValueError(
-                    f"GGUF cannot hold {format}; it holds the block formats, such as q4_0, and plain numbers"
-                )
-            return TensorInfo(name, format.lower(), extents, describe(format, extents).nbytes)
-        except ValueError as error:
-            raise ValueError(f"tensor {name!r}: {error}") from None
+
+def tensor_info(name: str, format: str, shape: Sequence[int]) -> TensorInfo:
+    extents = _arrays.extents(shape)
+    try:
+        if not format_info(format).in_gguf:
+            raise ValueError(f"GGUF cannot hold {format}; it holds the block formats, such as q4_0, and plain numbers")
+        return TensorInfo(name, format.lower(), extents, describe(format, extents).nbytes)
+    except ValueError as error:
+        raise ValueError(f"tensor {name!r}: {error}") from None
 
 
 class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
@@ -130,7 +130,7 @@ def save(path: PathLike, tensors: Mapping[str, Tensor | Array], metadata: Mappin
     In `metadata`, NumPy scalars and arrays choose a type, and plain numbers become u32, i32 or f32.
     """
     stored = {name: _stored_form(f"tensor {name!r}", value) for name, value in tensors.items()}
-    infos = [TensorInfo.of(name, format, value.shape) for name, (format, value) in stored.items()]
+    infos = [tensor_info(name, format, value.shape) for name, (format, value) in stored.items()]
     with Writer(path, metadata or {}, infos) as writer:
         for _, value in stored.values():
             writer.write(value)

@@ -17,7 +17,7 @@ from torch.nn import functional
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, TensorSpec
 from nybble._conversion.mixes import is_weight_matrix
 from nybble._conversion.source import Source
-from nybble._gguf import TensorInfo
+from nybble._gguf import tensor_info
 from nybble.torch._model import as_floats, assign, empty_model
 
 Product = Callable[[str, int | None, torch.Tensor], torch.Tensor]
@@ -37,7 +37,7 @@ def product_with(weights: dict[str, torch.Tensor]) -> Product:
 class Layers:
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
-        infos = {tensor.name: TensorInfo.of(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
+        infos = {tensor.name: tensor_info(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
         self._model, self.sizes, specs = empty_model(source.metadata, infos, self.read)
         self.output = EMBEDDING if self.sizes.tied else OUTPUT
         self._final_norm = [spec for spec in specs if spec.name.startswith("output_norm.")]

@@ -7,7 +7,7 @@ from collections import Counter
 import nybble as nb
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_format_totals, print_tensor_errors
-from nybble._conversion.pipeline import Conversion
+from nybble._convert import Conversion
 from nybble._defaults import CALIBRATION_TOKENS
 from nybble._text import counted, printable, size_text
 

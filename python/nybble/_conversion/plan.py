@@ -14,7 +14,7 @@ from nybble._conversion import budget, mixes
 from nybble._conversion.source import Source, SourceTensor
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import format_info
-from nybble._gguf import TensorInfo
+from nybble._gguf import TensorInfo, tensor_info
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Step:
     """Whether it is a float weight matrix whose format no override has fixed."""
 
     def in_format(self, format: str) -> "Step":
-        return replace(self, info=TensorInfo.of(self.info.name, format, self.info.shape), fallback_from=None)
+        return replace(self, info=tensor_info(self.info.name, format, self.info.shape), fallback_from=None)
 
 
 def plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str]) -> list[Step]:
@@ -53,7 +53,7 @@ def plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str]) -> list[S
             )
         fallback_from = wanted[tensor.name] if wanted.get(tensor.name, format) != format else None
         is_free = tensor.name in wanted and tensor.name not in fixed and tensor.format in FLOAT_FORMATS
-        steps.append(Step(tensor, TensorInfo.of(tensor.name, format, tensor.shape), fallback_from, is_free))
+        steps.append(Step(tensor, tensor_info(tensor.name, format, tensor.shape), fallback_from, is_free))
     return steps
 
 

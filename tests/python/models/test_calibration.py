@@ -18,7 +18,7 @@ from tiny_models import (
 
 import nybble as nb
 from nybble._conversion.locate import open_source
-from nybble._conversion.pipeline import Conversion
+from nybble._convert import Conversion
 
 TOKENS = 2048
 
