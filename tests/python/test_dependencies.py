@@ -18,7 +18,7 @@ PYTHON_LAYERS = [
     ["_calibration"],
     ["_comparison", "torch"],
     ["_conversion"],
-    [""],
+    ["the rest"],
 ]
 
 
@@ -37,7 +37,7 @@ def cpp_part(name):
 
 
 def python_graph():
-    """Imports inside functions count too. The packages' __init__ files only gather names."""
+    """Imports inside functions count too. The top __init__ only gathers names."""
     files = (ROOT / "python").rglob("*.py")
     modules = {".".join(path.relative_to(ROOT / "python").with_suffix("").parts): path for path in files}
     graph = {}
@@ -45,7 +45,8 @@ def python_graph():
         named = set()
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+                members = {f"{node.module}.{alias.name}" for alias in node.names}
+                named |= {member if member in modules else node.module for member in members}
             elif isinstance(node, ast.Import):
                 named |= {alias.name for alias in node.names}
         graph[module] = {each for name in named - {"nybble"} for each in (name, f"{name}.__init__") if each in modules}
@@ -55,7 +56,7 @@ def python_graph():
 
 def python_part(module):
     name = module.split(".")[1]
-    return name if any(name in row for row in PYTHON_LAYERS) else ""
+    return name if any(name in row for row in PYTHON_LAYERS) else "the rest"
 
 
 @pytest.mark.parametrize(
