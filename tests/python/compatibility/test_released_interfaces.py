@@ -1,0 +1,85 @@
+"""What a release offered, every later one offers. record.py wrote the listings, which are never to be edited."""
+
+import pkgutil
+import re
+import shutil
+from pathlib import Path
+
+import native_listing
+import pytest
+import python_listing
+
+import nybble as nb
+
+RELEASES = Path(__file__).resolve().parent / "releases"
+LISTINGS = {
+    native_listing.c: ["clang"],
+    native_listing.cpp: ["clang"],
+    native_listing.cuda: ["clang", "nvcc"],
+    python_listing.python: [],
+    python_listing.pytorch: ["transformers"],
+    python_listing.command_line: [],
+    python_listing.json_keys: ["transformers"],
+}
+"""With the programs or the package that each needs."""
+
+
+def parts_of(signature):
+    """The text around the parameters, those that go by position, and those that go by keyword alone."""
+    before, parameters, after = signature.groups()
+    by_position, _, by_keyword = parameters.partition("*, ")
+    return (before, after), *([each for each in part.split(", ") if each] for part in (by_position, by_keyword))
+
+
+def serves(new, old):
+    """Whether a line says the same as an older one, but for further parameters with defaults."""
+    signatures = [re.fullmatch(r"(.*?)\((.*)\)(.*)", line) for line in (new, old)]
+    if not all(signatures):
+        return new == old
+    (frame, positional, keywords), (old_frame, old_positional, old_keywords) = map(parts_of, signatures)
+    others = {*positional[len(old_positional) :], *keywords}
+    return (
+        (frame, positional[: len(old_positional)]) == (old_frame, old_positional)
+        and set(old_keywords) <= others
+        and all("=" in parameter for parameter in others - set(old_keywords))
+    )
+
+
+@pytest.mark.parametrize("listing", LISTINGS, ids=lambda listing: listing.__name__)
+def test_nothing_is_removed_or_changed(listing, require, needs):
+    for tool in LISTINGS[listing]:
+        needs(tool) if tool == "transformers" else require(shutil.which(tool), f"{tool} is not installed")
+    released = [line for file in RELEASES.glob(f"*/{listing.__name__}.txt") for line in file.read_text().splitlines()]
+    assert released
+    current = listing()
+    assert [old for old in released if old not in current and not any(serves(new, old) for new in current)] == []
+
+
+@pytest.mark.parametrize(
+    ("new", "kept"),
+    [
+        ("f(a, b=1, c=2, *, d=3, e=4)", True),
+        ("f(a, b=1, d=3)", True),
+        ("f(a, b=1, *, e=4, d=3)", True),
+        ("g(a, b=1, *, d=3)", False),
+        ("f(z, b=1, *, d=3)", False),
+        ("f(a, b=2, *, d=3)", False),
+        ("f(a, c=2, b=1, *, d=3)", False),
+        ("f(a, *, b=1, d=3)", False),
+        ("f(a, b=1)", False),
+        ("f(a, b=1, *, d=3, e)", False),
+        ("f(a, b=1, *, d=3) const", False),
+        ("f", False),
+    ],
+)
+def test_only_optional_parameters_may_be_added(new, kept):
+    assert serves(new, "f(a, b=1, *, d=3)") == kept
+
+
+def test_this_version_is_recorded():
+    assert (RELEASES / nb.__version__).is_dir()
+
+
+def test_nothing_is_public_by_accident():
+    assert {name for name in dir(nb) if not name.startswith("_")} - {"torch"} == set(nb.__all__)
+    assert [each.name for each in pkgutil.iter_modules(nb.__path__) if not each.name.startswith("_")] == ["torch"]
