@@ -23,8 +23,8 @@ ELSEWHERE = {
     ("docs/pytorch.md", "python3 torchrun"): "test_examples.py runs both, on the loopback interface",
     ("docs/embedding.md", "c cpp cmake cc export"): "tests/install/test_c_library.py builds them",
     ("docs/cuda.md", "python"): "torch needs a real GPU; test_cuda.py makes these calls where there is one",
-    ("docs/cuda.md", "cpp"): "fragments of an engine; engine_checks.cpp and header_checks.cu are the whole ones",
-    ("docs/opencl.md", "cpp"): "a fragment of an engine; tests/opencl/checks.cpp is the whole one",
+    ("docs/cuda.md", "cpp"): "test_docs.py compiles these fragments of an engine, and tests/cuda runs whole ones",
+    ("docs/opencl.md", "cpp"): "test_docs.py compiles this fragment of an engine, and tests/opencl runs a whole one",
 }
 _LANGUAGES = {"py": "python", "python3": "python", "bash": "sh", "shell": "sh", "console": "sh", "text": ""}
 

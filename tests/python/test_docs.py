@@ -4,6 +4,8 @@ import ast
 import fnmatch
 import inspect
 import re
+import shutil
+import subprocess
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -130,3 +132,31 @@ def test_the_table_of_formats(tmp_path):
     lines = text[text.index("| Format |") :].split("\n\n")[0].splitlines()[2:]
     documented = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     assert sorted(documented) == sorted(row_of(info.name, tmp_path / "w.gguf") for info in formats() if info.computable)
+
+
+CPP_AROUND = """
+#include <nybble/nybble.hpp>
+std::span<std::byte> my_device_memory(size_t bytes);
+extern nybble::Tensor on_cpu;
+extern nyb_tensor_desc desc;
+extern int64_t m, n, k, count, bytes, weights_offset, x_offset, y_offset;
+extern void *x_data, *y_data, *my_stream, *context, *device_id, *command_queue, *memory;
+#ifdef __CUDACC__
+#include <nybble/cuda.cuh>
+extern float* values;
+extern int8_t* codes;
+extern cudaStream_t stream;
+#endif
+"""
+
+
+@pytest.mark.parametrize(("page", "compiler"), [("docs/cuda.md", "nvcc"), ("docs/opencl.md", "c++")])
+def test_the_fragments_of_engines_compile(require, tmp_path, page, compiler):
+    require(shutil.which(compiler), f"{compiler} is not installed")
+    source = CPP_AROUND
+    for step in (step for step in manual.steps(page) if step.kind == "cpp"):
+        kernel, _, rest = step.text.rpartition("\n}\n")
+        source += f"{kernel and kernel + '}'}\nvoid line_{step.line}() {{\n{rest}}}\n"
+    assert "line_" in source
+    (path := tmp_path / ("page.cu" if compiler == "nvcc" else "page.cpp")).write_text(source)
+    subprocess.run([compiler, "-std=c++20", f"-I{ROOT}/include", "-c", path], cwd=tmp_path, check=True)
