@@ -3,6 +3,7 @@
 Usage: importance.py [libFuzzer's options] CORPUS
 """
 
+import os
 import struct
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import atheris
 import numpy as np
 
+sys.setdlopenflags(os.RTLD_LAZY)  # Atheris's runtime lacks one of Clang 14's handlers, which only a finding calls.
 with atheris.instrument_imports(include=["nybble"]):
     import nybble as nb
     from nybble._conversion.importance import read_importance
