@@ -83,3 +83,8 @@ def test_this_version_is_recorded():
 def test_nothing_is_public_by_accident():
     assert {name for name in dir(nb) if not name.startswith("_")} - {"torch"} == set(nb.__all__)
     assert [each.name for each in pkgutil.iter_modules(nb.__path__) if not each.name.startswith("_")] == ["torch"]
+
+
+def test_a_tensors_constructor_is_not_public():
+    with pytest.raises(TypeError, match="quantize, zeros and frombuffer make one"):
+        nb.Tensor([1.0])
