@@ -80,7 +80,7 @@ test: opencl-tools package-with-models clients llama.cpp tested-plugin $(TESTED_
 
 test-all: test test-sanitizers test-install
 
-test-install: package dev
+test-install: package
 	pytest tests/install
 
 # Without the tests that run under qemu or look at symbols, which the sanitizers add to.
