@@ -83,10 +83,11 @@ test-all: test test-sanitizers test-install
 test-install: package
 	pytest tests/install
 
-# Without the tests that run under qemu or look at symbols, which the sanitizers add to.
+# Without the tests that run under qemu or look at symbols, which the sanitizers add to. PoCL's compiler leaks.
 test-sanitizers: opencl-tools tools
 	$(call build,asan)
 	$(CTEST) build/asan --tests-regex '^(library|kernels_[^_]*|fuzz_.*|ascend_.*)$$'
+	ASAN_OPTIONS=detect_leaks=0 $(CTEST) build/asan --tests-regex '^opencl_(faults|images|interop)$$'
 	$(call build,tsan,,--target nybble_tests)
 	NYBBLE_ISA=scalar TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' build/tsan/tests/cpp/nybble_tests \
 	  --gtest_filter=$(THREADED_TESTS)

@@ -17,7 +17,8 @@ list(REMOVE_ITEM NYBBLE_CXX_RUNTIME ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})
 set(never_unload $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
 
 if(BUILD_SHARED_LIBS)
-  set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  # No release breaks a program, so the name that programs load never changes.
+  set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
   target_link_options(nybble PRIVATE ${never_unload})
   nybble_export_only(nybble nyb_*)
 else()

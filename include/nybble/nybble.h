@@ -82,7 +82,7 @@ typedef int32_t nyb_device;
 /* Add a device's index to its kind. */
 enum { NYB_CPU = 0, NYB_CUDA = 256, NYB_OPENCL = 512, NYB_ASCEND = 768 };
 
-/* Those that can be used, starting with the CPU. */
+/* Those that can be used, starting with the CPU. The count is 0 if they cannot be listed for want of memory. */
 NYB_API size_t nyb_device_count(void);
 NYB_API nyb_status nyb_device_at(size_t index, nyb_device* device);
 /* From "cpu", or "cuda", "opencl" or "ascend" with an optional index such as ":1". The error for a device that cannot
@@ -301,7 +301,7 @@ typedef struct nyb_quantize_options {
    * triangular f32 F [K, K]. With a row's errors e in that order, |F e| is what is kept small. */
   const nyb_array* feedback;
   const nyb_array* order;
-  /* NULL, or asked often during a search, by all its threads at once. Any answer but 0 leaves `target` half done. */
+  /* NULL, or asked often by all of the CPU's threads at once. Any answer but 0 leaves `target` half done. */
   int32_t (*should_stop)(void* stop_context);
   void* stop_context;
 } nyb_quantize_options;

@@ -76,6 +76,7 @@ inline nyb_ceilings measure_ceilings(const nyb_threads* threads = nullptr) {
 
 inline std::vector<nyb_device> devices() {
   std::vector<nyb_device> all(nyb_device_count());
+  if (all.empty()) check(NYB_ERROR_MEMORY);
   for (size_t i = 0; i < all.size(); ++i) all[i] = detail::result_of<nyb_device>(nyb_device_at, i);
   return all;
 }
@@ -221,8 +222,13 @@ class Tensor {
   detail::Owned<nyb_tensor, nyb_tensor_destroy> handle_;
 };
 
+// A copy in the fastest layout that its format has on its device.
 inline Tensor pack(const Tensor& tensor, const nyb_threads* threads = nullptr) {
-  return tensor.to_layout(NYB_LAYOUT_PACKED, threads);
+  const nyb_tensor_desc desc = tensor.desc();
+  for (const nyb_layout layout : {NYB_LAYOUT_PACKED, NYB_LAYOUT_PLANAR}) {
+    if ((device_layouts(desc.device, desc.format) >> layout & 1) != 0) return tensor.to_layout(layout, threads);
+  }
+  return tensor.to_layout(desc.layout, threads);
 }
 
 namespace detail {

@@ -1,4 +1,4 @@
-// GGUF files. Text crosses as bytes, and numbers as their little-endian bytes.
+// GGUF files. Numbers cross as their little-endian bytes, and so does text that is to be written.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/vector.h>
 
@@ -12,6 +12,13 @@ using nybble::GgufWriter;
 
 nyb_string view_of(const nb::bytes& text) { return {text.c_str(), text.size()}; }
 
+// Bytes that are not UTF-8 survive a round trip.
+nb::object decoded(nyb_string text) {
+  PyObject* result = PyUnicode_DecodeUTF8(text.data, static_cast<Py_ssize_t>(text.size), "surrogateescape");
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // `item_bytes` maps each type of number to its size.
 nb::list read_metadata(const GgufFile& file, const nb::dict& item_bytes) {
   nb::list entries;
@@ -21,13 +28,13 @@ nb::list read_metadata(const GgufFile& file, const nb::dict& item_bytes) {
     if (entry.type == NYB_VALUE_STRING) {
       nb::list strings;
       for (const nyb_string& text : std::span(static_cast<const nyb_string*>(entry.data), entry.count)) {
-        strings.append(nb::bytes(text.data, text.size));
+        strings.append(decoded(text));
       }
       value = strings;
     } else {
       value = nb::bytes(entry.data, entry.count * nb::cast<size_t>(item_bytes[nb::int_(entry.type)]));
     }
-    entries.append(nb::make_tuple(nb::bytes(entry.key.data, entry.key.size), entry.type, entry.is_array != 0, value));
+    entries.append(nb::make_tuple(decoded(entry.key), entry.type, entry.is_array != 0, value));
   }
   return entries;
 }
@@ -36,7 +43,7 @@ nb::list list_tensors(const GgufFile& file) {
   nb::list tensors;
   for (size_t i = 0; i < file.tensor_count(); ++i) {
     const auto [name, desc] = file.tensor_info(i);
-    tensors.append(nb::make_tuple(nb::bytes(name.data(), name.size()), nybble::format_info(desc.format).name,
+    tensors.append(nb::make_tuple(decoded({name.data(), name.size()}), nybble::format_info(desc.format).name,
                                   shape_of(desc), nybble::tensor_bytes(desc)));
   }
   return tensors;

@@ -3,8 +3,10 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "bindings.hpp"
-#include "signals.hpp"
+#include "interruptible.hpp"
 
 namespace bindings {
 namespace {
@@ -90,15 +92,27 @@ Tensor quantize(nb::handle values, const Desc& desc, nb::handle room, uintptr_t 
   const OptionalArray weights(importance);
   const OptionalArray factor(feedback);
   const OptionalArray columns(order);
-  Signals signals;
-  const nyb_quantize_options options{sizeof(options), method,        0,       weights.get(), factor.get(),
-                                     columns.get(),   Signals::poll, &signals};
   const nyb_threads threads = on_stream(stream);
   Tensor target = room.is_none() ? Tensor(nybble::Tensor(desc), true) : wrap(room, desc);
-  const nyb_status status =
-      without_gil([&] { return nyb_quantize(&input.get(), target.tensor.get(), &options, &threads); });
-  signals.raise_any();
-  nybble::check(status);
+  const auto work = [&](void* flag) {
+    const nyb_quantize_options options{sizeof(options),
+                                       method,
+                                       0,
+                                       weights.get(),
+                                       factor.get(),
+                                       columns.get(),
+                                       flag != nullptr ? is_raised : nullptr,
+                                       flag};
+    nybble::quantize(input.get(), target.tensor, &options, &threads);
+  };
+  // Less takes under half a second. A device's stream may belong to this thread.
+  const int64_t least_to_interrupt = method == NYB_METHOD_BEST || weights.get() != nullptr ? 1 << 18 : 1 << 25;
+  const int64_t elements = std::reduce(desc.shape, desc.shape + desc.rank, int64_t{1}, std::multiplies());
+  if (desc.device == NYB_CPU && elements >= least_to_interrupt) {
+    interruptibly(work);
+  } else {
+    without_gil([&] { work(nullptr); });
+  }
   return target;
 }
 

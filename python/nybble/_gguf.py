@@ -12,7 +12,7 @@ from nybble import _arrays, _core, _dtypes
 from nybble._arrays import Array
 from nybble._describe import describe
 from nybble._formats import format_id, format_info
-from nybble._metadata import add_metadata, decode_text, encode_text, read_metadata
+from nybble._metadata import add_metadata, encode_text, read_metadata
 from nybble._tensor import Tensor, plain_tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -55,7 +55,7 @@ class GgufFile(Mapping[str, Tensor | NDArray[Any]]):
         self._file = _core.GgufFile(_checked(path))
         self.metadata: dict[str, Any] = read_metadata(self._file)
         self.paths: list[Path] = self._file.paths()
-        listed = (TensorInfo(decode_text(fields[0]), *fields[1:]) for fields in self._file.tensors())
+        listed = (TensorInfo(*fields) for fields in self._file.tensors())
         self.infos: dict[str, TensorInfo] = {info.name: info for info in listed}
         self._indices = {name: index for index, name in enumerate(self.infos)}
 

@@ -17,11 +17,6 @@ _NUMBER_TYPES: dict[int, np.dtype[Any]] = {
 _TYPE_NUMBERS = {dtype: number for number, dtype in _NUMBER_TYPES.items()}
 
 
-def decode_text(data: bytes) -> str:
-    """Bytes that are not UTF-8 survive a round trip."""
-    return data.decode("utf-8", "surrogateescape")
-
-
 def encode_text(text: str, name: str) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"{name} is {text!r}; it must be a string")
@@ -32,9 +27,9 @@ def read_metadata(file: _core.GgufFile) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     sizes = {number: dtype.itemsize for number, dtype in _NUMBER_TYPES.items()}
     for key, number, is_array, data in file.metadata(sizes):
-        values = np.frombuffer(data, _NUMBER_TYPES[number]) if isinstance(data, bytes) else list(map(decode_text, data))
+        values = np.frombuffer(data, _NUMBER_TYPES[number]) if isinstance(data, bytes) else data
         value = values if is_array else values[0]
-        metadata[decode_text(key)] = bool(value) if isinstance(value, np.bool_) else value
+        metadata[key] = bool(value) if isinstance(value, np.bool_) else value
     return metadata
 
 

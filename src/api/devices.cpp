@@ -11,7 +11,7 @@ struct nyb_buffer {  // NOLINT(readability-identifier-naming)
 };
 
 size_t nyb_device_count(void) {
-  size_t count = 1;
+  size_t count = 0;
   guarded([&] { count = usable_devices().size(); });
   return count;
 }

@@ -28,7 +28,7 @@ gguf::Entry to_entry(const nyb_metadata& given) {
   }
   if (entry.count > 0 && given.data == nullptr) fail("the value of key ", quote(entry.key), " is NULL");
   if (entry.type == NYB_VALUE_STRING) {
-    if (entry.count > gguf::kMostStrings) fail("a file holds at most ", gguf::kMostStrings, " strings");
+    within([&] { return "key " + quote(entry.key); }, [&] { gguf::check_string_count(entry.count, 0); });
     for (const nyb_string& text : std::span(static_cast<const nyb_string*>(given.data), entry.count)) {
       to_view(text, "a string");
       entry.strings.push_back(text);

@@ -39,6 +39,11 @@ int64_t count_of(const Entry& entry) {
   return value;
 }
 
+void check_string_count(uint64_t count, uint64_t before) {
+  if (count > kMostStringsInArray) fail("an array has ", count, " strings; the limit is ", kMostStringsInArray);
+  if (before + count > kMostStrings) fail("the file has more than ", kMostStrings, " strings, which is the limit");
+}
+
 void check_booleans(const Entry& entry) {
   if (entry.type != NYB_VALUE_BOOL) return;
   for (const std::byte value : std::span(entry.numbers, entry.count)) {

@@ -25,7 +25,8 @@ constexpr int64_t kDefaultAlignment = 32;
 constexpr uint64_t kMostHeaderBytes = 128 << 20;
 constexpr uint64_t kMostKeys = 1 << 16;
 constexpr uint64_t kMostTensors = 1 << 17;  // over all of a model's shards
-constexpr uint64_t kMostStrings = 1 << 22;  // over all of a file's values
+constexpr uint64_t kMostStrings = 1 << 21;  // over all of a file's values
+constexpr uint64_t kMostStringsInArray = 1 << 20;
 constexpr uint64_t kLongestKey = 65535;     // the format's own
 constexpr uint64_t kLongestNameRead = 255;  // the format's is 64, which the files of diffusion models pass
 constexpr int64_t kMostShards = 4096;
@@ -43,6 +44,9 @@ struct Entry {
 
 // Of a number or a boolean.
 size_t value_bytes(nyb_value_type type);
+
+// Refuses an array of `count` strings, after `before` others in the file, that passes a limit.
+void check_string_count(uint64_t count, uint64_t before);
 
 // Refuses booleans other than 0 and 1.
 void check_booleans(const Entry& entry);

@@ -85,8 +85,8 @@ Entry read_value(Cursor& cursor, std::string_view key, uint64_t& strings_so_far)
     return entry;
   }
   cursor.expect(entry.count, sizeof(uint64_t));
+  check_string_count(entry.count, strings_so_far);
   strings_so_far += entry.count;
-  if (strings_so_far > kMostStrings) fail("the file has more than ", kMostStrings, " strings, which is the limit");
   entry.strings.reserve(entry.count);
   for (size_t i = 0; i < entry.count; ++i) {
     const std::string_view text = cursor.string();

@@ -68,7 +68,7 @@ void Writer::add(const Entry& entry) {
   if (key.empty()) fail("a key must not be empty");
   if (keys_.contains(key)) fail("key ", quote(key), " is given twice");
   if (keys_.size() == kMostKeys) fail("a file holds at most ", kMostKeys, " keys");
-  if (strings_ + entry.strings.size() > kMostStrings) fail("a file holds at most ", kMostStrings, " strings");
+  check_string_count(entry.strings.size(), strings_);
   if (key == "split.count" && count_of(entry) > 1) fail("'split.count' would mark this whole file as one shard");
   const int64_t alignment = key == kAlignmentKey ? portable_alignment_of(entry) : alignment_;
   const std::string encoded =

@@ -99,8 +99,7 @@ void quantize(const Array& values, const Tensor& target, const QuantizeOptions& 
                    options.method == NYB_METHOD_BEST);
   }
   const ArrayOnCpu input(values, threads);
-  const Stop never;
-  const Stop& stop = searches ? options.stop : never;
+  const Stop& stop = options.stop;
   // Before feedback, this only finds out whether the format can hold the values.
   if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, stop, threads)) {
     const Culprit culprit = worst_of(values, *failed);

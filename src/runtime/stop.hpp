@@ -9,7 +9,6 @@ namespace nyb {
 // The caller's way to end a long call early. The first yes stands for all the threads.
 class Stop {
  public:
-  Stop() = default;
   Stop(decltype(nyb_quantize_options::should_stop) ask, void* context) : ask_(ask), context_(context) {}
 
   bool requested() const {
@@ -18,12 +17,12 @@ class Stop {
   }
 
   void raise_if_stopped() const {
-    if (stopped_) fail<NYB_ERROR_STOPPED>("the caller's should_stop ended the search");
+    if (stopped_) fail<NYB_ERROR_STOPPED>("the caller's should_stop ended the call");
   }
 
  private:
-  decltype(nyb_quantize_options::should_stop) ask_ = nullptr;
-  void* context_ = nullptr;
+  decltype(nyb_quantize_options::should_stop) ask_;
+  void* context_;
   mutable std::atomic<bool> stopped_ = false;
 };
 

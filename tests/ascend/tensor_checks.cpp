@@ -172,7 +172,7 @@ void copies_strided_floats() {
 void refuses_the_rest() {
   const nybble::Tensor table = planar({4, 32}, NYB_ASCEND);
   expect_error(NYB_ERROR_VALUE, "Ascend has no gather", [&] { nybble::Plan::gather(table.desc(), 1); });
-  expect_error(NYB_ERROR_VALUE, "it has rows, planar", [&] { nybble::pack(table); });
+  expect_error(NYB_ERROR_VALUE, "it has rows, planar", [&] { table.to_layout(NYB_LAYOUT_PACKED); });
   expect_error(NYB_ERROR_MEMORY, "cannot allocate", [] { nybble::Buffer(NYB_ASCEND, size_t{1} << 50); });
 }
 

@@ -54,6 +54,11 @@ TEST(CallersMemory, IsNotMisused) {
   EXPECT_THAT(memory, testing::Each(std::byte{0}));
 }
 
+TEST(Packing, KeepsTheLayoutOfAFormatThatHasNoPackedOne) {
+  EXPECT_EQ(nybble::pack(nybble::Tensor::zeros(describe(NYB_Q4_0, {2, 32}))).desc().layout, NYB_LAYOUT_PACKED);
+  EXPECT_EQ(nybble::pack(nybble::Tensor::zeros(describe(NYB_F16, {2, 32}))).desc().layout, NYB_LAYOUT_ROWS);
+}
+
 TEST(Sizes, Are64BitAndChecked) {
   const auto bytes = [](nyb_tensor_desc desc) { return [desc] { nybble::tensor_bytes(desc); }; };
   EXPECT_EQ(nybble::tensor_bytes(describe(NYB_Q4_K, {1 << 20, 1 << 20})), size_t{144} << 32);

@@ -181,6 +181,36 @@ TEST_F(Shortages, InPlans) {
   STARVE(nyb_run_once(plan.get(), &operands, nullptr));
 }
 
+TEST_F(Shortages, InListingDevices) {
+  nyb_device device = NYB_CUDA;
+  const char* name = nullptr;
+  STARVE(nyb_device_count() > 0 ? NYB_OK : NYB_ERROR_MEMORY);
+  STARVE(nyb_device_at(0, &device));
+  STARVE(nyb_device_name(device, &name));
+  STARVE(nyb_device_from_name("no device has so long a name", &device), NYB_ERROR_VALUE);
+}
+
+TEST_F(Shortages, InMeasuringTheCeilings) {
+  nyb_ceilings ceilings{sizeof(ceilings), 0, 0};
+  const Shortage shortage(0, true);
+  EXPECT_EQ(nyb_measure_ceilings(nullptr, &ceilings), NYB_ERROR_MEMORY);
+}
+
+TEST_F(Shortages, InOpeningShards) {
+  std::string path;
+  for (const uint8_t number : {0, 1}) {
+    const uint8_t count = 2;
+    path = folder / ("m-0000" + std::to_string(number + 1) + "-of-00002.gguf");
+    nybble::GgufWriter writer(path);
+    writer.add_metadata({sizeof(nyb_metadata), {"_plit.count", 11}, NYB_VALUE_U8, 0, 1, &count});
+    writer.add_metadata({sizeof(nyb_metadata), {"split.no", 8}, NYB_VALUE_U8, 0, 1, &number});
+    writer.commit();
+    std::fstream(path).seekp(32).put('s');  // the first key's first letter, since the writer makes no shards
+  }
+  ASSERT_EQ(nybble::GgufFile(path).shard_count(), 2);
+  STARVE(made(nyb_gguf_close, nyb_gguf_open, path.c_str()));
+}
+
 TEST_F(Shortages, InWordingARefusal) {
   nyb_format format = 0;
   const nyb_tensor_desc ragged = describe(NYB_Q4_K, {4, 896});

@@ -1,4 +1,4 @@
-// A search ends soon after its should_stop says so.
+// Quantizing ends soon after its should_stop says so.
 #include <atomic>
 #include <numeric>
 
@@ -41,6 +41,12 @@ void check_stopping(const nyb_tensor_desc& desc, const nyb_array* feedback = nul
     EXPECT_THAT([&] { quantized(&answers); }, reference::fails(NYB_ERROR_STOPPED, "should_stop"));
     EXPECT_EQ(answers.asked, first_yes + 1);
   }
+
+  const std::vector<uint8_t> alone = quantized(nullptr);
+  nybble::set_num_threads(4);
+  Answers midway{never.asked / 2};
+  EXPECT_EQ(quantized(&never), alone);
+  EXPECT_THAT([&] { quantized(&midway); }, reference::fails(NYB_ERROR_STOPPED, "should_stop"));
 }
 
 TEST(Stopping, EveryKindOfSearch) {

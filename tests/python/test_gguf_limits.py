@@ -31,6 +31,10 @@ def array(key, type, count):
     return text(key) + struct.pack("<IIQ", 9, type, count)
 
 
+def full_arrays(*keys):
+    return b"".join(array(key, 8, 2**20) + bytes(8 * 2**20) for key in keys)
+
+
 def shard_keys(number, count):
     return text(b"split.no") + struct.pack("<II", 4, number) + text(b"split.count") + struct.pack("<II", 4, count)
 
@@ -44,7 +48,7 @@ def empty_tensors(names):
     [
         (header(MOST_TENSORS + 1, 0), "131073 tensors; the limit is 131072"),
         (header(0, 2**16 + 1), "65537 keys; the limit is 65536"),
-        (header(0, 1) + array(b"k", 8, 2**22 + 1), "more than 4194304 strings"),
+        (header(0, 1) + array(b"k", 8, 2**20 + 1), "1048577 strings; the limit is 1048576"),
         (header(0, 1) + array(b"k", 0, 2**27), "header takes more than 134217728 bytes"),
         (header(0, 1) + text(b"k") + struct.pack("<IQ", 8, 2**32), "header takes more than 134217728 bytes"),
         (header(0, 1) + struct.pack("<Q", 2**16), "65536 bytes; the limit is 65535"),
@@ -60,11 +64,16 @@ def test_a_large_file_past_a_limit(tmp_path, start, message):
 
 
 def test_a_file_that_is_at_every_limit_before_it_fails(tmp_path):
-    keys = b"".join(text(b"%d" % key) + struct.pack("<IB", 0, 0) for key in range(2**16 - 1))
-    strings = array(b"k", 8, 2**22) + bytes(8 * 2**22)
+    keys = b"".join(text(b"%d" % key) + struct.pack("<IB", 0, 0) for key in range(2**16 - 2))
+    strings = full_arrays(b"a", b"b")
     tensors = empty_tensors([*range(MOST_TENSORS - 1), 0])
     (path := tmp_path / "full.gguf").write_bytes(header(MOST_TENSORS, 2**16) + keys + strings + tensors)
     assert "'0' appears twice" in run_python(LOAD_UNDER_A_CAP, path)
+
+
+def test_arrays_share_the_limit_on_strings(tmp_path):
+    (path := tmp_path / "words.gguf").write_bytes(header(0, 3) + full_arrays(b"a", b"b", b"c"))
+    assert "more than 2097152 strings" in run_python(LOAD_UNDER_A_CAP, path)
 
 
 def test_shards_share_the_limit_on_tensors(tmp_path):
@@ -78,6 +87,7 @@ def test_shards_share_the_limit_on_tensors(tmp_path):
     ("make_metadata", "message"),
     [
         (lambda: {"k" * 2**16: 1}, "65536 bytes; GGUF allows 65535"),
+        (lambda: {"k": ["a"] * (2**20 + 1)}, "'k'.*1048577 strings"),
         (lambda: {"k": np.zeros(2**27, np.uint8)}, "more than 134217728 bytes"),
         (lambda: {"a": "x" * 2**26, "b": "x" * 2**26}, "'b'.*more than 134217728 bytes"),
         (lambda: {"k": np.array([2], np.uint8).view(bool)}, "a boolean is 2"),

@@ -5,10 +5,13 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nybble._conversion import limits
 
 _LFS_POINTER = b"version https://git-lfs"
 _PIECE_BYTES = 1 << 20
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 def check_model_file(path: Path) -> None:
@@ -32,21 +35,36 @@ def read_bounded(path: Path, most_bytes: int) -> bytearray:
 
 
 def parse_object(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> dict[str, Any]:
-    if sum(map(data.count, (b",", b"[", b"{"))) > (most_values := most_bytes // limits.BYTES_PER_JSON_VALUE):
-        raise ValueError(f"{origin} has more than {most_values} JSON values, the limit for such a file")
-    too_deep = ValueError(f"{origin} nests its JSON deeper than {limits.NESTING} levels, the limit")
+    _check_outline(data, origin, most_bytes)
     try:
         values = json.loads(data)
     except ValueError as error:
         raise ValueError(f"{origin} is not valid JSON: {error}") from error
-    except RecursionError:
-        raise too_deep from None
     if not isinstance(values, dict):
         raise ValueError(f"{origin} holds {reprlib.repr(values)}; expected a JSON object")
-    level: list[Any] = [values]
-    for _ in range(limits.NESTING):
-        children = (parent.values() if type(parent) is dict else parent for parent in level)
-        level = [item for items in children for item in items if type(item) in (dict, list)]
-    if level:
-        raise too_deep
     return values
+
+
+def _check_outline(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> None:
+    """Counts the punctuation outside strings, for a small part of the time and memory that parsing takes."""
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, "replace").encode()
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+    values = keys = depth = deepest = 0
+    quoted = False
+    for start in range(0, len(marks), _PIECE_BYTES):
+        piece = np.frombuffer(marks[start : start + _PIECE_BYTES], np.uint8)
+        in_string = np.logical_xor.accumulate(piece == ord('"')) ^ quoted
+        outside, quoted = piece[~in_string], in_string[-1]
+        opens = np.isin(outside, list(b"[{"))
+        steps = opens.astype(np.int8) - np.isin(outside, list(b"]}"))
+        deepest = max(deepest, depth + int(steps.cumsum().max(initial=0)))
+        depth += int(steps.sum())
+        values += int(opens.sum() + (outside == ord(",")).sum())
+        keys += int((outside == ord(":")).sum())
+    if deepest > limits.NESTING:
+        raise ValueError(f"{origin} nests its JSON deeper than {limits.NESTING} levels, the limit")
+    if values > (most := most_bytes // limits.BYTES_PER_JSON_VALUE):
+        raise ValueError(f"{origin} has more than {most} JSON values, the limit for such a file")
+    if keys > (most := most_bytes // limits.BYTES_PER_JSON_KEY):
+        raise ValueError(f"{origin} has more than {most} JSON keys, the limit for such a file")

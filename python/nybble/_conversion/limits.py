@@ -16,12 +16,14 @@ SHARDS = 1 << 12
 NESTING = 32
 
 SETTINGS_BYTES = 4 << 20
-"""Of config.json, the tokenizer's settings and a chat template."""
+"""Of config.json, other small settings and a chat template."""
 TOKENIZER_BYTES = 64 << 20
+"""Of tokenizer.json, and of tokenizer_config.json, which lists the added tokens."""
 TENSOR_LIST_BYTES = 16 << 20
 """Of an index of shards, and of a safetensors header."""
 BYTES_PER_JSON_VALUE = 16
-"""A JSON file may have one value for this many bytes of its limit. Parsed, the smallest takes far more."""
+BYTES_PER_JSON_KEY = 64
+"""A JSON file may have one of each for this many bytes of its limit. Parsed, the smallest takes far more."""
 TEXT_BYTES = 256 << 20
 
 NAME_BYTES = 255

@@ -61,7 +61,7 @@ def test_a_count_in_a_config(editable, tmp_path, name, key, most):
     ("name", "mebibytes"),
     [
         ("config.json", 4),
-        ("tokenizer_config.json", 4),
+        ("tokenizer_config.json", 64),
         ("special_tokens_map.json", 4),
         ("generation_config.json", 4),
         ("chat_template.jinja", 4),
@@ -95,6 +95,28 @@ def test_many_small_values(editable, tmp_path, name, most):
     (path := editable() / name).write_bytes(data if name.endswith("json") else struct.pack("<Q", len(data)) + data)
     with refused(f"{name}.* more than {most} JSON values"):
         nb.convert(path.parent, tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (lambda: b'{"model":{"vocab":{' + b'"abcdefgh":1,' * MIB + b'"a":1}}}', "more than 1048576 JSON keys"),
+        (lambda: b'{"a":[' + (b"[" * 40 + b"]" * 40 + b",") * 90_000 + b"0]}", "deeper than 32 levels"),
+    ],
+    ids=["tokens", "nesting"],
+)
+def test_a_tokenizer_that_parsing_would_blow_up(editable, tmp_path, contents, cause):
+    (path := editable() / "tokenizer.json").write_bytes(contents())
+    with refused(f"tokenizer.json.* {cause}"):
+        nb.convert(path.parent, tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_brackets_in_strings_are_no_nesting(editable, tmp_path, encoding):
+    path = editable() / "config.json"
+    settings = json.loads(path.read_text()) | {"a": "\\", "b": "[" * 40, "c": '"' + "{" * 40, "d": "\u2022" + "[" * 40}
+    path.write_text(json.dumps(settings, ensure_ascii=False), encoding)
+    assert nb.convert(path.parent, tmp_path / "out.gguf").architecture == "llama"
 
 
 def test_a_long_safetensors_header(editable, tmp_path):
@@ -159,7 +181,6 @@ def test_an_embedding_of_many_empty_rows(changed):
 @pytest.mark.parametrize(
     ("tokens", "cause"),
     [
-        (lambda: ["a"] * (MIB + 1), "1048577 tokens; expected at most 1048576"),
         (lambda: ["a" * 1025], "1025 characters; expected at most 1024"),
         (lambda: ["a" * length for length in range(1, 1025)], "more than 16777216 characters"),
     ],

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gguf import Keys, TokenType
 
+from nybble._conversion import limits
 from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer import byte_level, sentencepiece, special
 from nybble._conversion.tokenizer.definition import Definition, check_merges, check_tokens
@@ -32,7 +33,7 @@ def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[
             f"{folder} has no tokenizer.json; transformers writes one with "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
-    settings = Fields.read(folder / "tokenizer_config.json", optional=True)
+    settings = Fields.read(folder / "tokenizer_config.json", limits.TOKENIZER_BYTES, optional=True)
     definition = Definition.read(path, settings)
     family = sentencepiece if definition.model.flag("byte_fallback", False) else byte_level
     check_tokens(definition.vocabulary, path)
