@@ -50,7 +50,7 @@ def _check_outline(data: bytes | bytearray, origin: str | Path, most_bytes: int)
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, "replace").encode()
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
-    values = keys = depth = deepest = 0
+    values = keys = depth = 0
     quoted = False
     for start in range(0, len(marks), _PIECE_BYTES):
         piece = np.frombuffer(marks[start : start + _PIECE_BYTES], np.uint8)
@@ -58,13 +58,13 @@ def _check_outline(data: bytes | bytearray, origin: str | Path, most_bytes: int)
         outside, quoted = piece[~in_string], in_string[-1]
         opens = np.isin(outside, list(b"[{"))
         steps = opens.astype(np.int8) - np.isin(outside, list(b"]}"))
-        deepest = max(deepest, depth + int(steps.cumsum().max(initial=0)))
+        deepest = depth + int(steps.cumsum().max(initial=0))
         depth += int(steps.sum())
         values += int(opens.sum() + (outside == ord(",")).sum())
         keys += int((outside == ord(":")).sum())
-    if deepest > limits.NESTING:
-        raise ValueError(f"{origin} nests its JSON deeper than {limits.NESTING} levels, the limit")
-    if values > (most := most_bytes // limits.BYTES_PER_JSON_VALUE):
-        raise ValueError(f"{origin} has more than {most} JSON values, the limit for such a file")
-    if keys > (most := most_bytes // limits.BYTES_PER_JSON_KEY):
-        raise ValueError(f"{origin} has more than {most} JSON keys, the limit for such a file")
+        if deepest > limits.NESTING:
+            raise ValueError(f"{origin} nests its JSON deeper than {limits.NESTING} levels, the limit")
+        if values > (most := most_bytes // limits.BYTES_PER_JSON_VALUE):
+            raise ValueError(f"{origin} has more than {most} JSON values, the limit for such a file")
+        if keys > (most := most_bytes // limits.BYTES_PER_JSON_KEY):
+            raise ValueError(f"{origin} has more than {most} JSON keys, the limit for such a file")
