@@ -123,9 +123,15 @@ TEST_P(Planned, ConcurrentCallersAllGetTheSameBits) {
 
 TEST_P(Planned, AForkWhileThePoolIsBusyLeavesTheChildWorking) {
   nybble::set_num_threads(3);
+  // Once it is under way it allocates nothing: a sanitizer's allocator may stay locked in the child.
+  const Plan plan = Plan::matmul(weights.desc(), m);
+  const nyb_operands operands = operands_for(plan);
+  std::barrier under_way(2);
   const std::jthread busy([&](const std::stop_token& stop) {
-    while (!stop.stop_requested()) EXPECT_TRUE(one_call_is_right());
+    under_way.arrive_and_wait();
+    while (!stop.stop_requested()) plan.run(operands);
   });
+  under_way.arrive_and_wait();
   for (int i = 0; i < 20; ++i) {
     const pid_t child = fork();
     if (child == 0) {
