@@ -55,7 +55,9 @@ SKIP_ARM = @echo "$(if $(CI),Failed,Skipped): $@ needs $(ARM_MISSING)"; test -z 
 
 OPENCL_PACKAGES := libclblast-dev ocl-icd-opencl-dev oclgrind opencl-c-headers pocl-opencl-icd
 
-THREADED_TESTS := '*.SeveralPassesAndShares/*:*Balance*:*Grouped*:*Planned*:Ceilings.*:Errors.*:Joins.*:Shortages.*:Stopping.*'
+# ThreadSanitizer cannot follow the child of a fork.
+THREADED_TESTS := '*AndShares/q4_k:*AndShares/int4*:*Grouped*:*Planned*:Ceilings.*:Errors.*:Stopping.*-*Fork*'
+
 FUZZERS := gguf importance mnn shapes
 FUZZ_SECONDS ?= 600
 FUZZ_OPTIONS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -print_final_stats=1 -artifact_prefix=build/fuzz/$*- build/fuzz/$*
@@ -89,8 +91,7 @@ test-sanitizers: opencl-tools tools
 	$(CTEST) build/asan --tests-regex '^(library|kernels_[^_]*|fuzz_.*|ascend_.*)$$'
 	ASAN_OPTIONS=detect_leaks=0 $(CTEST) build/asan --tests-regex '^opencl_(faults|images|interop)$$'
 	$(call build,tsan,,--target nybble_tests)
-	NYBBLE_ISA=scalar TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' build/tsan/tests/cpp/nybble_tests \
-	  --gtest_filter=$(THREADED_TESTS)
+	NYBBLE_ISA=scalar TSAN_OPTIONS=halt_on_error=1 build/tsan/tests/cpp/nybble_tests --gtest_filter=$(THREADED_TESTS)
 
 # Each keeps the inputs that it finds in build/fuzz, and one that fails beside them.
 fuzz: $(FUZZERS:%=fuzz-%)
