@@ -135,7 +135,7 @@ class Arrays {
     const bool any_bits = choices.below(8) == 7;
     for (int64_t i = 0; i < elements_; ++i) {
       // Unless any bits will do, floats of all three types stay below 2 in size.
-      const uint32_t floats = static_cast<uint32_t>(random() * 2654435761U);
+      const auto floats = static_cast<uint32_t>(random() * 2654435761U);
       int64_t bits = any_bits ? floats : (floats & 0xbfffbfff) | 0x3c003c00;
       if (strided_.type == NYB_I8 || strided_.type == NYB_I32 || strided_.type == NYB_I64) bits = integer(i);
       std::memcpy(at(i), &bits, element_bytes_);
