@@ -99,15 +99,14 @@ void quantize(const Array& values, const Tensor& target, const QuantizeOptions& 
                    options.method == NYB_METHOD_BEST);
   }
   const ArrayOnCpu input(values, threads);
-  const Stop& stop = options.stop;
   // Before feedback, this only finds out whether the format can hold the values.
-  if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, stop, threads)) {
+  if (const auto failed = cpu::quantize(input.get(), stand_in, search ? &*search : nullptr, options.stop, threads)) {
     const Culprit culprit = worst_of(values, *failed);
     Fault{Fault::kWeight, culprit.position, std::bit_cast<uint32_t>(culprit.value), desc.format->id, values.shape()}
         .raise();
   }
   if (options.feedback && desc.bytes > 0)
-    cpu::quantize_with_feedback(input.get(), factor, order, stand_in, stop, threads);
+    cpu::quantize_with_feedback(input.get(), factor, order, stand_in, options.stop, threads);
   deliver(stand_in, target, threads);
 }
 
