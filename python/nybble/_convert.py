@@ -1,7 +1,9 @@
 """Checks a conversion's arguments and inputs, then streams it."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +11,14 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 import nybble as nb
-from nybble._conversion import mixes
+from nybble._conversion import effects, mixes, overwriting
 from nybble._conversion.budget import parse_size
 from nybble._conversion.importance import output_importance, read_importance
-from nybble._conversion.locate import open_source
+from nybble._conversion.locate import is_hub_id, open_source
 from nybble._conversion.outputs import check_output, refuse_overwriting
 from nybble._conversion.plan import Budget, Step, plan
 from nybble._conversion.report import ConversionReport, TensorReport
-from nybble._defaults import CALIBRATION_TOKENS
+from nybble._defaults import CALIBRATION_TOKENS, METHOD, TYPE
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import METHODS, formats
 from nybble._gguf import PathLike, TensorInfo, Writer
@@ -35,19 +37,21 @@ Progress = Callable[[float, str], None]
 def convert(
     model: PathLike,
     out: PathLike,
-    type: str = "q4_k_m",
-    method: str = "best",
+    type: str = TYPE,
+    method: str = METHOD,
     overrides: Mapping[str, str] | None = None,
     imatrix: PathLike | None = None,
     *,
     calibrate: PathLike | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
     size: int | str | None = None,
+    overwrite: bool = False,
 ) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
     Memory holds one tensor at a time, or with `calibrate` or `size` one layer and its activations. Those two need the
-    `models` extra. `out` is replaced only when the whole file has been written.
+    `models` extra. `out` is replaced only when the whole file has been written. The report's notes name any argument
+    that had no effect.
 
     Args:
         model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file with float weights.
@@ -61,16 +65,30 @@ def convert(
         calibration_tokens: The most of that text to use.
         size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
             gets its format from its measured effect on the output, and not from `type`.
+        overwrite: Whether to replace a file that is not an earlier conversion of this model.
 
     Raises:
+        FileExistsError: `out` is such a file.
         OSError: A file is missing or cannot be read, fetched or written.
         ValueError: An argument is not accepted, or an input is malformed or not supported.
     """
-    return Conversion(model, out, type, method, overrides, imatrix, calibrate, calibration_tokens, size).run()
+    chosen = {
+        "type": type != TYPE,
+        "method": method != METHOD,
+        "imatrix": imatrix is not None,
+        "calibrate": calibrate is not None,
+        "calibration_tokens": calibration_tokens != CALIBRATION_TOKENS,
+    }
+    given = {name: name for name in chosen if chosen[name]}
+    options = (type, method, overrides, imatrix, calibrate, calibration_tokens, size)
+    return Conversion(model, out, *options, overwrite=overwrite, given=given).run()
 
 
 class Conversion:
-    """A checked plan. All that can be known without reading the weights is refused before `run` writes a byte."""
+    """A checked plan. All that can be known without reading the weights is refused before `run` writes a byte.
+
+    `given` has the arguments that the user chose, each with the name by which the user knows it.
+    """
 
     def __init__(
         self,
@@ -83,7 +101,13 @@ class Conversion:
         calibrate: PathLike | None = None,
         calibration_tokens: int = CALIBRATION_TOKENS,
         size: int | str | None = None,
+        *,
+        overwrite: bool = False,
+        given: Mapping[str, str] | None = None,
     ) -> None:
+        if not isinstance(overwrite, bool):
+            raise TypeError(f"overwrite is {overwrite!r}; expected True or False")
+        self._model, self._overwrite, self._given = os.fspath(model), overwrite, given or {}
         self._type = _accepted_type("type", type, list(mixes.mixes()))
         self._method = _accepted("method", method, list(METHODS.names))
         if overrides is not None and not isinstance(overrides, Mapping):
@@ -101,8 +125,12 @@ class Conversion:
         extras = [path for path in (imatrix, calibrate) if path is not None]
         for path in extras:
             Path(path).stat()  # A mistyped name should not wait for a download.
+        if not overwrite and is_hub_id(model):  # Nor should a file that is in the way.
+            overwriting.check_replaceable(self._out, self._model)
 
         self._source = source = open_source(model)
+        self._fingerprint = overwriting.UNKNOWN_FINGERPRINT
+        self._patterns = list(chosen)
         refuse_overwriting((*source.weight_files, *source.other_files, *extras), self._out)
         self._steps = plan(source, mixes.mixes()[self._type], chosen)
         if size is not None:
@@ -110,15 +138,17 @@ class Conversion:
         self._budget = None if most_bytes is None else Budget(most_bytes, self._steps, self._metadata())
         self._importance = {}
         if imatrix is not None:
-            needed = [step.info.name for step in self._steps if _rounds(step) or (self._budget and step.is_free)]
+            needed = [step.info.name for step in self._steps if step.rounds or (self._budget and step.is_free)]
             self._importance = read_importance(
                 imatrix, {step.info.name: step.info.shape for step in self._steps}, needed
             )
         self._study: Study | None = None
-        if calibrate is not None or size is not None:
+        if size is not None or (calibrate is not None and any(step.rounds for step in self._steps)):
             from nybble._calibration import study  # torch takes seconds to import.
 
             self._study = study.Study(source, calibrate, calibration_tokens)
+        if not overwrite:
+            overwriting.check_replaceable(self._out, self._model)
 
     @property
     def infos(self) -> list[TensorInfo]:
@@ -128,6 +158,11 @@ class Conversion:
     def run(self, progress: Progress = lambda done, what: None) -> ConversionReport:
         source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
         study, budget = self._study, self._budget
+        progress(0, "taking the model's fingerprint")
+        self._fingerprint = overwriting.fingerprint(self._source)
+        if not self._overwrite:
+            overwriting.check_replaceable(self._out, self._model, self._fingerprint)
+        weighted = list(self._importance)
         if self._method == "best":
             self._importance = output_importance(self._source) | self._importance
         measuring, writing = {}, {info.name: float(math.prod(info.shape)) for info in self.infos}
@@ -149,10 +184,12 @@ class Conversion:
             calibrated = interruptible(study.calibrate({info.name: info.format for info in self.infos}))
 
         reports = []
-        with Writer(self._out, self._metadata(), self.infos) as writer:
+        with ExitStack() as around_commit, Writer(self._out, self._metadata(), self.infos) as writer:
             for step in self._steps:
                 reports.append(self._write(step, next(calibrated) if step.info.name in ranks else None, writer))
                 progress((done := done + writing[step.info.name]) / total, step.info.name)
+            if not self._overwrite:
+                around_commit.enter_context(overwriting.claimed(self._out, self._model, self._fingerprint))
         return ConversionReport(
             path=self._out,
             architecture=self._source.metadata.text("general.architecture"),
@@ -160,11 +197,21 @@ class Conversion:
             source_bytes=source_bytes,
             output_bytes=self._out.stat().st_size,
             tensors=tuple(reports),
-            notes=(*self._source.notes, *(study.notes if study else ())),
+            notes=(*self._source.notes, *(study.notes if study else ()), *self._idle_notes(weighted)),
         )
+
+    def _idle_notes(self, weighted: list[str]) -> Iterator[str]:
+        sized, calibrated = self._budget is not None, "calibrate" in self._given
+        reasons = effects.idle_options(self._steps, self._patterns, weighted, sized=sized, calibrated=calibrated)
+        for option, name in self._given.items():
+            if option in reasons:
+                yield f"{name} had no effect: {reasons[option]}"
+        for pattern in effects.idle_patterns(self._steps, self._patterns):
+            yield f"the override {pattern!r} had no effect: earlier patterns match all of its tensors"
 
     def _metadata(self) -> dict[str, Any]:
         metadata = {**self._source.metadata.values, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
+        metadata[overwriting.FINGERPRINT_KEY] = self._fingerprint
         metadata.pop("general.file_type", None)
         if self._type != _MIXED and (file_type := mixes.file_type(self._type)) is not None:
             metadata["general.file_type"] = np.uint32(file_type)
@@ -175,7 +222,7 @@ class Conversion:
         info, weights = step.info, step.source.read()
         if isinstance(weights, np.ndarray) and step.source.format in FLOAT_FORMATS:
             if stored is None:
-                importance = self._importance.get(info.name) if _rounds(step) else None
+                importance = self._importance.get(info.name) if step.rounds else None
                 with step.source.blamed():
                     stored = nb.quantize(weights, info.format, self._method, importance)
             error = relative_error(stored, weights)
@@ -184,11 +231,6 @@ class Conversion:
             error = 0.0
             writer.write(weights)
         return TensorReport(info.name, tuple(info.shape), info.format, info.nbytes, error, step.fallback_from)
-
-
-def _rounds(step: Step) -> bool:
-    """Whether it goes from floats to blocks."""
-    return step.source.format in FLOAT_FORMATS and step.info.format not in FLOAT_FORMATS
 
 
 def _accepted(what: str, value: object, choices: list[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import nybble as nb
 from nybble._cli import stopping
-from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS
+from nybble._defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS, METHOD, TYPE
 from nybble._text import printable
 
 _PIPE_CLOSED = 141  # What a shell reports for a process that SIGPIPE ended.
@@ -101,11 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("model", metavar="MODEL", help="a Hugging Face id, a model folder or a GGUF file")
     quantize.add_argument("out", metavar="OUT.gguf", help="the file to write")
     quantize.add_argument(
-        "--type",
-        default="q4_k_m",
-        help="a llama.cpp mix, a format or f16; 'nybble info' lists them (default: %(default)s)",
+        "--type", help=f"a llama.cpp mix, a format or f16; 'nybble info' lists them (default: {TYPE})"
     )
-    quantize.add_argument("--method", default="best", help="best, which searches, or fast (default: %(default)s)")
+    quantize.add_argument("--method", help=f"best, which searches, or fast (default: {METHOD})")
     quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
     quantize.add_argument("--calibrate", metavar="TEXT", help="run the model on this text file, for the best quality")
     quantize.add_argument(
@@ -116,6 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
+    )
+    quantize.add_argument(
+        "--force", action="store_true", help="replace a file that is not an earlier conversion of this model"
     )
 
     compare = command("compare", "measure what a quantized file has lost")

@@ -16,13 +16,16 @@ if find_spec("matplotlib") is None:
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-_KINDS = ("png", "svg", "pdf")
+_KINDS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
+"""Each with the field of its metadata that names the program that made it. All three store it uncompressed."""
+_MARK = "nybble compare --plot"
+_LARGEST_PLOT_BYTES = 16 << 20
 _MOST_LINES = 20
 _LONGEST_LABEL = 32
 
 
 class Plot:
-    """Making one checks the path, before the long work."""
+    """Making one checks the path, before the long work. It replaces only a plot of its own."""
 
     def __init__(self, path: str, inputs: Iterable[Path]) -> None:
         self._path = check_output(path)
@@ -30,6 +33,7 @@ class Plot:
         self._kind = self._path.suffix[1:].lower()
         if self._kind not in _KINDS:
             raise ValueError(f"the plot is to be {path}; its name must end in one of {', '.join(_KINDS)}")
+        self._check_replaceable()
 
     def save(self, tensors: Sequence[TensorReport]) -> None:
         """A line through the layers for each kind of matrix, and a level one for each matrix outside them."""
@@ -54,8 +58,17 @@ class Plot:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for label in figure.legend(lines, list(map(_label, roles)), loc="outside right upper").get_texts():
             label.set_parse_math(False)
-        figure.savefig(picture := io.BytesIO(), format=self._kind, dpi=120)
+        figure.savefig(picture := io.BytesIO(), format=self._kind, dpi=120, metadata={_KINDS[self._kind]: _MARK})
+        self._check_replaceable()
         replace_file(self._path, picture.getvalue())
+
+    def _check_replaceable(self) -> None:
+        if not self._path.exists():
+            return
+        if self._path.stat().st_size > _LARGEST_PLOT_BYTES or _MARK.encode() not in self._path.read_bytes():
+            raise FileExistsError(
+                f"{self._path} exists, and is not a plot that nybble drew; choose another name, or remove it"
+            )
 
 
 def _label(role: str) -> str:

@@ -8,21 +8,40 @@ import nybble as nb
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_format_totals, print_tensor_errors
 from nybble._convert import Conversion
-from nybble._defaults import CALIBRATION_TOKENS
+from nybble._defaults import CALIBRATION_TOKENS, METHOD, TYPE
 from nybble._text import counted, printable, size_text
 
 
 def main(
     model: str,
     out: str,
-    type: str,
-    method: str,
+    type: str | None,
+    method: str | None,
     imatrix: str | None,
     calibrate: str | None,
     tokens: int | None,
     size: str | None,
+    force: bool,
 ) -> None:
-    conversion = Conversion(model, out, type, method, None, imatrix, calibrate, tokens or CALIBRATION_TOKENS, size)
+    options = (
+        ("type", "--type", type),
+        ("method", "--method", method),
+        ("imatrix", "--imatrix", imatrix),
+        ("calibrate", "--calibrate", calibrate),
+        ("calibration_tokens", "--tokens", tokens),
+    )
+    conversion = Conversion(
+        model,
+        out,
+        TYPE if type is None else type,
+        METHOD if method is None else method,
+        imatrix=imatrix,
+        calibrate=calibrate,
+        calibration_tokens=tokens or CALIBRATION_TOKENS,
+        size=size,
+        overwrite=force,
+        given={name: flag for name, flag, value in options if value is not None},
+    )
     start = time.perf_counter()
     with progress_bar() as show:
         report = conversion.run(show)
@@ -40,4 +59,4 @@ def main(
         f"({report.output_bytes / report.source_bytes:.0%} of the original)."
     )
     for note in report.notes:
-        print(f"nybble: note: {note}", file=sys.stderr)
+        print(f"nybble: note: {printable(note)}", file=sys.stderr)

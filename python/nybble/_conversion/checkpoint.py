@@ -81,7 +81,7 @@ class Checkpoint:
             )
 
         metadata = {"general.architecture": architecture.name, **architecture.to_metadata(model), **self._tokenizer}
-        other_files = [path for pattern in SETTINGS_FILES for path in self._folder.glob(pattern)]
+        other_files = [path for pattern in SETTINGS_FILES for path in sorted(self._folder.glob(pattern))]
         return Source(Fields(metadata, self._folder), tensors, weight_files, other_files, self._notes)
 
 

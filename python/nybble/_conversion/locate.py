@@ -24,9 +24,15 @@ def open_source(model: str | os.PathLike[str]) -> Source:
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} holds weights alone; give its folder, which has the config and tokenizer too")
         return open_gguf(path)
-    if isinstance(model, str) and _HUB_ID.fullmatch(model) and path.suffix not in (".gguf", ".safetensors"):
-        return _download(model)
+    if is_hub_id(model):
+        return _download(str(model))
     raise FileNotFoundError(f"{path} does not exist; {_ACCEPTED}")
+
+
+def is_hub_id(model: str | os.PathLike[str]) -> bool:
+    """A local path wins over an id of the same name."""
+    looks_like_one = isinstance(model, str) and _HUB_ID.fullmatch(model) is not None
+    return looks_like_one and Path(model).suffix not in (".gguf", ".safetensors") and not Path(model).exists()
 
 
 def _download(model: str) -> Source:

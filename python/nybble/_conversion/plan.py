@@ -25,6 +25,11 @@ class Step:
     is_free: bool
     """Whether it is a float weight matrix whose format no override has fixed."""
 
+    @property
+    def rounds(self) -> bool:
+        """Whether it goes from floats to blocks."""
+        return self.source.format in FLOAT_FORMATS and self.info.format not in FLOAT_FORMATS
+
     def in_format(self, format: str) -> "Step":
         return replace(self, info=tensor_info(self.info.name, format, self.info.shape), fallback_from=None)
 
