@@ -12,6 +12,7 @@ from nybble._conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._conversion.fields import Fields
 from nybble._conversion.locate import open_source
 from nybble._conversion.report import TensorReport
+from nybble._conversion.unsupported_keys import unsupported_keys
 from nybble._formats import format_info
 from nybble._gguf import PathLike
 from nybble._tensor import plain_tensor, relative_error
@@ -53,10 +54,13 @@ class Comparison:
                 raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(shapes[name])}")
             if not format_info(format := self.file.infos[name].format).computable:
                 raise ValueError(f"{quantized}: tensor {name} is {format}, a format that nybble cannot decode")
-        vocabularies = (
-            each.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in each else []
-            for each in (self.original.metadata, Fields(self.file.metadata, os.fspath(quantized)))
-        )
+        both = self.original.metadata, Fields(self.file.metadata, os.fspath(quantized))
+        for own, others in (both, both[::-1]):
+            # The same weights mean something else under such a key, so they compare only if both files have it.
+            for key, meaning in unsupported_keys(own):
+                if not np.array_equal(own.get(key), others.get(key)):
+                    raise ValueError(f"{own.origin}: {key} stands for {meaning}, and {others.origin} differs in it")
+        vocabularies = (each.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in each else [] for each in both)
         if next(vocabularies) != next(vocabularies):
             raise ValueError(f"{other}: their vocabularies differ")
 

@@ -131,7 +131,7 @@ class Conversion:
         self._source = source = open_source(model)
         self._fingerprint = overwriting.UNKNOWN_FINGERPRINT
         self._patterns = list(chosen)
-        refuse_overwriting((*source.weight_files, *source.other_files, *extras), self._out)
+        refuse_overwriting((*source.files, *extras), self._out)
         self._steps = plan(source, mixes.mixes()[self._type], chosen)
         if size is not None:
             self._type = _MIXED

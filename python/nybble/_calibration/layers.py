@@ -99,6 +99,7 @@ class Branch:
         body = specs[len(norm)].parameter.rsplit(".", 2)[0]
         self._body = deepcopy(model.get_submodule(body))
         self._attends = ".attn_" in self.exit
+        self._causal = layers.sizes.attention.causal
         self._rotary = model.base_model.rotary_emb if layers.sizes.rope else None
 
         for name in self.weights:
@@ -119,7 +120,8 @@ class Branch:
             return self._body(x)  # type: ignore[no-any-return]
         positions = torch.arange(states.shape[1]).unsqueeze(0)
         rotation = {"position_embeddings": self._rotary(x, positions)} if self._rotary else {}
-        return self._body(x, attention_mask=None, **rotation)[0]  # type: ignore[no-any-return]
+        # A window of text is never longer than the context, nor that than a sliding window, so no mask is needed.
+        return self._body(x, attention_mask=None, is_causal=self._causal, **rotation)[0]  # type: ignore[no-any-return]
 
 
 class _Current:

@@ -1,145 +1,93 @@
 """A Hugging Face model folder as a source."""
 
-import operator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nybble._conversion import shards
-from nybble._conversion.architectures import architecture_of_config
-from nybble._conversion.architectures.base import EMBEDDING, Architecture, Hyperparameters, TensorSpec
+from nybble._conversion.adapter import settings as adapter_files
+from nybble._conversion.adapter.settings import AdapterSettings
+from nybble._conversion.architectures import architecture_of_config, hyperparameters_of_config
+from nybble._conversion.description import CARD_FILE, describe
 from nybble._conversion.fields import Fields
-from nybble._conversion.rope import DIVISORS_TENSOR
-from nybble._conversion.shards import StoredTensor
-from nybble._conversion.source import Source, SourceTensor
+from nybble._conversion.parameters import OUTPUT_PARAMETER, Parameters
+from nybble._conversion.pooling import POOLING_FILES, read_pooling
+from nybble._conversion.source import Source
 from nybble._conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
-from nybble._dtypes import dtype_of
 
-SETTINGS_FILES = ("config.json", shards.INDEX_FILE, *TOKENIZER_FILES)
-"""Glob patterns for everything that is read apart from the weights."""
-
-_FLOAT_DTYPES = ("F32", "F16", "BF16")
-_OUTPUT_PARAMETER = "lm_head.weight"
+_ROTATIONS_FILE = "hadamard_packing.json"
+SETTINGS_FILES = (
+    *("config.json", shards.INDEX_FILE, adapter_files.CONFIG_FILE, _ROTATIONS_FILE),
+    *TOKENIZER_FILES,
+    *POOLING_FILES,
+)
+"""Glob patterns for what is read apart from the weights and the card."""
 
 
 class Checkpoint:
-    """Checks the config and tokenizer at once, so that a model can be refused before its weights are fetched."""
+    """Checks the config and tokenizer at once, so that a model can be refused before its weights are fetched.
 
-    def __init__(self, folder: Path) -> None:
+    `folder` has the config and the weights. An adapter may be in another, which is then the model that the user named:
+    its card and its pooling count, and its tokenizer if it has one.
+    """
+
+    def __init__(self, folder: Path, adapter: AdapterSettings | None = None) -> None:
         if not (folder / "config.json").exists():
             raise FileNotFoundError(f"{folder} has no config.json; expected a model as transformers saves it")
-        config = Fields.read(folder / "config.json")
-        self._folder = folder
+        self._config = config = Fields.read(folder / "config.json")
+        self._folder, self._adapter = folder, adapter
+        self._named_folder = adapter.folder if adapter else folder
         self._architecture = architecture_of_config(config)
         if "quantization_config" in config:
-            method = config.section("quantization_config").get("quant_method", "quantization_config")
-            raise ValueError(f"{config.origin}: the model is already quantized ({method}); convert the float original")
-        self._model = self._architecture.from_config(config)
-        self._tokenizer, self._notes = read_tokenizer(folder, config, self._model.vocabulary)
-        if self._model.rope and self._model.context < config.count("max_position_embeddings", 1):
-            self._notes.append(f"the context is limited to the model's sliding window, {self._model.context} tokens")
-
-    def open(self) -> Source:
-        architecture = self._architecture
-        stored = shards.list_tensors(self._folder)
-        weight_files = sorted({tensor.path for tensor in stored.values()})
-        stored = {name: tensor for name, tensor in stored.items() if not name.endswith(architecture.buffers)}
-        model = _settle_tying(architecture, self._model, stored)
-
-        tensors = []
-        if model.rope and model.rope.divisors:
-            divisors = np.array(model.rope.divisors, np.float32)
-            tensors.append(SourceTensor(DIVISORS_TENSOR, divisors.shape, "f32", "the rope scaling", divisors.copy))
-        unused = dict(stored)
-
-        def claim(parameter: str, shape: tuple[int, ...]) -> StoredTensor:
-            name = _stored_name(architecture, parameter, stored)
-            if name not in stored:
-                raise ValueError(f"{self._folder}: tensor {parameter} is missing; config.json calls for it")
-            _check(stored[name], shape)
-            unused.pop(name, None)  # A fused parameter is claimed once for each half.
-            return stored[name]
-
-        # A checkpoint has its experts stacked in every layer or in none, so one stack says which names to ask for.
-        stacked = any(
-            spec.per_expert and _stored_name(architecture, spec.parameter, stored) in stored
-            for spec in architecture.tensors(model)
-        )
-        for spec in architecture.tensors(model):
-            if spec.per_expert and not stacked:
-                names = (spec.per_expert.replace("*", str(expert)) for expert in range(spec.shape[0]))
-                tensors.append(_stack(spec, [claim(name, spec.shape[1:]) for name in names], self._folder))
-            else:
-                tensors.append(_source_tensor(spec, claim(spec.parameter, spec.parameter_shape)))
-        for extra in unused.values():
+            method = config.section("quantization_config").get("quant_method", "unknown")
             raise ValueError(
-                f"{extra.path}: tensor {extra.name} is unexpected; "
-                f"the {architecture.name} model that config.json describes has no such weight"
+                f"{config.origin}: the model is already quantized (quantization_config: {method}); "
+                "convert the float original"
+            )
+        if (folder / _ROTATIONS_FILE).exists():
+            raise ValueError(f"{folder / _ROTATIONS_FILE} says that the weights are rotated; convert the original")
+        self._model = hyperparameters_of_config(self._architecture, config)
+        self._pooling = read_pooling(self._named_folder, self._model.width, self._model.context)
+        if any((self._named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+            folder = self._named_folder
+        self._tokenizer, self._notes = read_tokenizer(folder, config, self._model.vocabulary)
+        if self._model.context < self._model.original_context:
+            self._notes.append(
+                f"llama.cpp's context is limited to the model's sliding window, {self._model.context} tokens"
             )
 
-        metadata = {"general.architecture": architecture.name, **architecture.to_metadata(model), **self._tokenizer}
-        other_files = [path for pattern in SETTINGS_FILES for path in sorted(self._folder.glob(pattern))]
-        return Source(Fields(metadata, self._folder), tensors, weight_files, other_files, self._notes)
+    def shard_names(self) -> list[str]:
+        return shards.shard_names(self._folder, self._config)
 
+    def open(self, hub_id: str | None = None) -> Source:
+        architecture, model, notes = self._architecture, self._model, [*self._notes, *self._pooling.notes]
+        stored = shards.list_tensors(self._folder, self._config).values()
+        parameters = Parameters(architecture, self._folder, stored, self._adapter)
+        if self._pooling.type is not None and not model.tied and OUTPUT_PARAMETER not in parameters:
+            model = replace(model, tied=True)  # A file without an output layer says so, whether or not it is used.
+            notes.append("the model has no output layer, so its embeddings mean something and its logits do not")
+        model = parameters.settle_tying(model)
+        tensors = list(parameters.tensors(model))
 
-def _stored_name(architecture: Architecture, parameter: str, stored: dict[str, StoredTensor]) -> str:
-    return parameter if parameter in stored else parameter.removeprefix(architecture.base_prefix)
+        description, card_notes = describe(self._named_folder, hub_id, self._config, tensors)
+        metadata = {"general.architecture": architecture.name, **description}
+        metadata |= {**architecture.to_metadata(model), **self._tokenizer}
+        if self._pooling.type is not None:
+            metadata[f"{architecture.name}.pooling_type"] = np.uint32(self._pooling.type)
+        weight_files = sorted({tensor.path for tensor in stored})
+        weight_files += [self._adapter.folder / adapter_files.WEIGHTS_FILE] if self._adapter else []
+        card = self._named_folder / CARD_FILE
+        return Source(
+            Fields(metadata, self._folder),
+            tensors,
+            weight_files,
+            self._settings_files(),
+            [*notes, *card_notes],
+            card if card.is_file() else None,
+        )
 
-
-def _settle_tying(
-    architecture: Architecture, model: Hyperparameters, stored: dict[str, StoredTensor]
-) -> Hyperparameters:
-    """Leaves a tied pair in `stored` once, as the embedding. As in transformers, two that differ are not tied."""
-    if not model.tied or _OUTPUT_PARAMETER not in stored:
-        return model
-    spec = next(spec for spec in architecture.tensors(model) if spec.name == EMBEDDING)
-    output = stored[_OUTPUT_PARAMETER]
-    embedding = stored.setdefault(_stored_name(architecture, spec.parameter, stored), output)
-    if embedding is not output:
-        for tensor in (embedding, output):
-            _check(tensor, spec.parameter_shape)
-        if embedding.dtype != output.dtype or any(map(operator.ne, embedding.pieces(), output.pieces())):
-            return replace(model, tied=False)
-    del stored[_OUTPUT_PARAMETER]
-    return model
-
-
-def _check(stored: StoredTensor, shape: tuple[int, ...]) -> None:
-    where = f"{stored.path}: tensor {stored.name}"
-    if stored.dtype not in _FLOAT_DTYPES:
-        raise ValueError(f"{where} has type {stored.dtype}; expected unquantized weights: {', '.join(_FLOAT_DTYPES)}")
-    if stored.shape != shape:
-        raise ValueError(f"{where} has shape {list(stored.shape)}; config.json calls for {list(shape)}")
-
-
-def _source_tensor(spec: TensorSpec, stored: StoredTensor) -> SourceTensor:
-    def read() -> NDArray[Any]:
-        if spec.half is not None:
-            stack = stored.empty(spec.shape)
-            for expert, matrix in enumerate(stack):
-                stored.read_into(matrix, (2 * expert + spec.half) * matrix.size)
-            return stack
-        weights = stored.read()
-        if spec.rotary_heads:
-            return weights[spec.row_order()]
-        return weights.T if spec.transposed else weights
-
-    # An index in a message is one into the rearranged tensor.
-    change = " (transposed)" if spec.transposed else " (in GGUF's row order)" if spec.rotary_heads else ""
-    if spec.half:
-        change = " (the second half of each expert's rows)"
-    return SourceTensor(spec.name, spec.shape, "f32", f"{stored.path}: tensor {stored.name}{change}", read)
-
-
-def _stack(spec: TensorSpec, experts: list[StoredTensor], folder: Path) -> SourceTensor:
-    def read() -> NDArray[Any]:
-        dtypes = {expert.dtype.lower() for expert in experts}
-        stack = np.empty(spec.shape, dtype_of(dtypes.pop() if len(dtypes) == 1 else "f32"))
-        for index, expert in enumerate(experts):
-            stack[index] = expert.read()
-        return stack
-
-    return SourceTensor(spec.name, spec.shape, "f32", f"{folder}: tensors {spec.per_expert} (stacked)", read)
+    def _settings_files(self) -> list[Path]:
+        folders = (self._folder, self._named_folder)
+        found = [path for folder in folders for pattern in SETTINGS_FILES for path in sorted(folder.glob(pattern))]
+        return [path for path in dict.fromkeys([*found, *self._pooling.files]) if path.is_file()]

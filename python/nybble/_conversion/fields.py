@@ -94,6 +94,15 @@ class Fields:
             raise self.invalid(key, "an object")
         return Fields(value, f"{self.origin}: {key}")
 
+    def absent(self, key: str, reason: str) -> None:
+        """Refuses any value but an empty or false one."""
+        if self.get(key):
+            raise self.invalid(key, f"none, because {reason}")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        """They stand in for missing keys, and not for nulls."""
+        return Fields({**defaults, **self.values}, self.origin)
+
     def choice(self, key: str, *accepted: Any, required: bool = False) -> Any:
         """One of the accepted values, of which the first is the default."""
         value = self.get(key, None if required else accepted[0])

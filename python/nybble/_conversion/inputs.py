@@ -34,12 +34,23 @@ def read_bounded(path: Path, most_bytes: int) -> bytearray:
     raise ValueError(f"{path} is larger than {most_bytes >> 20} MiB, the limit for such a file")
 
 
-def parse_object(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> dict[str, Any]:
+def is_file_name(name: object) -> bool:
+    """Whether a name from a model's files stays in their folder. The file may be a link, as in the Hub's cache."""
+    if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or not name.isprintable():
+        return False
+    return len(name.encode()) <= limits.NAME_BYTES
+
+
+def parse_json(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> Any:
     _check_outline(data, origin, most_bytes)
     try:
-        values = json.loads(data)
+        return json.loads(data)
     except ValueError as error:
         raise ValueError(f"{origin} is not valid JSON: {error}") from error
+
+
+def parse_object(data: bytes | bytearray, origin: str | Path, most_bytes: int) -> dict[str, Any]:
+    values = parse_json(data, origin, most_bytes)
     if not isinstance(values, dict):
         raise ValueError(f"{origin} holds {reprlib.repr(values)}; expected a JSON object")
     return values

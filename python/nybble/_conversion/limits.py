@@ -17,6 +17,10 @@ NESTING = 32
 
 SETTINGS_BYTES = 4 << 20
 """Of config.json, other small settings and a chat template."""
+CARD_HEADER_BYTES = 256 << 10
+"""Of the YAML at the top of a model card. A longer one is left out."""
+CARD_SOURCES = 1 << 10
+"""How many of a card's base models, and of its data sets, are kept."""
 TOKENIZER_BYTES = 64 << 20
 """Of tokenizer.json, and of tokenizer_config.json, which lists the added tokens."""
 TENSOR_LIST_BYTES = 16 << 20

@@ -20,7 +20,7 @@ _ADVICE = "choose another name, or replace it with --force (in Python, overwrite
 
 
 def fingerprint(source: Source) -> str:
-    """A SHA-256 over every byte of the source's files. Their paths and times do not count, so a copy is the same.
+    """A SHA-256 over every byte of the source's files but its card. Paths and times do not count: a copy is the same.
 
     A sample of the bytes would not do: a fine-tuned model may differ from its base in a few rows.
     """

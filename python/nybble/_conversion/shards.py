@@ -12,11 +12,13 @@ from safetensors import SafetensorError, safe_open
 
 from nybble._conversion import limits
 from nybble._conversion.fields import Fields
-from nybble._conversion.inputs import check_model_file, parse_object
+from nybble._conversion.inputs import check_model_file, is_file_name, parse_object
 from nybble._dtypes import dtype_of
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_WEIGHTS_KEY = "transformers_weights"
+_FLOAT_DTYPES = ("F32", "F16", "BF16")
 _LENGTH_BYTES = 8
 _PIECE_VALUES = 1 << 22
 
@@ -31,6 +33,13 @@ class StoredTensor:
     path: Path
     offset: int
     """Of its first byte in the file."""
+
+    def check(self, shape: tuple[int, ...], wanted_by: str) -> None:
+        where = f"{self.path}: tensor {self.name}"
+        if self.dtype not in _FLOAT_DTYPES:
+            raise ValueError(f"{where} has type {self.dtype}; expected unquantized weights: {', '.join(_FLOAT_DTYPES)}")
+        if self.shape != shape:
+            raise ValueError(f"{where} has shape {list(self.shape)}; {wanted_by} calls for {list(shape)}")
 
     def read(self) -> NDArray[Any]:
         return self.read_into(self.empty(self.shape), 0)
@@ -56,9 +65,13 @@ class StoredTensor:
             yield self.read_into(self.empty((min(_PIECE_VALUES, size - first),)), first).tobytes()
 
 
-def shard_names(folder: Path) -> list[str]:
+def shard_names(folder: Path, config: Fields) -> list[str]:
     """The names of the files that should hold the weights. As in transformers, a single file wins over an index."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+    if (name := config.get(_WEIGHTS_KEY)) not in (None, INDEX_FILE):
+        if not is_file_name(name) or not name.endswith(".safetensors"):
+            raise config.invalid(_WEIGHTS_KEY, f"the name of a safetensors file in the same folder, or {INDEX_FILE}")
+        return [name]
+    if ((folder / SINGLE_FILE).exists() and name is None) or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     index = Fields.read(folder / INDEX_FILE, limits.TENSOR_LIST_BYTES)
     weight_map = index.section("weight_map")
@@ -68,24 +81,25 @@ def shard_names(folder: Path) -> list[str]:
     if len(names) > limits.SHARDS:
         raise ValueError(f"{index.origin} lists {len(names)} shards; expected at most {limits.SHARDS}")
     for name, tensor in names.items():
-        # The name is what is checked. The file may be a link, as all are in the Hugging Face cache.
-        if name in ("", ".", "..") or "/" in name or "\0" in name or len(name.encode()) > limits.NAME_BYTES:
+        if not is_file_name(name):
             raise weight_map.invalid(tensor, "the name of a file in the same folder")
     return sorted(names)
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+def list_tensors(folder: Path, config: Fields) -> dict[str, StoredTensor]:
     """Reads the headers alone."""
     tensors: dict[str, StoredTensor] = {}
-    for path in (folder / name for name in shard_names(folder)):
+    for path in (folder / name for name in shard_names(folder, config)):
         if not path.exists():
             if path.name == SINGLE_FILE:
                 raise FileNotFoundError(
                     f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; weights must be safetensors "
                     "(pytorch_model.bin is not read, because a pickle can run code)"
                 )
+            if path.name == config.get(_WEIGHTS_KEY):
+                raise FileNotFoundError(f"{path} is missing; {_WEIGHTS_KEY} in config.json names it")
             raise FileNotFoundError(f"{path} is missing; it is one of the shards that {INDEX_FILE} lists")
-        for tensor in _tensors_of(path):
+        for tensor in tensors_of(path):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise ValueError(
                     f"{path}: tensor {tensor.name} is also in {tensors[tensor.name].path}; expected it once"
@@ -93,7 +107,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _tensors_of(path: Path) -> Iterator[StoredTensor]:
+def tensors_of(path: Path) -> Iterator[StoredTensor]:
     """The library checks that the tensors' types and shapes fill the file exactly. It does not give their offsets."""
     check_model_file(path)
     not_one = f"{path} is cut off or is not a safetensors file"

@@ -40,7 +40,15 @@ class Source:
     tensors: list[SourceTensor]
     weight_files: list[Path]
     other_files: list[Path]
+    """The rest of those that decide what the model computes."""
     notes: list[str]
+    card: Path | None = None
+    """The file that describes the model, if there is one."""
+
+    @property
+    def files(self) -> list[Path]:
+        """All that were read."""
+        return [*self.weight_files, *self.other_files, *([self.card] if self.card else [])]
 
 
 def open_gguf(path: Path) -> Source:

@@ -25,11 +25,13 @@ from nybble._conversion.architectures.base import (
 from nybble._conversion.fields import Fields
 from nybble._conversion.mixes import format_names
 from nybble._conversion.rope import DIVISORS_TENSOR
+from nybble._conversion.unsupported_keys import refuse_unsupported_keys
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
 from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
 from nybble.torch import _experts
+from nybble.torch._context import refuse_positions_past_context
 from nybble.torch._layers import Use
 from nybble.torch._memory import laid_out
 from nybble.torch._outliers import Outliers
@@ -51,7 +53,7 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
 
     Raises:
         OSError: The file cannot be read.
-        ValueError: It is malformed, or its architecture or one of its formats is not supported.
+        ValueError: It is malformed, or its architecture, a key or a format is not supported.
     """
     ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
     file = nb.load(path)
@@ -75,6 +77,7 @@ def empty_model(
 ) -> tuple[PreTrainedModel, Hyperparameters, list[TensorSpec]]:
     """A model for inference whose parameters have no values yet, and what is to fill them."""
     architecture = architecture_of_metadata(metadata)
+    refuse_unsupported_keys(metadata)
     sizes = architecture.from_metadata(metadata, infos, _rope_divisors(infos, read, metadata.origin))
     if len(tokens := token_texts(metadata)) > sizes.vocabulary:
         raise ValueError(f"{metadata.origin} has {len(tokens)} tokens, but {EMBEDDING} has {sizes.vocabulary} rows")
@@ -84,7 +87,9 @@ def empty_model(
             _config(architecture, sizes, metadata), dtype=torch.float32
         )
     if sizes.rope:  # Its frequencies are computed, not stored, and the meta device kept no values.
-        model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
+        rotary = model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
+        if not sizes.any_length:
+            rotary.register_forward_pre_hook(refuse_positions_past_context, with_kwargs=True)
     return model.eval(), sizes, specs  # type: ignore[no-untyped-call]
 
 
@@ -109,9 +114,7 @@ def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields
     roles = role_ids(metadata, sizes.vocabulary)
     token_ids = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(
-            architecture.model_types[0], **architecture.to_config(sizes), **token_ids
-        )
+        config: PreTrainedConfig = AutoConfig.for_model(**architecture.to_config(sizes), **token_ids)
     except StrictDataclassError as error:
         raise ValueError(f"{metadata.origin}: transformers does not accept this model: {error.__cause__}") from error
     return config

@@ -1,10 +1,15 @@
 """Fixtures for the tests of conversion, the command line and running models."""
 
 import functools
+import http.client
 import json
 import re
 import shutil
+import socket
 import subprocess
+import time
+from contextlib import closing, suppress
+from fnmatch import fnmatch
 
 import huggingface_hub
 import numpy as np
@@ -63,6 +68,25 @@ def text(tmp_path_factory):
     return tiny_models.save_text(tmp_path_factory.mktemp("text") / "text.txt", seed=0)
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for the Hub: a table of folders by id, of which only the files that are asked for arrive."""
+    folders = {}
+
+    def download(model, allow_patterns):
+        snapshot = tmp_path / "cache" / model / ("0" * 40)
+        for path in (path for path in folders[model].rglob("*") if path.is_file()):
+            name = path.relative_to(folders[model])
+            if any(fnmatch(name, pattern) for pattern in allow_patterns):
+                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, snapshot / name)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda model, name, revision: download(model, [name]) / name)
+    return folders
+
+
 def _downloaded(model, otherwise):
     try:
         files = ["*config.json", "tokenizer.json", "model.safetensors"]
@@ -94,10 +118,19 @@ def real_model(request):
     return request.getfixturevalue(request.param)
 
 
+def _post(address, route, request):
+    with closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(address)
+        connection.request("POST", route, json.dumps(request))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
 class LlamaCpp:
     """llama.cpp's own programs."""
 
-    PROGRAMS = ("completion", "debug", "gguf-split", "imatrix", "perplexity", "quantize", "tokenize")
+    PROGRAMS = ("completion", "debug", "gguf-split", "imatrix", "perplexity", "quantize", "server", "tokenize")
 
     def __init__(self, tmp_path_factory):
         self._folders = tmp_path_factory
@@ -125,6 +158,24 @@ class LlamaCpp:
     def generate(self, path, prompt, *options):
         greedy = ("-n", 16, "-c", 256, "-t", 2, "--temp", 0, "--no-display-prompt", "--no-warmup")
         return self._run("llama-completion", "-m", path, "-p", prompt, *greedy, *options)
+
+    def embed(self, path, texts, **options):
+        """The vectors that llama-server answers with, over a socket in a folder of its own."""
+        address = str(self._folders.mktemp("s") / "s.sock")
+        command = ["llama-server", "-m", path, "--embedding", "--host", address, "-t", "1", "--no-warmup"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+            try:
+                for _ in range(1200):
+                    assert server.poll() is None, "llama-server ended"
+                    with suppress(FileNotFoundError, ConnectionError):
+                        status, answer = _post(address, "/v1/embeddings", {"input": texts, **options})
+                        if status != http.HTTPStatus.SERVICE_UNAVAILABLE:
+                            assert status == http.HTTPStatus.OK, answer
+                            return [row["embedding"] for row in answer["data"]]
+                    time.sleep(0.05)
+                pytest.fail("llama-server did not load the model within a minute")
+            finally:
+                server.kill()
 
     def quantize(self, path, type, *options):
         out = self._folders.mktemp("quantized") / "model.gguf"

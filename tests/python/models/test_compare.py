@@ -88,7 +88,7 @@ def test_the_plot(compare, checkpoint, converted, tmp_path, kind, mark):
 
 
 def test_a_plot_that_cannot_be_written_leaves_the_old_one(checkpoint, converted, tmp_path):
-    (path := tmp_path / "error.png").write_bytes(b"old")
+    (path := tmp_path / "error.png").write_bytes(old := b"drawn by nybble compare --plot")
     command = [
         sys.executable,
         "-m",
@@ -101,7 +101,7 @@ def test_a_plot_that_cannot_be_written_leaves_the_old_one(checkpoint, converted,
     ]
     done = subprocess.run(["prlimit", "--fsize=10000", *command], capture_output=True, text=True, check=False)
     assert "error.png: File too large" in done.stderr
-    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
 
 
 def test_a_tied_matrix_that_is_stored_twice(compare, checkpoint, converted, tmp_path):

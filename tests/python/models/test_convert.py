@@ -11,7 +11,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny_models import CHAT_TEMPLATE, edit_json, edit_weights, original_model, relative_rms, save_model, torch
+from tiny_models import (
+    CHAT_TEMPLATE,
+    content_of,
+    edit_json,
+    edit_weights,
+    original_model,
+    relative_rms,
+    save_model,
+    torch,
+)
 
 import nybble as nb
 from reference import run_python
@@ -30,7 +39,7 @@ def values(tensor):
 
 
 def converts_as(folder, expected_file, tmp_path, type="q8_0"):
-    return nb.convert(folder, tmp_path / "out.gguf", type=type).path.read_bytes() == expected_file.read_bytes()
+    return content_of(nb.convert(folder, tmp_path / "out.gguf", type=type).path) == content_of(expected_file)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +177,7 @@ def test_files_saved_on_windows_give_the_same_file(editable, tmp_path):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     folder = folder.rename(tmp_path / "mon modèle [1]")
-    assert nb.convert(str(folder), tmp_path / "été 2.gguf", type="q8_0").path.read_bytes() == clean.read_bytes()
+    assert content_of(nb.convert(str(folder), tmp_path / "été 2.gguf", type="q8_0").path) == content_of(clean)
 
 
 def test_a_config_in_the_older_style_gives_the_same_file(editable, converted, tmp_path):

@@ -22,7 +22,7 @@ def refused(tmp_path):
         out.parent.mkdir(exist_ok=True)
         out.write_bytes(b"old")
         with pytest.raises(error) as caught:
-            nb.convert(model, out, **options)
+            nb.convert(model, out, overwrite=True, **options)
         for word in words:
             assert word in str(caught.value)
         assert "\n" not in str(caught.value)
@@ -118,10 +118,10 @@ def test_weights_without_their_folder(checkpoint, refused):
         ("llama", {"vocab_size": None}, ["vocab_size", "missing"]),
         ("llama", {"num_key_value_heads": 3}, ["num_key_value_heads", "divisor"]),
         ("llama", {"hidden_act": "gelu"}, ["hidden_act", "'gelu'", "silu"]),
-        ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor", "0.5"]),
+        ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear"}}, ["partial_rotary_factor", "0.5"]),
         ("llama", {"rope_scaling": {"type": "longrope"}}, ["'longrope'", "yarn"]),
         ("llama", {"rope_scaling": {"type": "linear"}}, ["factor", "missing"]),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 16}}, ["beta_fast", "16", "32"]),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, ["beta_fast", "8", "32"]),
         ("qwen2", {"rope_scaling": {"rope_type": "llama3"}}, ["'llama3'"]),
         ("qwen2", {"head_dim": 64}, ["head_dim", "64"]),
         ("qwen3", {"attention_bias": True}, ["attention_bias"]),

@@ -99,7 +99,8 @@ def test_a_folder(nybble, tmp_path, name):
     for path, change, content in random.Random(name).sample(list(folder_changes(folder)), CASES):
         before = path.read_bytes()
         path.write_bytes(content())
-        assert complaint(nybble("quantize", folder, tmp_path / "out.gguf", "--type", "q8_0"), folder) is None, change
+        result = nybble("quantize", folder, tmp_path / "out.gguf", "--type", "q8_0", "--force")
+        assert complaint(result, folder) is None, change
         path.write_bytes(before)
 
 
@@ -110,7 +111,7 @@ def test_a_gguf_file(nybble, tmp_path, name):
     for change, tensors, metadata in random.Random(name).sample(list(gguf_changes(file)), CASES // 2):
         nb.save(path, tensors, metadata)
         for command in (
-            ["quantize", path, tmp_path / "out.gguf", "--type", "q8_0"],
+            ["quantize", path, tmp_path / "out.gguf", "--type", "q8_0", "--force"],
             ["compare", path, file.paths[0], "--json"],
             ["run", path, "the ferry", "--max-tokens", 2],
         ):

@@ -20,11 +20,12 @@ nybble._cli.main()
 
 
 @pytest.fixture
-def out(tmp_path):
+def out(tmp_path, converted):
+    """An earlier conversion, which one that is completed would replace."""
     (path := tmp_path / "output" / "out.gguf").parent.mkdir()
-    path.write_bytes(b"old")
+    path.write_bytes(old := converted("llama", "q8_0").read_bytes())
     yield path
-    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"old")
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], old)
 
 
 def outcome(*command):

@@ -8,6 +8,7 @@ import pytest
 from tiny_models import (
     MODELS,
     PROSE,
+    content_of,
     logits,
     nybble_torch,
     original_model,
@@ -109,7 +110,7 @@ def test_a_split_file_runs(converted, llama_cpp):
 def test_a_split_file_converts(converted, llama_cpp, tmp_path):
     shards = llama_cpp.split(converted("llama", "f32"), 8)
     report = nb.convert(shards[0], tmp_path / "out.gguf", type="q8_0")
-    assert report.path.read_bytes() == converted("llama", "q8_0").read_bytes()
+    assert content_of(report.path) == content_of(converted("llama", "q8_0"))
     assert report.source_bytes == sum(shard.stat().st_size for shard in shards)
     with pytest.raises(ValueError, match="same file as the input"):
         nb.convert(shards[0], shards[2])

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from tiny_models import edit_json, nybble_torch, save_model
+from tiny_models import content_of, edit_json, nybble_torch, save_model
 
 import nybble as nb
 
@@ -29,9 +29,7 @@ def test_files_that_are_links_as_in_the_hubs_cache(converted, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for blob in save_model(tmp_path / "blobs", "llama", shard_size="1MB").iterdir():
         (snapshot / blob.name).symlink_to(f"../blobs/{blob.name}")
-    assert (
-        nb.convert(snapshot, tmp_path / "out.gguf", "f32").path.read_bytes() == converted("llama", "f32").read_bytes()
-    )
+    assert content_of(nb.convert(snapshot, tmp_path / "out.gguf", "f32").path) == content_of(converted("llama", "f32"))
 
 
 class _Marks:

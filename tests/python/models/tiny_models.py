@@ -160,7 +160,7 @@ MODELS = {
 }
 
 
-def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, **changes):
+def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, seed=0, **changes):
     """Every parameter is random, norms and biases too, and large enough for attention to depend on position.
 
     Experts are saved one by one, as they are published, or `stacked` as transformers 5 keeps them in memory.
@@ -170,7 +170,7 @@ def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, **chan
     options = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, **sizes, **options, **changes}
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(options)))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for parameter_name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and parameter_name.endswith("weight")
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.2 if parameter.ndim == 1 else 0.07, generator=generator)
@@ -179,6 +179,16 @@ def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, **chan
     )
     save_tokenizer(folder, style)
     return folder
+
+
+def save_small_model(folder, name, context, **changes):
+    """One of MODELS with a width of 32, for tests that load hundreds."""
+    if MODELS[name][0] == "gpt2":
+        sizes = {"n_embd": 32, "n_positions": context}
+    else:
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 8}
+        sizes |= {"max_position_embeddings": context} | ({"moe_intermediate_size": 32} if "moe" in name else {})
+    return save_model(folder, name, **sizes | changes)
 
 
 def save_text(path, seed, lines=150):
@@ -222,6 +232,21 @@ def relative_rms(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def with_metadata(path, tmp_path, changes):
+    file = nb.load(path)
+    nb.save(tmp_path / "changed.gguf", dict(file), file.metadata | changes)
+    return tmp_path / "changed.gguf"
+
+
+def content_of(path):
+    """A GGUF file's keys and tensors, without those keys that name and identify its source."""
+    reader = gguf.GGUFReader(path)
+    naming = ("general.name", "general.basename", "general.finetune", "general.version", "nybble.source_fingerprint")
+    kept = (field for field in reader.fields.values() if field.name not in (*naming, "GGUF.kv_count"))
+    keys = [(field.name, field.types, field.contents()) for field in kept]
+    return keys, [(each.name, each.tensor_type, each.shape.tolist(), each.data.tobytes()) for each in reader.tensors]
 
 
 def edit_json(path, change):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._conversion import limits
+from nybble._conversion.attention import Attention
 from nybble._conversion.fields import Fields
 from nybble._conversion.rope import Rope
 from nybble._gguf import TensorInfo
@@ -18,6 +19,8 @@ POSITIONS = "position_embd.weight"
 OUTPUT = "output.weight"
 ROUTER = "ffn_gate_inp"
 """The role, within a layer, of the matrix that chooses each token's experts."""
+_ANY_LENGTH_KEY = "nybble.any_length"
+_ORIGINAL_CONTEXT_KEY = "nybble.context_length"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Experts:
 class Hyperparameters:
     vocabulary: int
     context: int
+    """As llama.cpp is told it."""
+    original_context: int
+    """As transformers has it, which is longer where a sliding window limits llama.cpp's."""
     width: int
     layers: int
     feed_forward: int
@@ -41,6 +47,9 @@ class Hyperparameters:
     epsilon: float
     tied: bool
     """Whether the token embedding is also the output layer."""
+    attention: Attention
+    any_length: bool = True
+    """Whether the model is known to be the original past its context too."""
     rope: Rope | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -88,8 +97,10 @@ def layer_specs(
 class Architecture(ABC):
     name: str
     """GGUF's `general.architecture`, which also starts its keys."""
-    model_types: tuple[str, ...]
-    """The `model_type` values of the checkpoints that it converts. A file is loaded as the first."""
+    model_types: Mapping[str, Mapping[str, Any]]
+    """The `model_type` values of the checkpoints that it converts, each with transformers' defaults for its config."""
+    deciding_fields: Mapping[str, str]
+    """By a pattern of parameters' names, the fields of a config that decide their shapes and whether they exist."""
     base_prefix: str
     """What a checkpoint saved without its output layer leaves off its tensors' names."""
     buffers: tuple[str, ...]
@@ -102,7 +113,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        """The arguments of the transformers config."""
+        """The arguments of the transformers config, with its `model_type`."""
 
     @abstractmethod
     def from_metadata(
@@ -128,10 +139,20 @@ class Architecture(ABC):
                 f"expected a row for each of at most {limits.VOCABULARY} tokens"
             )
         sizes = {field: metadata.count(f"{self.name}.{key}", most=most) for field, (key, most) in _SIZE_KEYS.items()}
-        return {**sizes, "vocabulary": shape[0], "tied": OUTPUT not in infos}
+        return {
+            **sizes,
+            "original_context": metadata.count(_ORIGINAL_CONTEXT_KEY, sizes["context"], most=limits.CONTEXT),
+            "vocabulary": shape[0],
+            "tied": OUTPUT not in infos,
+            "attention": Attention.from_metadata(metadata, f"{self.name}.attention", sizes["layers"]),
+            "any_length": metadata.flag(_ANY_LENGTH_KEY, False),
+        }
 
     def _write_sizes(self, model: Hyperparameters) -> dict[str, Any]:
-        return {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, (key, _) in _SIZE_KEYS.items()}
+        sizes = {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, (key, _) in _SIZE_KEYS.items()}
+        if model.original_context != model.context:
+            sizes[_ORIGINAL_CONTEXT_KEY] = np.uint32(model.original_context)
+        return {**sizes, **model.attention.to_metadata(f"{self.name}.attention"), _ANY_LENGTH_KEY: model.any_length}
 
 
 _SIZE_KEYS = {

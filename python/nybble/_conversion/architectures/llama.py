@@ -1,24 +1,55 @@
 """Llama and its near relatives: RMS norms, rotary positions, grouped queries and a gated feed-forward layer."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from nybble._conversion import limits
 from nybble._conversion.architectures.base import Architecture, Hyperparameters, TensorSpec, layer_specs
+from nybble._conversion.attention import SLIDING_LAYERS_KEY, Attention, listed_layers, window_size
 from nybble._conversion.fields import Fields
 from nybble._conversion.rope import Rope
 from nybble._gguf import TensorInfo
+
+_LLAMA_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_MISTRAL_DEFAULTS = _LLAMA_DEFAULTS | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+QWEN_DEFAULTS = _LLAMA_DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+}
+DECIDING_FIELDS = {
+    r"embed_tokens|lm_head": "vocab_size, hidden_size, tie_word_embeddings",
+    r"self_attn.*bias": "num_hidden_layers, attention_bias, num_attention_heads, num_key_value_heads, head_dim",
+    r"self_attn": "num_hidden_layers, num_attention_heads, num_key_value_heads, head_dim, hidden_size",
+    r"mlp": "num_hidden_layers, intermediate_size, hidden_size, mlp_bias",
+    r"": "num_hidden_layers, hidden_size",
+}
 
 
 class _LlamaFamily(Architecture):
     base_prefix = "model."
     buffers = (".rotary_emb.inv_freq",)
-    rope_types: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
-    default_context = 32768
-    default_head_size: int | None = None
+    deciding_fields = DECIDING_FIELDS
+    rope_types: tuple[str, ...] = ("default", "dynamic", "linear", "proportional", "yarn")
     interleaves_rotary_rows = False
     qkv_bias = False
     qk_norm = False
@@ -27,40 +58,49 @@ class _LlamaFamily(Architecture):
         config.choice("hidden_act", "silu", "swish")
         width = config.count("hidden_size", most=limits.WIDTH)
         heads = config.count("num_attention_heads", most=limits.HEADS)
-        head_size = config.count("head_dim", self.default_head_size or width // heads, most=limits.HEAD_SIZE)
+        head_size = config.count("head_dim", width // heads, most=limits.HEAD_SIZE)
         kv_heads = config.count("num_key_value_heads", heads)
         _check_heads(config, heads, "num_key_value_heads", kv_heads, "head_dim", head_size)
-        context = config.count("max_position_embeddings", self.default_context, most=limits.CONTEXT)
+        context = config.count("max_position_embeddings", most=limits.CONTEXT)
+        layers = config.count("num_hidden_layers", most=limits.LAYERS)
+        attention = self._attention_of(config, layers)
         return Hyperparameters(
             vocabulary=config.count("vocab_size", most=limits.VOCABULARY),
-            # llama.cpp attends to every earlier token, which is the same thing only within a sliding window.
-            context=min(context, self._sliding_window(config) or context),
+            context=attention.context_without_window(context),
+            original_context=context,
             width=width,
-            layers=config.count("num_hidden_layers", most=limits.LAYERS),
+            layers=layers,
             feed_forward=config.count("intermediate_size", most=limits.WIDTH),
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
             epsilon=config.number("rms_norm_eps", 1e-6),
             tied=config.flag("tie_word_embeddings", False),
+            attention=attention,
             rope=Rope.from_config(config, head_size, context, self.rope_types),
         )
 
-    def _sliding_window(self, config: Fields) -> int | None:
-        if not config.flag("use_sliding_window", False):
-            return None
-        if "layer_types" in config:
-            slides = "sliding_attention" in config.strings("layer_types")
-        else:
-            full_layers = 0 if config.get("max_window_layers") == 0 else config.count("max_window_layers", 28)
-            slides = full_layers < config.count("num_hidden_layers")
-        return window_size(config) if slides else None
+    def _attention_of(self, config: Fields, layers: int) -> Attention:
+        """As Qwen has it: a switch, and a window in the last layers unless they are listed."""
+        window = window_size(config) if config.flag("use_sliding_window", False) else None
+        if (sliding := listed_layers(config, layers)) is None:
+            full_layers = layers if window is None else config.get("max_window_layers", 28)
+            if type(full_layers) is not int:
+                raise config.invalid("max_window_layers", "an integer")
+            sliding = tuple(layer >= full_layers for layer in range(layers))
+        return Attention.with_window(config, window, sliding)
+
+    def _window_config(self, attention: Attention) -> dict[str, Any]:
+        return {"use_sliding_window": True, "layer_types": attention.layer_types()} if attention.sliding else {}
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         assert model.rope is not None
         return {
+            "model_type": next(iter(self.model_types)),
+            **model.attention.to_config(),
+            **self._window_config(model.attention),
             "vocab_size": model.vocabulary,
-            "max_position_embeddings": model.context,
+            "max_position_embeddings": model.original_context,
             "hidden_size": model.width,
             "num_hidden_layers": model.layers,
             "intermediate_size": model.feed_forward,
@@ -69,7 +109,7 @@ class _LlamaFamily(Architecture):
             "head_dim": model.head_size,
             "rms_norm_eps": model.epsilon,
             "tie_word_embeddings": model.tied,
-            "rope_parameters": model.rope.to_config(model.context),
+            "rope_parameters": model.rope.to_config(model.original_context),
         }
 
     def from_metadata(
@@ -142,17 +182,28 @@ class _LlamaFamily(Architecture):
 
 class Llama(_LlamaFamily):
     name = "llama"
-    model_types = ("llama", "mistral")
+    model_types = MappingProxyType({"llama": _LLAMA_DEFAULTS, "mistral": _MISTRAL_DEFAULTS})
     rope_types = (*_LlamaFamily.rope_types, "llama3")
-    default_context = 2048
     interleaves_rotary_rows = True
 
     def from_config(self, config: Fields) -> Hyperparameters:
+        if config.get("model_type") == "mistral":  # It has no biases, whatever its config says.
+            return super().from_config(config)
         attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
         return replace(super().from_config(config), attention_bias=attention_bias, mlp_bias=mlp_bias)
 
-    def _sliding_window(self, config: Fields) -> int | None:
-        return window_size(config) if config.get("model_type") == "mistral" else None
+    def _attention_of(self, config: Fields, layers: int) -> Attention:
+        if (window := window_size(config)) is None or config.get("model_type") == "llama":
+            return Attention.without_window(config, layers, window)
+        return Attention.with_window(config, window, listed_layers(config, layers) or (True,) * layers)
+
+    def _window_config(self, attention: Attention) -> dict[str, Any]:
+        """transformers' Llama has no window. Mistral has one in every layer, and Ministral in those that it lists."""
+        if not attention.sliding:
+            return {}
+        if all(attention.sliding):
+            return {"model_type": "mistral"}
+        return {"model_type": "ministral", "layer_types": attention.layer_types()}
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         return {**super().to_config(model), "attention_bias": model.attention_bias, "mlp_bias": model.mlp_bias}
@@ -161,12 +212,19 @@ class Llama(_LlamaFamily):
         self, metadata: Fields, infos: Mapping[str, TensorInfo], rope_divisors: tuple[float, ...]
     ) -> Hyperparameters:
         model = super().from_metadata(metadata, infos, rope_divisors)
-        return replace(model, attention_bias="blk.0.attn_q.bias" in infos, mlp_bias="blk.0.ffn_up.bias" in infos)
+        attention_bias, mlp_bias = "blk.0.attn_q.bias" in infos, "blk.0.ffn_up.bias" in infos
+        if model.attention.sliding and (attention_bias or mlp_bias):
+            raise metadata.invalid(SLIDING_LAYERS_KEY, "none in a model with biases")
+        # Its attention can take another scale from the file. Builds of llama.cpp differ on whether it does.
+        key, usual = "llama.attention.scale", model.head_size**-0.5
+        if not np.array_equal(metadata.get(key, 0), 0) and not math.isclose(metadata.number(key), usual, rel_tol=1e-6):
+            raise metadata.invalid(key, f"0 or the usual 1 / sqrt(head size), {usual:.7g}")
+        return replace(model, attention_bias=attention_bias, mlp_bias=mlp_bias)
 
 
 class Qwen2(_LlamaFamily):
     name = "qwen2"
-    model_types = ("qwen2",)
+    model_types = MappingProxyType({"qwen2": QWEN_DEFAULTS})
     qkv_bias = True
 
     def from_config(self, config: Fields) -> Hyperparameters:
@@ -178,18 +236,12 @@ class Qwen2(_LlamaFamily):
 
 class Qwen3(_LlamaFamily):
     name = "qwen3"
-    model_types = ("qwen3",)
-    default_head_size: int | None = 128
+    model_types = MappingProxyType({"qwen3": QWEN_DEFAULTS | {"head_dim": 128}})
     qk_norm = True
 
     def from_config(self, config: Fields) -> Hyperparameters:
         config.choice("attention_bias", False)
         return super().from_config(config)
-
-
-def window_size(config: Fields) -> int | None:
-    """An explicit null turns the window off; a missing key means transformers' default."""
-    return None if config.values.get("sliding_window", ...) is None else config.count("sliding_window", 4096)
 
 
 def _check_heads(fields: Fields, heads: int, kv_key: str, kv_heads: int, size_key: str, head_size: int) -> None:

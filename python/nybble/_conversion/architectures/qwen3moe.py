@@ -2,26 +2,41 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from nybble._conversion import limits
 from nybble._conversion.architectures.base import ROUTER, Experts, Hyperparameters, TensorSpec, layer_specs
-from nybble._conversion.architectures.llama import Qwen3, window_size
+from nybble._conversion.architectures.llama import DECIDING_FIELDS, QWEN_DEFAULTS, Qwen3
+from nybble._conversion.attention import SLIDING_LAYERS_KEY, Attention, window_size
 from nybble._conversion.fields import Fields
 from nybble._gguf import TensorInfo
 
 _COUNT_KEY = "qwen3moe.expert_count"
 _USED_KEY = "qwen3moe.expert_used_count"
 _WIDTH_KEY = "qwen3moe.expert_feed_forward_length"
+_DEFAULTS = QWEN_DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+    "num_experts": 128,
+}
+_DECIDING_FIELDS = {
+    r"\.mlp\.": "num_hidden_layers, num_experts, num_local_experts, moe_intermediate_size, hidden_size",
+    **DECIDING_FIELDS,
+}
 
 
 class Qwen3Moe(Qwen3):
     name = "qwen3moe"
-    model_types = ("qwen3_moe",)
+    model_types = MappingProxyType({"qwen3_moe": _DEFAULTS})
+    deciding_fields = _DECIDING_FIELDS
     has_experts = True
-    default_head_size = None
 
     def from_config(self, config: Fields) -> Hyperparameters:
         for key, sparse in (("decoder_sparse_step", 1), ("mlp_only_layers", [])):
@@ -37,8 +52,13 @@ class Qwen3Moe(Qwen3):
         width = config.count("moe_intermediate_size", most=limits.WIDTH)
         return replace(super().from_config(config), experts=Experts(count, used, width))
 
-    def _sliding_window(self, config: Fields) -> int | None:
-        return window_size(config) if config.flag("use_sliding_window", False) else None
+    def _attention_of(self, config: Fields, layers: int) -> Attention:
+        if not config.flag("use_sliding_window", False) or (window := window_size(config)) is None:
+            return Attention.without_window(config, layers, None)
+        return Attention.with_window(config, window, (True,) * layers)
+
+    def _window_config(self, attention: Attention) -> dict[str, Any]:
+        return {"use_sliding_window": bool(attention.sliding)}
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         assert model.experts is not None
@@ -54,6 +74,8 @@ class Qwen3Moe(Qwen3):
         self, metadata: Fields, infos: Mapping[str, TensorInfo], rope_divisors: tuple[float, ...]
     ) -> Hyperparameters:
         model = super().from_metadata(metadata, infos, rope_divisors)
+        if not all(model.attention.sliding):
+            raise metadata.invalid(SLIDING_LAYERS_KEY, "a window in every layer or in none")
         count = metadata.count(_COUNT_KEY, most=limits.EXPERTS)
         used = _experts_used(metadata, _USED_KEY, count)
         width = metadata.count(_WIDTH_KEY, model.feed_forward // used, most=limits.WIDTH)
