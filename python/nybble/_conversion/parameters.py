@@ -111,7 +111,8 @@ class Parameters:
     def _config(self, parameter: str) -> str:
         """config.json, with the fields that have a say in this parameter."""
         deciding = self._architecture.deciding_fields
-        return f"config.json ({next(deciding[pattern] for pattern in deciding if re.search(pattern, parameter))})"
+        fields = next(deciding[pattern] for pattern in deciding if re.search(pattern, parameter))
+        return f"config.json (model_type, {fields})"
 
     def _unexpected(self, tensor: StoredTensor) -> ValueError:
         return ValueError(

@@ -88,6 +88,8 @@ INERT = {
     "id2label": {"0": "a"}, "label2id": {"a": 0}, "num_labels": 3, "problem_type": "regression",
     "summary_type": "mean", "summary_use_proj": False, "summary_activation": "tanh", "summary_proj_to_labels": False,
     "summary_first_dropout": 0.5, "bos_token_id": 3, "eos_token_id": 3, "pad_token_id": 3, "sep_token_id": 3,
+    "output_cross_attentions": True, "num_heads": 2, "vision_aspect_ratio": "a", "vision_feature_layer": 1,
+    "vision_feature_select_strategy": "full",
     # With a real value, these ask for parts that the families lack.
     "is_encoder_decoder": False, "decoder": None, "generator": None, "text_config": None, "text_encoder": None,
     "fusion_config": {}, "distributed_config": None, "mtp_layer_types": [FULL], "mlp_layer_types": ["dense"] * 2,
@@ -160,9 +162,11 @@ def fields_read(small):
         readers = (base.__post_init__, base.convert_rope_params_to_dict, base.get_config_dict)
         code = "".join(map(inspect.getsource, (*readers, transformers.AutoConfig.from_pretrained)))
         named = re.findall(r'(?:kwargs\.pop\(|config_dict\[)"([a-z]\w+)"', code)
-        arguments = {"trust_remote_code", "code_revision"}  # Of from_pretrained, not of the file.
+        arguments = {"trust_remote_code", "code_revision", "output_loading_info"}  # Of from_pretrained.
+        # The generation config has tests of its own.
+        others = (arguments | set(transformers.GenerationConfig().to_dict())) - {*CASES, *INERT}
         declared = [field.name for field in dataclasses.fields(kind)]
-        return {*declared, *kind.attribute_map, *kind.attribute_map.values(), *asked, *named} - arguments
+        return {*declared, *kind.attribute_map, *kind.attribute_map.values(), *asked, *named} - others
 
     return find
 
@@ -242,6 +246,7 @@ class Trial:
             tokenizer = nybble_torch.load_tokenizer(path)
             prompt = next(PROSE[:end] for end in range(99, 0, -1) if len(tokenizer.encode(PROSE[:end])) <= context)
             ids, theirs = self._llama_cpp.last_logits(path, prompt)
+            logits(original, [0])  # Dynamic rope keeps the scaling of a long sequence until it sees a short one.
             # ggml looks GELU up in an f16 table.
             if (error := relative_rms(theirs, logits(original, ids)[-1])) > (2e-3 if self._family == "gpt2" else 1e-4):
                 return f"llama.cpp's logits are off by {error:.1e}"

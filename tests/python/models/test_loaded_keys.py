@@ -101,10 +101,10 @@ def test_commands_refuse_such_a_key_and_converting_copies_it(nybble, converted, 
     out = nb.convert(path, tmp_path / "out.gguf", "q8_0").path
     assert nb.load(out).metadata[key] == value
     assert nybble("compare", path, out)[0] == 0  # Their weights mean the same.
+    rotated_and_not = [("compare", plain, out), ("compare", path, converted("llama", "q8_0"))]
     for command in (
+        *(rotated_and_not if key.startswith("prism.") else ()),
         ("run", out, "hello"),
-        ("compare", plain, out),
-        ("compare", path, converted("llama", "q8_0")),
         ("compare", path, out, "--text", text),
         ("quantize", path, out, "--calibrate", text),
     ):

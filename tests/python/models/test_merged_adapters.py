@@ -89,9 +89,19 @@ def adapted(needs, tmp_path):
     return save
 
 
+def with_adapter(folder):
+    """transformers 5.27 reports DoRA's trained magnitudes as missing and makes up others. PEFT's loader has them."""
+    if not json.loads((folder / "adapter_config.json").read_text()).get("use_dora"):
+        return original_model(folder)
+    import peft
+
+    base = shutil.copytree(folder, folder.with_name("without"), ignore=shutil.ignore_patterns("adapter_*"))
+    return peft.PeftModel.from_pretrained(original_model(base), folder)
+
+
 def assert_merged(source, folder, tmp_path):
     path = nb.convert(source, tmp_path / "out.gguf", "f32").path
-    expected = logits(original_model(folder), IDS)
+    expected = logits(with_adapter(folder), IDS)
     assert relative_rms(logits(nybble_torch.from_pretrained(path), IDS), expected) < 1e-5
     return expected
 

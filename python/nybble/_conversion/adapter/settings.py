@@ -51,6 +51,8 @@ class AdapterSettings:
         return float(times * alpha / (math.sqrt(rank) if self._is_rank_stabilized else rank))
 
     def targets_module(self, module: str) -> bool:
+        if module == "lm_head" and self.fields.flag("ensure_weight_tying", False):
+            return True  # It has the embedding's adapter, and PEFT lists only the embedding.
         if self._names("exclude_modules", module):
             return False
         if self.fields.get("target_modules") in (None, "all-linear"):  # PEFT chooses, and saved only what it chose.

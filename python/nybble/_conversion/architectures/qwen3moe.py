@@ -39,9 +39,13 @@ class Qwen3Moe(Qwen3):
     has_experts = True
 
     def from_config(self, config: Fields) -> Hyperparameters:
-        for key, sparse in (("decoder_sparse_step", 1), ("mlp_only_layers", [])):
-            if config.get(key, sparse) != sparse:
-                raise config.invalid(key, f"{sparse}, because a qwen3moe GGUF file has experts in every layer")
+        model = super().from_config(config)
+        reason = "because a qwen3moe GGUF file has experts in every layer"
+        if config.get("decoder_sparse_step", 1) != 1:
+            raise config.invalid("decoder_sparse_step", f"1, {reason}")
+        dense = config.get("mlp_only_layers", [])
+        if not isinstance(dense, list) or any(layer in range(model.layers) for layer in dense):
+            raise config.invalid("mlp_only_layers", f"[], {reason}")
         if not config.flag("norm_topk_prob", False):
             raise config.invalid("norm_topk_prob", "true, because llama.cpp always normalizes the experts' weights")
         # Published checkpoints have the second name, and transformers 5 saves the first.
@@ -50,7 +54,7 @@ class Qwen3Moe(Qwen3):
         )
         used = _experts_used(config, "num_experts_per_tok", count)
         width = config.count("moe_intermediate_size", most=limits.WIDTH)
-        return replace(super().from_config(config), experts=Experts(count, used, width))
+        return replace(model, experts=Experts(count, used, width))
 
     def _attention_of(self, config: Fields, layers: int) -> Attention:
         if not config.flag("use_sliding_window", False) or (window := window_size(config)) is None:
