@@ -10,6 +10,7 @@ from torch.nn import functional
 import nybble as nb
 from nybble.torch import _memory, _ops
 from nybble.torch._adapted import AdaptedStack
+from nybble.torch._rows import read_only
 from nybble.torch._weight import FUNCTIONS, OPERATORS, Handler, QuantizedWeight, refuse, wrap
 
 _aten = torch.ops.aten
@@ -115,7 +116,10 @@ def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
     picks_rows = is_part or isinstance(rows, torch.Tensor | list | int)
     if not picks_rows or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
         refuse("this kind of indexing")
-    return _look_up(table, torch.arange(len(table), device=table.device)[rows])[(..., *rest)]
+    ids = torch.arange(len(table), device=table.device)[rows]
+    values = _look_up(table, ids)[(..., *rest)]
+    # Of a float table too, a list or a tensor of ids gives a copy, which is the caller's to change.
+    return read_only(values) if isinstance(rows, slice) or ids.ndim == 0 else values
 
 
 # Views, copies and casts

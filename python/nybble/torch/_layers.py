@@ -14,11 +14,14 @@ from nybble.torch._kernels import FLOAT_TYPES
 from nybble.torch._weight import QuantizedWeight
 
 Filter = Callable[[nn.Module, str], bool]
+FILTERED = "the filter left it out"
 
 _POSITIONS = re.compile(r"position|(^|_)(pos|wpe|rel|relative|token_type|segment)(_|$)")
 _ADAPTERS = re.compile(r"(^|\.)(lora_\w+|modules_to_save|prompt_encoder)(\.|$)")
 _ROUTERS = ("gate", "shared_expert_gate")
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
+# Their layers derive from torch's, and compute on the weight's values to round them.
+_QUANTIZING_PACKAGES = ("bitsandbytes.", "torch.ao.", "torchao.", "transformers.integrations.")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
 
 
+def is_foreign(use: Use) -> bool:
+    """Whether its layer is one of another quantizer's."""
+    return type(use.module).__module__.startswith(_QUANTIZING_PACKAGES)
+
+
 def identity(weight: torch.Tensor) -> object:
     """Equal for two tensors over the same values."""
     if is_plain(weight) and weight.data_ptr():
@@ -93,11 +101,15 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]
     ):
         yield f"it is not the weight of a linear layer, an embedding or experts, but is in {type(use.module).__name__}"
     if filter is not None and not filter(use.module, use.path):
-        yield "the filter left it out"
+        yield FILTERED
+    if is_foreign(use):
+        yield f"its layer is another quantizer's {type(use.module).__name__}; start from the float model"
     if not is_plain(weight):
         yield f"it is not a plain, dense parameter, but a {type(weight).__name__} of layout {weight.layout}"
     if weight.dtype not in FLOAT_TYPES:
         yield f"its type is {weight.dtype}, not float32, float16 or bfloat16"
+    if weight.is_meta:
+        yield "it is on meta, as a weight is when offloaded or not yet loaded; load the whole model into memory"
     if not (weight.is_cpu or weight.is_cuda):
         yield f"it is on {weight.device}, not the CPU or a CUDA device"
     if weight.numel() == 0 or weight.ndim != (3 if use.is_stack else 2):

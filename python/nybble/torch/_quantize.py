@@ -19,6 +19,7 @@ from nybble.torch import _experts
 from nybble.torch._layers import Filter, Use, identity, is_plain, reason_to_leave, weights_of
 from nybble.torch._memory import laid_out
 from nybble.torch._outliers import Outliers
+from nybble.torch._reach import refuse_compressed_tensors, warn_of_what_stays
 from nybble.torch._report import LayerReport, QuantizationReport
 from nybble.torch._roles import Roles
 from nybble.torch._weight import QuantizedWeight, frozen
@@ -37,7 +38,8 @@ def quantize_(
 ) -> QuantizationReport:
     """Quantizes the weights of a model's linear layers, embeddings and experts in place.
 
-    Modules keep their classes, and tied weights stay tied. If this raises, the model is as it was.
+    Modules keep their classes, and tied weights stay tied. If this raises, the model is as it was. It warns if it
+    must leave most of the bytes, or weights that are offloaded or in another quantizer's layers.
 
     Args:
         model: On the CPU or on CUDA devices, in f32, f16 or bf16.
@@ -57,9 +59,11 @@ def quantize_(
     mix = _mix_named(type)
     ACTIVATIONS.number(activations)
     METHODS.number(method)
+    refuse_compressed_tensors(model)
 
     roles, weights = Roles(model), weights_of(model)
     layers, outliers = _planned(model, weights, filter, mix, roles), Outliers(model, roles)
+    warn_of_what_stays(model, weights, layers)
     results: dict[int, QuantizedWeight] = {}
     with torch.inference_mode(False):  # or the weights could never take part in a backward pass
         for index, (uses, layer) in enumerate(zip(weights, layers, strict=True)):
