@@ -53,6 +53,7 @@ add_library(nybble
   src/backends/cpu/layouts.cpp
   src/backends/cpu/matmul.cpp
   src/backends/cpu/multiplier.cpp
+  src/backends/cpu/planes.cpp
   src/backends/cpu/quantize.cpp
   src/backends/cpu/routing.cpp
   src/backends/cpu/search.cpp
@@ -81,6 +82,7 @@ add_library(nybble
   src/ops/tensors.cpp
   src/ops/transfer.cpp
   src/ops/unary.cpp
+  src/runtime/affinity.cpp
   src/runtime/atomic_file.cpp
   src/runtime/cpu_limits.cpp
   src/runtime/isa.cpp
@@ -91,7 +93,7 @@ add_library(nybble
 add_library(nybble::nybble ALIAS nybble)
 nybble_internal(nybble)
 target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(nybble PRIVATE Threads::Threads)
+target_link_libraries(nybble PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 include(cmake/Linking.cmake)
 include(cmake/Targets.cmake)

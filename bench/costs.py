@@ -1,6 +1,7 @@
 """Prints what one kind of work costs over another. The argument is a shared library built from from_c.c."""
 
 import ctypes
+import itertools
 import statistics
 import sys
 import time
@@ -31,7 +32,7 @@ def ratio(work: Work, baseline: Work) -> str:
     return f"{statistics.median(np.divide(*interleaved(work, baseline))):.2f} times"
 
 
-def product(turns: Callable[[], nb.Tensor], rows: int, activations: str = "auto") -> Work:
+def product(turns: Callable[[], nb.Tensor], rows: int, activations: str = "int8") -> Work:
     n, k = turns().shape
     x, out = _timing.normal(rows, k), np.empty((rows, n), np.float32)
     return lambda: nb.matmul(x, turns(), activations=activations, out=out)
@@ -53,10 +54,10 @@ def packing(format: str) -> str:
 
 
 def ratios() -> Iterator[tuple[str, str]]:
-    for format in ("q4_0", "q4_k", "int4"):
+    for format in ("q4_0", "q4_k", "int4", "q6_k", "q8_0"):
         turns = packed(format)
-        for rows in (1, 512):
-            yield f"int16 over int8, {format}, {rows} rows", ratio(product(turns, rows, "int16"), product(turns, rows))
+        for mode, rows in itertools.product(("auto", "int16"), (1, 16, 512)):
+            yield f"{mode} over int8, {format}, {rows} rows", ratio(product(turns, rows, mode), product(turns, rows))
     for format in ("q2_k", "q3_k", "q4_0", "q4_k", "q5_0", "q6_k", "q8_0", "iq4_xs", "mxfp4", "int4", "int8"):
         yield f"packing over copying, {format}", packing(format)
     turns = packed("q4_k")

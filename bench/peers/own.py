@@ -1,4 +1,4 @@
-"""nybble itself, called from Python."""
+"""nybble itself, called from Python, with int8 activations like its peers."""
 
 from collections.abc import Iterator
 
@@ -12,4 +12,4 @@ from peers import Product
 def products(q: nb.Tensor, x: NDArray[np.float32], copies: int, threads: int) -> Iterator[Product]:
     nb.set_num_threads(threads)
     copied = [(nb.pack(q), np.empty((len(x), q.shape[0]), np.float32)) for _ in range(copies)]
-    yield lambda: [nb.matmul(x, w, out=out) for w, out in copied][-1]
+    yield lambda: [nb.matmul(x, w, activations="int8", out=out) for w, out in copied][-1]

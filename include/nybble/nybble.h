@@ -44,7 +44,7 @@ NYB_API nyb_status nyb_instruction_set(const char** name);
 
 /* ---- Threads ---- */
 
-/* The built-in pool's size: by default NYBBLE_NUM_THREADS, or what the affinity mask and CPU quota allow. */
+/* The built-in pool's size: by default NYBBLE_NUM_THREADS, or the cores that the affinity mask and CPU quota allow. */
 NYB_API nyb_status nyb_set_num_threads(int32_t count);
 NYB_API nyb_status nyb_get_num_threads(int32_t* count);
 
@@ -324,7 +324,7 @@ NYB_API nyb_status nyb_relative_error(const nyb_tensor* tensor, const nyb_array*
 
 typedef int32_t nyb_activations;
 enum {
-  NYB_ACTIVATIONS_AUTO = 0,  /* int8 for quantized weights on the CPU, otherwise float */
+  NYB_ACTIVATIONS_AUTO = 0,  /* for quantized weights on the CPU, int8 or int16 as each part of a row needs; or float */
   NYB_ACTIVATIONS_INT8 = 1,  /* the fastest on the CPU; a device takes x as given for this and the next */
   NYB_ACTIVATIONS_INT16 = 2, /* for models with outlier channels */
   NYB_ACTIVATIONS_FLOAT = 3, /* x as given */

@@ -21,8 +21,9 @@ def matmul(
 ) -> Array:
     """`x[..., K] @ w[N, K].T + bias[N]`, in x's type unless `out` or `out_dtype` says otherwise.
 
-    `activations` is how x takes part: rounded to "int8" (the fastest) or to "int16" (for models with outlier
-    channels), or as "float". "auto" is "int8" for quantized weights, and otherwise "float".
+    `activations` is how x takes part: rounded to "int8" (the fastest) or to "int16", or as "float". With weights of up
+    to 8 bits, "auto" gives each part of a row "int16" where "int8" would lose too much beside those weights, as it does
+    around outlier channels. With other weights it is "float".
 
     On the CPU, a row of the result has the same bits at any batch size, thread count, layout and instruction set. On a
     device, x is always taken as "float", and the result is where x is.

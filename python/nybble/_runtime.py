@@ -14,5 +14,5 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default NYBBLE_NUM_THREADS, or what the affinity mask and the CPU quota allow."""
+    """By default NYBBLE_NUM_THREADS, or the cores that the affinity mask and the CPU quota allow."""
     return _core.get_num_threads()

@@ -56,7 +56,7 @@ def in_turns(q: nb.Tensor) -> Callable[[], nb.Tensor]:
     return cycle([q.copy() for _ in range(max(ROTATION_BYTES // q.nbytes, 2))]).__next__
 
 
-def time_matmul(turns: Callable[[], nb.Tensor], rows: int, activations: str = "auto") -> Timing:
+def time_matmul(turns: Callable[[], nb.Tensor], rows: int, activations: str = "int8") -> Timing:
     q = turns()
     n, k = q.shape
     x, out = normal(rows, k), np.empty((rows, n), np.float32)
@@ -69,7 +69,7 @@ def time_experts(turns: Callable[[], nb.Tensor], tokens: int) -> Timing:
     experts, n, k = q.shape
     x, out = normal(tokens, k), np.empty((tokens, ACTIVE, n), np.float32)
     picks = cycle(np.argsort(normal(31, tokens, experts))[..., :ACTIVE])
-    seconds = median_seconds(lambda: nb.expert_matmul(x, turns(), next(picks), out=out))
+    seconds = median_seconds(lambda: nb.expert_matmul(x, turns(), next(picks), activations="int8", out=out))
     nbytes = q.nbytes // experts * min(experts, tokens * ACTIVE)
     return Timing("expert_matmul", q.format, tokens, n, k, seconds, nbytes, 2 * tokens * ACTIVE * n * k)
 

@@ -46,11 +46,6 @@ struct MatmulSpec {
   Grouping grouping;
   nyb_activations activations;
   nyb_out_of_range out_of_range = NYB_OUT_OF_RANGE_ERROR;  // for experts
-
-  nyb_activations activations_for(const Format& format) const {
-    if (activations != NYB_ACTIVATIONS_AUTO) return activations;
-    return format.is_quantized() && format.code_bits <= 8 ? NYB_ACTIVATIONS_INT8 : NYB_ACTIVATIONS_FLOAT;
-  }
 };
 
 struct Share {

@@ -1,13 +1,10 @@
 #include "runtime/cpu_limits.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <fstream>
+#include <set>
 #include <string>
-#include <thread>
 
 namespace nyb {
 namespace {
@@ -23,12 +20,15 @@ std::optional<int> quota_of_group(const std::filesystem::path& group) {
   return static_cast<int>(std::clamp<int64_t>(quota / period, 1, INT32_MAX));
 }
 
-int cpus_in_affinity_mask() {
-#if defined(__linux__)
-  std::array<cpu_set_t, 8> mask{};  // room for 8192 processors, the most that Linux supports
-  if (sched_getaffinity(0, sizeof(mask), mask.data()) == 0) return CPU_COUNT_S(sizeof(mask), mask.data());
-#endif
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+// The hardware threads of a core all give the same list of siblings. A processor that gives none counts as a core.
+int count_cores(std::span<const int> processors, const std::filesystem::path& root) {
+  std::set<std::string> cores;
+  for (const int processor : processors) {
+    std::string siblings = "cpu" + std::to_string(processor);
+    std::ifstream(root / "sys/devices/system/cpu" / siblings / "topology/thread_siblings_list") >> siblings;
+    cores.insert(siblings);
+  }
+  return static_cast<int>(cores.size());
 }
 
 }  // namespace
@@ -52,6 +52,10 @@ std::optional<int> cpu_quota(const std::filesystem::path& root) {
   return tightest;
 }
 
-int usable_cpus() { return std::min(cpus_in_affinity_mask(), cpu_quota("/").value_or(INT32_MAX)); }
+int useful_threads(std::span<const int> processors, const std::filesystem::path& root) {
+  const int cores = count_cores(processors, root);
+  const int threads = cores >= 4 ? cores : static_cast<int>(processors.size());
+  return std::clamp(threads, 1, cpu_quota(root).value_or(INT32_MAX));
+}
 
 }  // namespace nyb

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 
 namespace nyb {
 
@@ -9,7 +10,8 @@ namespace nyb {
 // `root` is where /proc and /sys are found.
 std::optional<int> cpu_quota(const std::filesystem::path& root);
 
-// The processors that this process may keep busy, by its affinity mask and its quota.
-int usable_cpus();
+// How many threads to run on these processors, within the quota. A core's hardware threads share its vector units and
+// its way to memory, so from four cores up each gets one thread, as in llama.cpp.
+int useful_threads(std::span<const int> processors, const std::filesystem::path& root);
 
 }  // namespace nyb

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "core/sizes.hpp"
+#include "runtime/affinity.hpp"
 #include "runtime/cpu_limits.hpp"
 
 namespace nyb::thread_pool {
@@ -75,6 +76,7 @@ class Pool {
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     // Where the system refuses a thread, those that exist take its tasks.
     for (pthread_t thread{}; workers_ < workers && pthread_create(&thread, nullptr, serve, this) == 0; ++workers_) {
+      unbind(thread);
       pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
@@ -143,7 +145,7 @@ Pool& pool() {
 
 int default_size() {
   const char* setting = std::getenv("NYBBLE_NUM_THREADS");
-  if (setting == nullptr || *setting == 0) return std::min(usable_cpus(), kMaxThreads);
+  if (setting == nullptr || *setting == 0) return std::min(useful_threads(allowed_processors(), "/"), kMaxThreads);
   const std::string_view text = setting;
   int threads = 0;
   if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 || threads > kMaxThreads) {

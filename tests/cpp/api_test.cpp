@@ -25,7 +25,7 @@ TEST(CallersMemory, IsSizedQuantizedIntoAndPackedIntoAtAnyAlignment) {
   packed.copy_from(rows);
   std::vector<float> got(17);
   nybble::matmul(array(values.data(), {64}), packed, array(got.data(), {17}));
-  EXPECT_TRUE(reference::same_bits(got, reference::Matrix(rows).multiply({values.data(), 64}, NYB_ACTIVATIONS_INT8)));
+  EXPECT_TRUE(reference::same_bits(got, reference::Matrix(rows).multiply({values.data(), 64}, NYB_ACTIVATIONS_AUTO)));
 }
 
 TEST(CallersMemory, AStridedArrayIsCopiedInOrderAndHasNoViews) {

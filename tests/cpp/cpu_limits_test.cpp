@@ -32,4 +32,38 @@ TEST_F(CpuQuota, IsFoundInAVersion1ContainerThatSeesOnlyItsOwnGroup) {
   EXPECT_EQ(nyb::cpu_quota(folder), 2);
 }
 
+class UsefulThreads : public ScratchFolder {
+ protected:
+  // Eight cores, whose second hardware threads are processors 8 to 15.
+  void write_topology() {
+    for (int processor = 0; processor < 16; ++processor) {
+      write("sys/devices/system/cpu/cpu" + std::to_string(processor) + "/topology/thread_siblings_list",
+            std::to_string(processor % 8) + "," + std::to_string(processor % 8 + 8) + "\n");
+    }
+  }
+
+  int threads_on(const std::vector<int>& processors) const { return nyb::useful_threads(processors, folder); }
+};
+
+TEST_F(UsefulThreads, LeaveOutSecondHardwareThreadsFromFourCoresUp) {
+  write_topology();
+  EXPECT_EQ(threads_on({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}), 8);
+  EXPECT_EQ(threads_on({0, 1, 2, 3, 8, 9, 10, 11}), 4);
+  EXPECT_EQ(threads_on({0, 1, 2, 3, 4, 8}), 5);
+  EXPECT_EQ(threads_on({0, 1, 2, 8, 9, 10}), 6);
+  EXPECT_EQ(threads_on({3, 11}), 2);
+}
+
+TEST_F(UsefulThreads, StayWithinTheQuota) {
+  write_topology();
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/cpu.max", "300000 100000\n");
+  EXPECT_EQ(threads_on({0, 1, 2, 3, 8, 9, 10, 11}), 3);
+}
+
+TEST_F(UsefulThreads, CountEveryProcessorWhereTheTopologyIsHidden) {
+  EXPECT_EQ(threads_on({0, 1, 2, 3, 8, 9, 10, 11}), 8);
+  EXPECT_EQ(threads_on({}), 1);
+}
+
 }  // namespace

@@ -56,7 +56,7 @@ class Grouped : public testing::TestWithParam<int32_t> {
   nybble::Tensor weights = nybble::pack(nybble::Tensor::wrap_const(nybble::describe(NYB_Q4_0, {kGroups, kN, kK}),
                                                                    std::as_bytes(std::span(matrix.bytes))));
   std::vector<float> x = reference::random_floats(kRows * kK, 1);
-  std::vector<float> through_all = matrix.multiply(x, NYB_ACTIVATIONS_INT8);
+  std::vector<float> through_all = matrix.multiply(x, NYB_ACTIVATIONS_AUTO);
   std::vector<float> got = std::vector<float>(2 * kRows * kN);
   nyb_array input = array(x.data(), {kRows, kK});
   nyb_array output = array(got.data(), {kRows, kN});

@@ -31,9 +31,12 @@ class Kernels : public testing::TestWithParam<nyb_tensor_desc> {
 
   static void check_products(int64_t n, int64_t k, const std::vector<int64_t>& row_counts) {
     const Matrix matrix(GetParam(), n, k);
-    const std::vector<float> x = random_floats(std::ranges::max(row_counts) * k, 1);
-    for (const nyb_activations activations : {NYB_ACTIVATIONS_INT8, NYB_ACTIVATIONS_INT16, NYB_ACTIVATIONS_FLOAT}) {
+    const std::vector<float> plain = random_floats(std::ranges::max(row_counts) * k, 1);
+    const std::vector<float> spiked = with_outliers(std::ranges::max(row_counts), k);
+    for (const nyb_activations activations :
+         {NYB_ACTIVATIONS_AUTO, NYB_ACTIVATIONS_INT8, NYB_ACTIVATIONS_INT16, NYB_ACTIVATIONS_FLOAT}) {
       if (activations != NYB_ACTIVATIONS_FLOAT && !takes_integers(GetParam())) continue;
+      const std::vector<float>& x = activations == NYB_ACTIVATIONS_AUTO ? spiked : plain;
       const std::vector<float> want = matrix.multiply(x, activations);
       for (const nyb_layout layout : layouts_of(matrix.desc)) {
         const nybble::Tensor weights = matrix.tensor().to_layout(layout);
@@ -89,6 +92,8 @@ TEST_P(Kernels, EveryOutputCountAroundTheTiles) {
 TEST_P(Kernels, EveryDepthAroundTheChunks) {
   for (const int64_t blocks : {1, 2, 3, 7, 8, 9, 17}) check_products(17, blocks * block_size(), {2, 49});
 }
+
+TEST_P(Kernels, RunsOfChunksWithAndWithoutSecondPlanes) { check_products(67, 6 * 256, {1, 2, 5, 13, 80}); }
 
 TEST_P(Kernels, SeveralPassesAndShares) {
   for (const int threads : {1, 4, 6}) {

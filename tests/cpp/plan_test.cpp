@@ -39,7 +39,7 @@ class Planned : public testing::TestWithParam<int64_t> {
   reference::Matrix matrix{NYB_Q4_K, kN, kK};
   nybble::Tensor weights = nybble::pack(matrix.tensor());
   std::vector<float> x = reference::random_floats(m * kK, 1);
-  std::vector<float> want = matrix.multiply(x, NYB_ACTIVATIONS_INT8);
+  std::vector<float> want = matrix.multiply(x, NYB_ACTIVATIONS_AUTO);
   std::vector<float> got = std::vector<float>(m * kN);
   nyb_array input = array(x.data(), {m, kK});
   nyb_array output = array(got.data(), {m, kN});

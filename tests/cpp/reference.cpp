@@ -120,14 +120,25 @@ bool has_offset(const nyb_tensor_desc& desc) {
          format == NYB_Q5_K;
 }
 
-// Where each run of activations that share a scale ends: with a block, or after an even part of a group, at most 128
-// long and a multiple of 8.
+int64_t group_size(const nyb_tensor_desc& desc) {
+  const int64_t block = nybble::format_info(desc.format).block_size;
+  return block > 1 ? block : desc.group_size > 0 ? std::min(desc.group_size, desc.shape[1]) : desc.shape[1];
+}
+
+// A step is a run of activations that share a scale: a block, or an even part of a group, at most 128 long and a
+// multiple of 8.
+int64_t step_width(const nyb_tensor_desc& desc) {
+  const int64_t group = group_size(desc);
+  if (nybble::format_info(desc.format).block_size > 1) return group;
+  int64_t step = 8;
+  while (step * ((group + 127) / 128) < group) step += 8;
+  return step;
+}
+
 std::vector<int64_t> step_ends(const nyb_tensor_desc& desc) {
   const int64_t k = desc.shape[1];
-  const int64_t block = nybble::format_info(desc.format).block_size;
-  const int64_t group = block > 1 ? block : desc.group_size > 0 ? std::min(desc.group_size, k) : k;
-  int64_t step = block > 1 ? block : 8;
-  while (step * ((group + 127) / 128) < group) step += 8;
+  const int64_t group = group_size(desc);
+  const int64_t step = step_width(desc);
   std::vector<int64_t> ends;
   for (int64_t i = 1; i <= k; ++i) {
     if (i == k || i % group % step == 0) ends.push_back(i);
@@ -135,15 +146,60 @@ std::vector<int64_t> step_ends(const nyb_tensor_desc& desc) {
   return ends;
 }
 
-// One plane of one output.
+float largest_of(const float* x, int64_t first, int64_t end) {
+  float largest = 0;
+  for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(x[i]));
+  return largest;
+}
+
+int weight_bits(nyb_format format) {
+  switch (format) {
+    case NYB_Q2_K: return 2;
+    case NYB_Q3_K: return 3;
+    case NYB_Q5_0:
+    case NYB_Q5_1:
+    case NYB_Q5_K: return 5;
+    case NYB_Q6_K: return 6;
+    case NYB_Q8_0: return 8;
+    default: return format >= NYB_INT4 ? code_bits(format) : 4;
+  }
+}
+
+// For each step of a row, whether it has a second plane. With auto, all the steps of a chunk decide together: as many
+// as fit in 256 values, up to 8.
+std::vector<bool> second_planes(const nyb_tensor_desc& desc, std::span<const int64_t> ends, const float* x,
+                                nyb_activations activations) {
+  std::vector<bool> chosen(ends.size(), activations == NYB_ACTIVATIONS_INT16);
+  if (activations != NYB_ACTIVATIONS_AUTO) return chosen;
+  const auto begin = [&](int64_t step) { return step == 0 ? 0 : ends[step - 1]; };
+  const int64_t per_chunk = std::min<int64_t>(8, 256 / step_width(desc));
+  for (int64_t first = 0; first < std::ssize(ends); first += per_chunk) {
+    const int64_t end = std::min(first + per_chunk, std::ssize(ends));
+    const float gain = 1 / (largest_of(x, begin(first), begin(end)) / 127);
+    float squares = 0;
+    for (int64_t step = first; step < end; ++step) {
+      const float relative = largest_of(x, begin(step), ends[step]) / 127 * gain;
+      squares += relative * relative;
+    }
+    float magnitudes = 0;
+    for (int64_t i = begin(first); i < begin(end); ++i) magnitudes += std::rint(std::abs(x[i]) * gain);
+    const float coarseness = std::sqrt(squares / static_cast<float>(end - first)) /
+                             (magnitudes / static_cast<float>(begin(end) - begin(first)));
+    std::fill(chosen.begin() + first, chosen.begin() + end, coarseness > std::ldexp(6.0F, -weight_bits(desc.format)));
+  }
+  return chosen;
+}
+
+// One plane of one output, over the steps that have it.
 float integer_product(const nyb_tensor_desc& desc, std::span<const int64_t> ends, const Element* weights,
-                      const float* x, int plane) {
+                      const float* x, int plane, const std::vector<bool>& has_second) {
   const bool scales_meet_first = desc.format == NYB_MXFP4 || desc.format >= NYB_INT4;
-  float sum = 0;
-  int64_t first = 0;
-  for (const int64_t end : ends) {
-    float largest = 0;
-    for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(x[i]));
+  float sum = plane == 0 ? 0.0F : -0.0F;
+  for (size_t step = 0; step < ends.size(); ++step) {
+    if (plane == 1 && !has_second[step]) continue;
+    const int64_t first = step == 0 ? 0 : ends[step - 1];
+    const int64_t end = ends[step];
+    const float largest = largest_of(x, first, end);
     int products = 0;
     int offsets = 0;
     for (int64_t i = first; i < end; ++i) {
@@ -152,7 +208,7 @@ float integer_product(const nyb_tensor_desc& desc, std::span<const int64_t> ends
       products += weights[i].group_scale * weights[i].level * code;
       offsets += weights[i].offset_factor * code;
     }
-    const Element& weight = weights[std::exchange(first, end)];
+    const Element& weight = weights[first];
     const float x_scale = largest / (plane == 0 ? 127.0F : 127.0F * 254);
     if (scales_meet_first) {
       sum = std::fma(static_cast<float>(products), weight.scale * x_scale, sum);
@@ -175,6 +231,21 @@ std::vector<float> random_floats(int64_t count, uint32_t seed) {
     for (int i = 0; i < 3; ++i) value += static_cast<float>(random()) * 0x1p-31F - 1;
   }
   return values;
+}
+
+std::vector<float> with_outliers(int64_t m, int64_t k) {
+  std::vector<float> x = random_floats(m * k, 1);
+  std::mt19937 random(2);
+  for (int64_t row = 0; row < m; ++row) {
+    for (int64_t first = 0; first < k; first += 256) {
+      const int64_t kind = first / 256 % 4;
+      if (kind == 1 || (kind < 3 && (row + first / 256) % 3 != 1)) {
+        const float gain = kind == 1 ? 4096 : static_cast<float>(1 << random() % 12);
+        x[row * k + first + random() % std::min<int64_t>(256, k - first)] = gain;
+      }
+    }
+  }
+  return x;
 }
 
 Matrix::Matrix(const nyb_tensor_desc& kind, int64_t n, int64_t k)
@@ -225,16 +296,19 @@ std::vector<float> Matrix::multiply(std::span<const float> x, nyb_activations ac
   const int64_t k = desc.shape[1];
   const std::vector<float> values = decode();
   const std::vector<int64_t> ends = step_ends(desc);
+  std::vector<std::vector<bool>> has_second;
+  for (size_t first = 0; first < x.size(); first += k)
+    has_second.push_back(second_planes(desc, ends, &x[first], activations));
   std::vector<float> out(x.size() / k * n);
   for (int64_t output = 0; output < n; ++output) {
     const std::vector<Element> weights = elements_of(*this, output);
     for (int64_t row = 0; row < std::ssize(x) / k; ++row) {
       float& sum = out[row * n + output];
-      if (activations == NYB_ACTIVATIONS_FLOAT) {
+      if (activations == NYB_ACTIVATIONS_FLOAT || !takes_integers(desc)) {
         for (int64_t i = 0; i < k; ++i) sum = std::fma(x[row * k + i], values[output * k + i], sum);
       } else {
-        sum = integer_product(desc, ends, weights.data(), &x[row * k], 0);
-        if (activations == NYB_ACTIVATIONS_INT16) sum += integer_product(desc, ends, weights.data(), &x[row * k], 1);
+        sum = integer_product(desc, ends, weights.data(), &x[row * k], 0, has_second[row]) +
+              integer_product(desc, ends, weights.data(), &x[row * k], 1, has_second[row]);
       }
     }
   }

@@ -15,6 +15,10 @@ namespace reference {
 // The same values on every platform: roughly normal, with a variance of 1.
 std::vector<float> random_floats(int64_t count, uint32_t seed);
 
+// Rows of those. Of every four chunks of 256, the second has a large outlier in each row, the first and the third have
+// one of any size in most rows, and the last has none.
+std::vector<float> with_outliers(int64_t m, int64_t k);
+
 struct Matrix {
   // Random codes and group factors, under scales of either sign. `kind` gives all but the shape.
   Matrix(const nyb_tensor_desc& kind, int64_t n, int64_t k);

@@ -26,7 +26,7 @@ CODE_RANGES = {
 }
 LAYOUTS = ["rows", "packed"]
 FLOAT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
-ERROR_LIMITS = {"int8": 1e-4, "int16": 1e-7, "float": 1e-10}
+ERROR_LIMITS = {"auto": 1e-4, "int8": 1e-4, "int16": 1e-7, "float": 1e-10}
 
 NEEDS = {
     "scalar": set(),

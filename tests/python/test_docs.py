@@ -121,7 +121,7 @@ def row_of(format, path):
         str(next(k for k in range(1, 257) if works(nb.quantize, normal(k), format))),
         f"{8 * q.nbytes / (8 * 256):g}",
         ", ".join(layout for layout in LAYOUTS.names if works(q.to_layout, layout)),
-        ", ".join(mode for mode in ERROR_LIMITS if works(nb.matmul, normal(256), q, activations=mode)),
+        ", ".join(mode for mode in ("int8", "int16", "float") if works(nb.matmul, normal(256), q, activations=mode)),
         "yes" if works(nb.matmul, q, q) else "",
         ", ".join(name for name, held in stored.items() if held),
     ]

@@ -60,7 +60,7 @@ def test_any_shape_is_within_the_rounding_of_its_activations(format, activations
     k = blocks * block_size(format)
     q, x = random_blocks(format, (n, k)).to_layout(layout), normal(*batch, k)
     w = decoded(q)
-    step = {"int8": 1 / 127, "int16": 1 / 127 / 254, "float": 0}[activations]
+    step = {"auto": 1 / 127, "int8": 1 / 127, "int16": 1 / 127 / 254, "float": 0}[activations]
     bound = (step / 2 + 2e-6) * np.abs(x).max() * np.abs(w).sum(axis=1)
     got = nb.matmul(x, q, activations=activations)
     assert got.shape == (*batch, n)

@@ -1,5 +1,7 @@
 """Instruction sets, threads and the interpreter lock."""
 
+import ctypes.util
+import json
 import os
 import re
 import subprocess
@@ -62,6 +64,29 @@ def test_default_thread_count():
     assert run_python(pin + code, NYBBLE_NUM_THREADS="5") == "5"
     fork = "import os, nybble\nnybble.get_num_threads()\nif os.fork(): os._exit(os.wait()[1])\n"
     assert run_python(fork + pin + code, NYBBLE_NUM_THREADS="") == "1"
+
+
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}], ids=str)
+def test_an_openmp_runtime_that_binds_the_main_thread_does_not_confine_the_pool(binding, require):
+    require(ctypes.util.find_library("gomp"), "GCC's OpenMP runtime is not installed")
+    if len(allowed := os.sched_getaffinity(0)) == 1:
+        pytest.skip("there is only one processor")
+    code = """
+import ctypes, json, os, sys, nybble as nb
+from reference import *
+ctypes.CDLL("libgomp.so.1")  # as importing torch does
+if sys.argv[1:]:
+    os.sched_setaffinity(0, map(int, sys.argv[1:]))
+threads, before = nb.get_num_threads(), set(os.listdir("/proc/self/task"))
+nb.set_num_threads(2)
+nb.matmul(normal(8, 1024), random_blocks("q4_0", (512, 1024)))
+[worker] = set(os.listdir("/proc/self/task")) - before
+print(json.dumps([threads, len(os.sched_getaffinity(0)), sorted(os.sched_getaffinity(int(worker)))]))
+"""
+    threads = json.loads(run_python(code, NYBBLE_NUM_THREADS=""))[0]
+    assert json.loads(run_python(code, NYBBLE_NUM_THREADS="", **binding)) == [threads, 1, sorted(allowed)]
+    last = max(allowed)  # A mask that the program sets itself still holds.
+    assert json.loads(run_python(code, last, NYBBLE_NUM_THREADS="", **binding)) == [1, 1, [last]]
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025, 2**40])

@@ -128,8 +128,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument(
         "--activations",
-        choices=("float", "int16", "int8"),
-        help="with --text, int8 adds the rounding of inputs that CPU engines do (default: float)",
+        choices=("auto", "float", "int16", "int8"),
+        help="with --text: auto is what `run` uses, and float judges the weights alone (default: auto)",
     )
     compare.add_argument("--plot", metavar="OUT.png", help="draw the error by layer")
     compare.add_argument("--json", dest="as_json", action="store_true", help="print JSON")

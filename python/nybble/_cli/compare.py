@@ -32,7 +32,7 @@ def main(
         from nybble._calibration.divergence import compare_predictions  # Its seconds would spoil the time estimate.
 
         steps = compare_predictions(
-            comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "float"
+            comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "auto"
         )
     predictions, tensors = None, []
     with progress_bar() as show:

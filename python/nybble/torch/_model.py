@@ -32,10 +32,7 @@ from nybble._gguf import GgufFile, TensorInfo
 from nybble._tensor import plain_tensor
 from nybble.torch import _experts
 from nybble.torch._context import refuse_positions_past_context
-from nybble.torch._layers import Use
 from nybble.torch._memory import laid_out
-from nybble.torch._outliers import Outliers
-from nybble.torch._roles import Roles
 from nybble.torch._tokenizer import end_token_ids, role_ids, token_texts
 from nybble.torch._weight import QuantizedWeight
 
@@ -48,8 +45,7 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
 
     Args:
         path: The file, or the first of its shards.
-        activations: How a layer's input is represented in its product, as for `nybble.matmul`. "auto" is "int8",
-            but "int16" for GPT-2's output layer, whose input has outlier channels.
+        activations: How a layer's input is represented in its product, as for `nybble.matmul`.
 
     Raises:
         OSError: The file cannot be read.
@@ -60,12 +56,11 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
     metadata = Fields(file.metadata, os.fspath(path))
     model, sizes, specs = empty_model(metadata, file.infos, lambda name: as_floats(file[name]))
     output = EMBEDDING if sizes.tied else OUTPUT
-    output_activations = _output_activations(model, file.infos[output].format) if activations == "auto" else activations
     _fill_experts(model, file, [spec for spec in specs if spec.per_expert], activations)
     for spec in (spec for spec in specs if not spec.per_expert):
         multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
-        mode = output_activations if spec.name == output else activations
-        assign(model, spec.parameter, _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, mode))
+        weight = _weight(file[spec.name], file.infos[spec.name].format, spec, multiplied, activations)
+        assign(model, spec.parameter, weight)
     if sizes.tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
     model.generation_config.eos_token_id = end_token_ids(metadata) or None
@@ -91,11 +86,6 @@ def empty_model(
         if not sizes.any_length:
             rotary.register_forward_pre_hook(refuse_positions_past_context, with_kwargs=True)
     return model.eval(), sizes, specs  # type: ignore[no-untyped-call]
-
-
-def _output_activations(model: PreTrainedModel, format: str) -> str:
-    use = Use(model.get_submodule("lm_head"), "lm_head", "weight")
-    return Outliers(model, Roles(model)).activations([use], format)
 
 
 def _rope_divisors(

@@ -1,6 +1,5 @@
-"""The care that each weight takes of outlier channels, which magnify the error of weights and activations alike."""
+"""The care that the search takes of outlier channels, which magnify the error of the weights that they meet."""
 
-from functools import cache
 from itertools import takewhile
 
 import torch
@@ -9,24 +8,11 @@ from torch import nn
 from nybble.torch._layers import Use, is_plain
 from nybble.torch._roles import Roles
 
-_FINE = ("q5_k", "q6_k", "q8_0", "int8")
-
 
 class Outliers:
     def __init__(self, model: nn.Module, roles: Roles) -> None:
         self._model, self._roles = model, roles
-        self._is_decoder = cache(_is_decoder)
         self._is_llama_like = _is_decoder(model) and not any(isinstance(part, nn.LayerNorm) for part in model.modules())
-
-    def activations(self, uses: list[Use], format: str) -> str:
-        """What "auto" means. int16 takes twice the arithmetic, so it is kept for where int8 would do the most harm.
-
-        The error of int8 activations is the larger only beside fine weights. Decoders' blocks suffer little, and so
-        does their output layer unless a LayerNorm feeds it.
-        """
-        if self._roles.is_output(uses):
-            return "int8" if self._is_llama_like else "int16"
-        return "int16" if format in _FINE and not self._is_decoder(self._roles.place(uses[0].path)[1]) else "int8"
 
     def importance(self, uses: list[Use], depth: int) -> torch.Tensor | None:
         """For an output layer, a guess at the mean square of each input, from the gains of the norm before it.
@@ -47,6 +33,6 @@ class Outliers:
         return relative if relative.isfinite().all() else None
 
 
-def _is_decoder(blocks: nn.Module) -> bool:
+def _is_decoder(model: nn.Module) -> bool:
     """Whether there is attention, and all of it is causal."""
-    return {part.is_causal for part in blocks.modules() if hasattr(part, "is_causal")} == {True}
+    return {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {True}

@@ -45,8 +45,7 @@ def quantize_(
         model: On the CPU or on CUDA devices, in f32, f16 or bf16.
         type: A format, or a mix such as "q4_k_m".
         filter: Called with a layer's module and its name. The layer is left as it is unless this gives true.
-        activations: How a layer's input is represented in its product, as for `nybble.matmul`. "auto" chooses "int8"
-            or "int16" for each layer, so that outlier channels do little harm.
+        activations: How a layer's input is represented in its product, as for `nybble.matmul`.
         method: As for `nybble.quantize`.
 
     Returns:
@@ -116,8 +115,6 @@ def _quantized(
     weight, transposed = uses[0].weight.detach(), uses[0].transposed
     values = (weight.mT if transposed else weight).cpu()
     searches = method == "best" and format not in FLOAT_FORMATS
-    if activations == "auto":
-        activations = outliers.activations(uses, format)
     try:
         q = nb.quantize(values, format, method, outliers.importance(uses, values.shape[-1]) if searches else None)
     except ValueError as error:

@@ -46,13 +46,13 @@ class Roles:
     def of(self, uses: Sequence[Use]) -> tuple[str, Outline]:
         """The name that it would have in a GGUF file, and the outline of the blocks that it is among."""
         use = uses[0]
-        layer, blocks = self.place(use.path)
+        layer, blocks = self._place(use.path)
         outline = self._outline(len(blocks))
         if self.is_output(uses):
             return OUTPUT, outline
         return f"blk.{layer}.{_role(use)}.weight" if blocks else "other", outline
 
-    def place(self, path: str) -> tuple[int, nn.ModuleList]:
+    def _place(self, path: str) -> tuple[int, nn.ModuleList]:
         """The outermost list of modules that holds it, which may be empty, and its index there."""
         module = self._model
         for part in path.split(".") if path else ():

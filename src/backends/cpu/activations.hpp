@@ -52,6 +52,9 @@ class CodeWriter {
   U32 sums_{};
 };
 
+// A power of two by which to multiply values up to `largest`, so that dividing by them cannot overflow.
+NYB_INLINE float boost_for(float largest) { return largest < 0x1p-64F ? 0x1p64F : 1.0F; }
+
 // For activations that share a scale. A second plane holds what rounding the first left over (at most half a step), in
 // steps 254 times finer. A NaN or an infinity makes the scale NaN. The codes then mean nothing, and the row's outputs
 // are all NaN. Counts are multiples of the lane count.
@@ -62,7 +65,7 @@ class Rounding {
     for (int i = 0; i < count; i += kLanes) magnitudes = larger(magnitudes, magnitude_bits(load<F32>(x + i)));
     const uint32_t bits = max_of_lanes(magnitudes);
     largest_ = bits < kInfinityBits ? __builtin_bit_cast(float, bits) : __builtin_nanf("");
-    boost_ = largest_ < 0x1p-64F ? 0x1p64F : 1.0F;  // or 127 / largest could overflow
+    boost_ = boost_for(largest_);
     gain_ = largest_ == 0 ? 0 : 127 / (largest_ * boost_);
   }
 
@@ -70,12 +73,12 @@ class Rounding {
 
   // Into each plane's codes from `at` on.
   template <int kPlanes, class Chunk>
-  NYB_INLINE void round(const float* x, int count, Chunk* planes, int at, CodeSums* sums) const {
+  NYB_INLINE void round(const float* x, int count, Chunk* const* planes, int at, CodeSums* sums) const {
     CodeWriter writers[kPlanes];
     for (int i = 0; i < count; i += kLanes) {
       const F32 exact = load<F32>(x + i) * boost_ * gain_;
-      const F32 rounded = writers[0].add(exact, planes[0].codes + at, i);
-      if constexpr (kPlanes == 2) writers[1].add((exact - rounded) * kFiner, planes[1].codes + at, i);
+      const F32 rounded = writers[0].add(exact, planes[0]->codes + at, i);
+      if constexpr (kPlanes == 2) writers[1].add((exact - rounded) * kFiner, planes[1]->codes + at, i);
     }
     for (int plane = 0; plane < kPlanes; ++plane) sums[plane] = writers[plane].sums();
   }
@@ -88,27 +91,61 @@ class Rounding {
   float gain_;
 };
 
+// The root mean square of a chunk's scales, over the mean magnitude of its values: 0.03 for normal data under one
+// scale. The rounding error is proportional to the first. The second stands for the values that carry the result. It is
+// not their root mean square, because a few outliers would fill that, and their weights are often near zero.
+//
+// Magnitudes count in whole multiples of the largest scale, so that their sum is exact at any vector width. Zeros
+// alone, a NaN or an infinity give NaN.
+NYB_INLINE float coarseness(const cpu::ChunkOfRow& input, const float* scales, int scale_count) {
+  float largest = 0;
+  for (int i = 0; i < scale_count; ++i) largest = larger(largest, scales[i]);
+  const float boost = boost_for(largest);
+  const float gain = 1 / (largest * boost);
+  float squares = 0;
+  for (int i = 0; i < scale_count; ++i) {
+    const float relative = scales[i] * boost * gain;
+    squares += relative * relative;
+  }
+  U32 magnitudes{};
+  for_each_step(input.count, kLanes, [&](int64_t i, int64_t lanes) NYB_INLINE_LAMBDA {
+    magnitudes += nearest_int(abs(load_some<F32>(input.x + i, 4 * lanes)) * boost * gain);
+  });
+  const float mean_magnitude = static_cast<float>(sum_of_lanes(magnitudes)) / static_cast<float>(input.count);
+  return __builtin_sqrtf(squares / static_cast<float>(scale_count)) / mean_magnitude;
+}
+
+template <Geometry kGeometry>
+float coarseness_of_blocks(const cpu::ChunkOfRow& input, const std::byte* chunk) {
+  const int blocks = kGeometry.size == kChunkDepth ? 1 : input.count / kGeometry.size;
+  return coarseness(input, reinterpret_cast<const ActivationChunk<kGeometry>*>(chunk)->scales, blocks);
+}
+
 template <Geometry kGeometry, int kPlanes>
-void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* planes) {
+void quantize_planes(const cpu::ChunkOfRow& input, std::byte* chunk) {
+  using Chunk = ActivationChunk<kGeometry>;
   constexpr int kGroupSize = kGeometry.group_size();
+  Chunk* const planes[2] = {reinterpret_cast<Chunk*>(chunk), reinterpret_cast<Chunk*>(input.second_plane)};
+  const float* x = input.x;
+  const int count = input.count;
   for (int block = 0; block < count / kGeometry.size; ++block) {
     const Rounding rounding(x + block * kGeometry.size, kGeometry.size);
     for (int plane = 0; plane < kPlanes; ++plane) {
-      planes[plane].scales[block] = rounding.scale(plane);
-      planes[plane].folded_start = 0;
+      planes[plane]->scales[block] = rounding.scale(plane);
+      planes[plane]->folded_start = 0;
     }
     for (int group = block * kGeometry.groups; group < (block + 1) * kGeometry.groups; ++group) {
       CodeSums sums[kPlanes];
       rounding.round<kPlanes>(x + group * kGroupSize, kGroupSize, planes, group * kGroupSize, sums);
       for (int plane = 0; plane < kPlanes; ++plane) {
         if constexpr (kFolds<kGeometry> && !kGeometry.has_offset())
-          planes[plane].folded_start += FoldedDot<kGeometry>::start(sums[plane].front, sums[plane].back);
+          planes[plane]->folded_start += FoldedDot<kGeometry>::start(sums[plane].front, sums[plane].back);
         if constexpr (!kGeometry.has_offset()) {
-          planes[plane].starts[group] = DotFor<kGeometry>::start(sums[plane].front, sums[plane].back);
+          planes[plane]->starts[group] = DotFor<kGeometry>::start(sums[plane].front, sums[plane].back);
         } else if constexpr (kGeometry.grouped()) {
-          planes[plane].sums[place_in_pairs(group)] = static_cast<int16_t>(sums[plane].total());
+          planes[plane]->sums[place_in_pairs(group)] = static_cast<int16_t>(sums[plane].total());
         } else {
-          planes[plane].float_sums[group] = static_cast<float>(sums[plane].total());
+          planes[plane]->float_sums[group] = static_cast<float>(sums[plane].total());
         }
       }
     }
@@ -116,9 +153,9 @@ void quantize_planes(const float* x, int count, ActivationChunk<kGeometry>* plan
 }
 
 template <Geometry kGeometry>
-void quantize_activations(const cpu::ChunkOfRow& input, std::byte* chunks) {
-  const auto quantize = input.planes == 1 ? quantize_planes<kGeometry, 1> : quantize_planes<kGeometry, 2>;
-  quantize(input.x, input.count, reinterpret_cast<ActivationChunk<kGeometry>*>(chunks));
+void quantize_activations(const cpu::ChunkOfRow& input, std::byte* chunk) {
+  const auto quantize = input.second_plane == nullptr ? quantize_planes<kGeometry, 1> : quantize_planes<kGeometry, 2>;
+  quantize(input, chunk);
 }
 
 }  // namespace nyb::NYB_TARGET

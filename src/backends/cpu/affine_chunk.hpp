@@ -29,7 +29,9 @@ template <int kBits>
 constexpr int kDotZero = kBits == 8 ? 128 : 0;
 
 template <int kBits, int kPlanes>
-void quantize_step_planes(const cpu::ChunkOfRow& input, StepActivations* planes) {
+void quantize_step_planes(const cpu::ChunkOfRow& input, std::byte* chunk) {
+  StepActivations* const planes[2] = {reinterpret_cast<StepActivations*>(chunk),
+                                      reinterpret_cast<StepActivations*>(input.second_plane)};
   const Steps& steps = *input.steps;
   const int padded_width = (steps.width + kLanes - 1) / kLanes * kLanes;
   const float* x = input.x;
@@ -45,18 +47,22 @@ void quantize_step_planes(const cpu::ChunkOfRow& input, StepActivations* planes)
     CodeSums sums[kPlanes];
     rounding.round<kPlanes>(values, padded_width, planes, step * steps.width, sums);
     for (int plane = 0; plane < kPlanes; ++plane) {
-      planes[plane].scales[step] = rounding.scale(plane);
-      planes[plane].starts[step] = start_of<kBits, kDotZero<kBits>>(sums[plane], input.weight_zero);
-      planes[plane].sums[step] = static_cast<float>(sums[plane].total());
+      planes[plane]->scales[step] = rounding.scale(plane);
+      planes[plane]->starts[step] = start_of<kBits, kDotZero<kBits>>(sums[plane], input.weight_zero);
+      planes[plane]->sums[step] = static_cast<float>(sums[plane].total());
     }
     x += size;
   }
 }
 
 template <int kBits>
-void quantize_steps(const cpu::ChunkOfRow& input, std::byte* chunks) {
-  const auto quantize = input.planes == 1 ? quantize_step_planes<kBits, 1> : quantize_step_planes<kBits, 2>;
-  quantize(input, reinterpret_cast<StepActivations*>(chunks));
+void quantize_steps(const cpu::ChunkOfRow& input, std::byte* chunk) {
+  const auto quantize = input.second_plane == nullptr ? quantize_step_planes<kBits, 1> : quantize_step_planes<kBits, 2>;
+  quantize(input, chunk);
+}
+
+inline float coarseness_of_steps(const cpu::ChunkOfRow& input, const std::byte* chunk) {
+  return coarseness(input, reinterpret_cast<const StepActivations*>(chunk)->scales, input.steps->in_chunk(input.index));
 }
 
 // One chunk of a strip's weights, from any layout. A padding code may be any code.
@@ -73,7 +79,9 @@ class StepWeights {
   };
 
   NYB_INLINE explicit StepWeights(const Strip& strip)
-      : strip_(strip), steps_(*strip.steps), lookahead_(strip, steps_.chunks() * strip.outputs) {
+      : strip_(strip),
+        steps_(*strip.steps),
+        lookahead_(strip, steps_.chunks() * strip.outputs, strip.first_chunk * strip.outputs) {
     if (!is_packed(strip)) std::memset(staged_, 0, sizeof(staged_));
   }
 

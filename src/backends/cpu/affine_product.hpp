@@ -88,13 +88,15 @@ template <int kBits, Tile kTile>
   const Steps steps = *strip.steps;
   const Coding coding = strip.matrix->coding;
   const int64_t step_bytes = Panel::step_bytes(*strip.matrix, steps);
+  const int64_t first_step = strip.first_chunk * steps.per_chunk;
   typename Panel::Step weights[kTile.vectors];
   NYB_UNROLL
   for (int v = 0; v < kTile.vectors; ++v)
-    weights[v] = Panel::step_at(*strip.matrix, steps, strip.first_output + (vector + v) * kLanes, 0);
+    weights[v] = Panel::step_at(*strip.matrix, steps, strip.first_output + (vector + v) * kLanes, first_step);
   PanelStreams<kTile> streams(strip);
+  streams.advance(first_step * step_bytes);
   TileSums<kTile> sums(strip, row, vector);
-  for (int64_t chunk = 0, chunks = steps.chunks(); chunk < chunks; ++chunk) {
+  for (int64_t chunk = strip.first_chunk; chunk < strip.end_chunk; ++chunk) {
     const auto* x = chunk_at<StepActivations>(strip, chunk) + row;
     for (int64_t step = 0; step < steps.in_chunk(chunk); ++step) {
       for (int64_t at = 0; at < step_bytes; at += 64) streams.fetch(weights[0].table, at);
@@ -129,7 +131,7 @@ void multiply_steps(const Strip& strip) {
         strip, [&]<Tile kTile>(int row, int vector) { multiply_steps_narrow<kBits, kTile>(strip, row, vector); });
   }
   StepWeights<kBits> unpacked(strip);
-  for (int64_t chunk = 0; chunk < strip.steps->chunks(); ++chunk) {
+  for (int64_t chunk = strip.first_chunk; chunk < strip.end_chunk; ++chunk) {
     unpacked.fill(chunk);
     for_each_tile<kTiles.wide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
       multiply_steps_wide<kBits, kTile>(strip, unpacked, chunk, row, vector);
@@ -178,7 +180,7 @@ void multiply_exactly(const Strip& strip) {
     if (strip.input_shift == 0) continue;
     static constexpr float kZeros[kChunkDepth] = {};
     StepActivations ones;
-    copy_codes<kBits>({kZeros, depth, &steps, chunk, 1, strip.matrix->coding.zero, -1},
+    copy_codes<kBits>({kZeros, depth, &steps, chunk, nullptr, strip.matrix->coding.zero, -1},
                       reinterpret_cast<std::byte*>(&ones));
     multiply(&ones, 1, weight_sums);
   }

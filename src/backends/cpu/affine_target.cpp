@@ -36,8 +36,9 @@ template <int kBits>
 constexpr cpu::Kernels narrow_kernels() {
   cpu::Kernels kernels{
       .floats = {sizeof(FloatChunk), copy_activations, multiply_steps_by_floats<kBits>},
-      .integers = {sizeof(StepActivations), quantize_steps<kBits>, multiply_steps<kBits>},
+      .integers = {sizeof(StepActivations), quantize_steps<kBits>, multiply_steps<kBits>, coarseness_of_steps},
       .exact = {sizeof(StepActivations), copy_codes<kBits>, multiply_exactly<kBits>},
+      .code_bits = kBits,
       .codec = kAffineCodec<kBits>,
       .pack_panel = pack_panel<kBits>,
   };

@@ -128,13 +128,15 @@ template <Geometry kGeometry, Tile kTile>
   constexpr int kBytes = PanelLayout<kGeometry>::kBytes;
   constexpr int kPartBytes = kBytes / BlockTile::kParts;
   PanelStreams<kTile, 4 * kPanelRows * PanelLayout<kGeometry>::Codes::kWordsBeforeLastPlane> streams(strip);
-  const PackedBlock<kGeometry> start = packed_block<kGeometry>(strip, vector, 0);
+  const int64_t first_block = strip.first_chunk * (kChunkDepth / kGeometry.size);
+  streams.advance(first_block * kBytes);
+  const PackedBlock<kGeometry> start = packed_block<kGeometry>(strip, vector, first_block);
   const int first_lane = kTile.vectors * kLanes < kPanelRows ? start.row : 0;  // a constant saves address registers
   const std::byte* place = start.block;
   TileSums<kTile> sums(strip, row, vector);
-  for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
-    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, first / kChunkDepth) + row;
-    const int64_t blocks = blocks_in_chunk<kGeometry>(strip, first);
+  for (int64_t chunk = strip.first_chunk; chunk < strip.end_chunk; ++chunk) {
+    const auto* x = chunk_at<ActivationChunk<kGeometry>>(strip, chunk) + row;
+    const int64_t blocks = blocks_in_chunk<kGeometry>(strip, chunk * kChunkDepth);
     for (int64_t block = 0; block < blocks; ++block) {
       typename Weights::Factors factors[kTile.vectors];
       Weights weights[kTile.vectors];
@@ -187,9 +189,10 @@ void multiply_integers(const Strip& strip) {
     return for_each_narrow_tile(
         strip, [&]<Tile kTile>(int row, int vector) { multiply_narrow<kGeometry, kTile>(strip, row, vector); });
   }
-  NextStrip lookahead(strip, strip.k / kGeometry.size * vectors_of(strip));
+  const int64_t begin = strip.first_chunk * kChunkDepth;
+  NextStrip lookahead(strip, strip.k / kGeometry.size * vectors_of(strip), begin / kGeometry.size * vectors_of(strip));
   UnpackedChunk<Format, IntegerWeights> chunk;
-  for (int64_t first = 0; first < strip.k; first += kChunkDepth) {
+  for (int64_t first = begin; first < strip.end_chunk * kChunkDepth; first += kChunkDepth) {
     chunk.fill(strip, first, lookahead);
     for_each_tile<kTiles.wide>(strip.rows, vectors_of(strip), [&]<Tile kTile>(int row, int vector) {
       multiply_wide<kGeometry, kTile>(strip, chunk.blocks, first, row, vector);

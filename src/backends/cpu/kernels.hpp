@@ -25,6 +25,9 @@ struct Strip {
   int64_t stride_bytes;      // from band to band
   int64_t bytes;             // from this strip's weights to the next one's, or 0 if those lie anywhere
   int64_t k;
+  // The part of the depth to multiply. Only a product of integers is ever given less than all the chunks.
+  int64_t first_chunk;
+  int64_t end_chunk;
 
   const std::byte* activations;  // the first row's first chunk; the other rows' first chunks follow it
   int64_t chunk_stride_bytes;    // from a row's chunk to its next one
@@ -39,17 +42,19 @@ struct ChunkOfRow {
   int count;
   const Steps* steps;
   int64_t index;
-  int planes;
-  int weight_zero;  // of an affine format
-  int input_shift;  // in an exact product, x holds integers that fit in an int8 once this is taken away
+  std::byte* second_plane;  // null unless it is wanted
+  int weight_zero;          // of an affine format
+  int input_shift;          // in an exact product, x holds integers that fit in an int8 once this is taken away
 };
 
 // One way to multiply.
 struct Product {
   int chunk_bytes;
-  // Writes `planes` adjacent chunks, whose products add up to the row's.
-  void (*prepare)(const ChunkOfRow& input, std::byte* chunks);
+  // Writes `chunk`, and the second plane if that is wanted. Their products add up to the row's.
+  void (*prepare)(const ChunkOfRow& input, std::byte* chunk);
   void (*multiply)(const Strip& strip);
+  // For a product of integers: how coarse the rounding of a prepared chunk is. See activations.hpp.
+  float (*coarseness)(const ChunkOfRow& input, const std::byte* chunk) = nullptr;
 };
 
 // Between one layout of a block format and the bytes that the rows layout has.
@@ -64,6 +69,7 @@ struct Kernels {
   Product floats;
   Product integers{};
   Product exact{};
+  int code_bits = 0;                   // of the weights, where there is a product of integers
   int panel_block_bytes = 0;           // one block of each of a panel's rows
   BlockAccess blocks[kLayoutCount]{};  // rows needs none
   CodeAccess codes[kLayoutCount]{};

@@ -38,7 +38,9 @@ struct KernelsOf {
     constexpr Geometry kGeometry = Format::kGeometry;
     cpu::Kernels kernels{
         .floats = {sizeof(FloatChunk), copy_activations, multiply_floats<Format>},
-        .integers = {sizeof(ActivationChunk<kGeometry>), quantize_activations<kGeometry>, multiply_integers<Format>},
+        .integers = {sizeof(ActivationChunk<kGeometry>), quantize_activations<kGeometry>, multiply_integers<Format>,
+                     coarseness_of_blocks<kGeometry>},
+        .code_bits = kGeometry.code_bits,
         .panel_block_bytes = PanelLayout<kGeometry>::kBytes,
     };
     const auto add = [&]<class Layout>() { kernels.blocks[Layout::kId] = {get_blocks<Layout>, put_blocks<Layout>}; };

@@ -72,10 +72,10 @@ class MatmulSchedule final : public Schedule {
     double weights = 0;
     multipliers_.reserve(spec.weights.size());
     for (const TensorDesc& desc : spec.weights) {
-      const Multiplier& added = multipliers_.emplace_back(desc, spec.activations_for(*desc.format));
+      const Multiplier& added = multipliers_.emplace_back(desc, spec.activations);
       n = std::max(n, added.n());
       row_chunks_ = std::max(row_chunks_, added.chunks());
-      planes = std::max<int64_t>(planes, added.planes());
+      planes = std::max<int64_t>(planes, added.usual_planes());
       sum_bytes = std::max(sum_bytes, added.sum_bytes());
       row_bytes_ = std::max(row_bytes_, added.activation_bytes());
       weights = std::max(weights, static_cast<double>(added.n() * added.k()));
@@ -179,7 +179,7 @@ class MatmulSchedule final : public Schedule {
   }
 
   static int64_t cost_of_output(const Band& band, const Multiplier& multiplier) {
-    return (band.places.size() * multiplier.planes() + kReadCostRows) * (multiplier.k() / 32 + 1);
+    return (band.places.size() * multiplier.usual_planes() + kReadCostRows) * (multiplier.k() / 32 + 1);
   }
 
   // Calls visit(band, multiplier, outputs) for this share's work.

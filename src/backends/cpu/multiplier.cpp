@@ -10,10 +10,21 @@
 namespace nyb::cpu {
 namespace {
 
-const Product& product_for(const Format& format, nyb_activations activations) {
-  const Kernels& kernels = kernels_for(format);
-  if (activations == NYB_ACTIVATIONS_FLOAT) return kernels.floats;
+bool takes_floats(const Kernels& kernels, nyb_activations activations) {
+  return activations == NYB_ACTIVATIONS_FLOAT || (activations == NYB_ACTIVATIONS_AUTO && kernels.code_bits == 0);
+}
+
+const Product& product_for(const Kernels& kernels, nyb_activations activations) {
+  if (takes_floats(kernels, activations)) return kernels.floats;
   return activations == NYB_ACTIVATIONS_EXACT ? kernels.exact : kernels.integers;
+}
+
+// On normal data, rounding adds a relative error of 0.23 times the coarseness, and weights of b bits have one of about
+// 1.4 / 2^b. So with auto, a chunk keeps to one plane while it loses no more than the weights do.
+float most_coarseness(const Kernels& kernels, nyb_activations activations) {
+  if (activations == NYB_ACTIVATIONS_INT16) return 0;
+  if (activations != NYB_ACTIVATIONS_AUTO || takes_floats(kernels, activations)) return INFINITY;
+  return 6.0F / static_cast<float>(1 << kernels.code_bits);
 }
 
 // Only the levels of quint8 can pass the range of an int8.
@@ -37,16 +48,20 @@ void prefetch_elements(const Array& array, Range run) {
 }  // namespace
 
 Multiplier::Multiplier(const TensorDesc& weights, nyb_activations activations)
-    : product_(product_for(*weights.format, activations)),
+    : product_(product_for(kernels_for(*weights.format), activations)),
       steps_(steps_of(weights)),
       n_(weights.n()),
       weight_zero_(weights.coding().zero),
-      planes_(activations == NYB_ACTIVATIONS_INT16 ? 2 : 1),
+      most_coarseness_(most_coarseness(kernels_for(*weights.format), activations)),
       exact_(activations == NYB_ACTIVATIONS_EXACT) {}
+
+Planes Multiplier::planes_of(const BandWork& work) const {
+  return {product_, work.activations, work.band.places.size(), chunks(), most_planes()};
+}
 
 void Multiplier::prepare(const BandWork& work, int64_t place, Range chunks) const {
   const Operands& operands = work.operands;
-  const Range& band = work.band.places;
+  const Planes planes = planes_of(work);
   // A row of x serves all of its experts, unless each has one of its own.
   const int64_t outputs_per_row = operands.out.shape().rows() / operands.input_shape().rows();
   const int64_t row = work.routing.row_at(work.band.group, place) / outputs_per_row;
@@ -58,24 +73,22 @@ void Multiplier::prepare(const BandWork& work, int64_t place, Range chunks) cons
     const Range columns{steps_.chunk_begin(chunk), steps_.chunk_begin(chunk + 1)};
     if (codes) codes->get_levels(row % operands.exact_input->desc().n(), columns, buffer);
     const float* x = codes ? buffer : read_floats(operands.input, columns + row * k(), buffer);
-    product_.prepare({x, static_cast<int>(columns.size()), &steps_, chunk, planes_, weight_zero_, shift},
-                     work.activations + (chunk * band.size() + place - band.begin) * planes_ * product_.chunk_bytes);
+    planes.prepare({x, static_cast<int>(columns.size()), &steps_, chunk, nullptr, weight_zero_, shift},
+                   place - work.band.places.begin, most_coarseness_);
   }
 }
 
 std::optional<Fault> Multiplier::multiply(const BandWork& work, Range outputs, std::byte* sums) const {
   const Matrix matrix = work.operands.weights.matrix(work.matrix);
   const int band_rows = kLayouts[matrix.layout].band_rows;
-  const int64_t rows = work.band.places.size();
+  const Planes planes = planes_of(work);
+  const bool any_second_plane = planes.any_second();
   Strip strip{};
   strip.matrix = &matrix;
   strip.steps = &steps_;
   strip.stride_bytes = matrix.band_bytes;
   strip.bytes = work.operands.weights.strided() != nullptr ? 0 : kStripOutputs / band_rows * matrix.band_bytes;
   strip.k = k();
-  strip.activations = work.activations;
-  strip.chunk_stride_bytes = rows * planes_ * product_.chunk_bytes;
-  strip.rows = static_cast<int>(rows * planes_);
   strip.input_shift = input_shift(work.operands);
   strip.sums = sums;
   for (int64_t first = outputs.begin; first < outputs.end; first += kStripOutputs) {
@@ -83,8 +96,12 @@ std::optional<Fault> Multiplier::multiply(const BandWork& work, Range outputs, s
     strip.first_output = first;
     strip.outputs = static_cast<int>(some.size());
     strip.weights = matrix.data + first / band_rows * matrix.band_bytes;
-    std::memset(sums, 0, rows * sum_bytes());
-    if (k() > 0) product_.multiply(strip);
+    std::memset(sums, 0, work.band.places.size() * kStripOutputs * (exact_ ? sizeof(int64_t) : sizeof(float)));
+    if (any_second_plane) {
+      planes.multiply_both(strip);
+    } else if (k() > 0) {
+      planes.multiply_first(strip);
+    }
     if (!exact_) {
       finish(work, some, reinterpret_cast<float*>(sums));
     } else if (const auto overflow = finish_exact(work, some, reinterpret_cast<const int64_t*>(sums))) {
@@ -94,7 +111,7 @@ std::optional<Fault> Multiplier::multiply(const BandWork& work, Range outputs, s
   return std::nullopt;
 }
 
-// Adds the second plane, then the bias, and stores in the output's type.
+// Adds the bias, and stores in the output's type.
 void Multiplier::finish(const BandWork& work, Range outputs, float* sums) const {
   const Operands& operands = work.operands;
   const int64_t count = outputs.size();
@@ -104,10 +121,9 @@ void Multiplier::finish(const BandWork& work, Range outputs, float* sums) const 
     if (place + kRowsAhead < work.band.places.end) {
       prefetch_elements(operands.out, outputs + work.routing.row_at(work.band.group, place + kRowsAhead) * n_);
     }
-    if (planes_ == 2) std::transform(sums, sums + count, sums + kStripOutputs, sums, std::plus());
     if (bias != nullptr) std::transform(sums, sums + count, bias, sums, std::plus());
     write_floats(operands.out, outputs + work.routing.row_at(work.band.group, place) * n_, sums);
-    sums += int64_t{planes_} * kStripOutputs;
+    sums += kStripOutputs;
   }
 }
 

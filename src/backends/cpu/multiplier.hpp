@@ -1,7 +1,10 @@
 // The product of a band of rows with one matrix of weights. Which bands and outputs a thread takes is matmul.cpp's job.
 #pragma once
 
+#include <cmath>
+
 #include "backends/cpu/kernels.hpp"
+#include "backends/cpu/planes.hpp"
 #include "backends/cpu/routing.hpp"
 
 namespace nyb::cpu {
@@ -15,7 +18,7 @@ struct BandWork {
   const Routing& routing;
   Band band;
   int64_t matrix;          // of the weights, and so the row of the bias
-  std::byte* activations;  // as [chunk][row][plane], so that a pass over a chunk reads them in order
+  std::byte* activations;  // as Planes has them
 };
 
 // For weights of one description.
@@ -26,11 +29,12 @@ class Multiplier {
   int64_t n() const { return n_; }
   int64_t k() const { return steps_.k; }
   int64_t chunks() const { return steps_.chunks(); }
-  int planes() const { return planes_; }
-  // What one row takes of the workspace.
-  int64_t activation_bytes() const { return checked_product(chunks() * planes_, product_.chunk_bytes); }
+  // How many planes a chunk of ordinary data takes, for weighing the work.
+  int usual_planes() const { return most_coarseness_ < kCoarsenessOfNormalData ? 2 : 1; }
+  // What one row takes of the workspace: once for its activations, and in each share for a strip's sums.
+  int64_t activation_bytes() const { return Planes::bytes_per_row(product_, chunks(), most_planes()); }
   int64_t sum_bytes() const {
-    return kStripOutputs * (exact_ ? int64_t{sizeof(int64_t)} : planes_ * int64_t{sizeof(float)});
+    return exact_ ? kStripOutputs * int64_t{sizeof(int64_t)} : Planes::sum_bytes_per_row(product_, most_planes());
   }
 
   // The activations at one of the band's places.
@@ -39,6 +43,10 @@ class Multiplier {
   std::optional<Fault> multiply(const BandWork& work, Range outputs, std::byte* sums) const;
 
  private:
+  static constexpr float kCoarsenessOfNormalData = 0.03F;
+
+  int most_planes() const { return std::isinf(most_coarseness_) ? 1 : 2; }
+  Planes planes_of(const BandWork& work) const;
   void finish(const BandWork& work, Range outputs, float* sums) const;
   std::optional<Fault> finish_exact(const BandWork& work, Range outputs, const int64_t* sums) const;
 
@@ -46,7 +54,8 @@ class Multiplier {
   Steps steps_;
   int64_t n_;
   int weight_zero_;
-  int planes_;
+  // A chunk that is coarser than this takes a second plane. At 0 all do, and at infinity none.
+  float most_coarseness_;
   bool exact_;
 };
 

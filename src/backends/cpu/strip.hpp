@@ -126,8 +126,11 @@ class PanelStreams {
 // arithmetic overlap.
 class NextStrip {
  public:
-  NYB_INLINE NextStrip(const Strip& strip, int64_t steps)
-      : weights_(strip.weights), next_(strip.bytes), bytes_per_step_(strip.bytes / steps + 1) {}
+  // The whole depth takes `steps`, of which earlier calls have taken `steps_done`.
+  NYB_INLINE NextStrip(const Strip& strip, int64_t steps, int64_t steps_done = 0)
+      : weights_(strip.weights),
+        bytes_per_step_(strip.bytes / steps + 1),
+        next_(strip.bytes + steps_done * bytes_per_step_) {}
 
   NYB_INLINE void step() {
     for (int64_t at = 0; at < bytes_per_step_; at += 64) prefetch<2>(weights_, next_ + at);
@@ -136,8 +139,8 @@ class NextStrip {
 
  private:
   const std::byte* weights_;
-  int64_t next_;
   int64_t bytes_per_step_;
+  int64_t next_;
 };
 
 }  // namespace nyb::NYB_TARGET

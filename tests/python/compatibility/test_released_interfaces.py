@@ -23,6 +23,9 @@ LISTINGS = {
 }
 """With the programs or the package that each needs."""
 
+BREAKS = {"nybble compare --activations VALUE, by default float": "`--activations float`"}
+"""Released lines that no longer hold, each with the words by which the changelog gives its upgrade step."""
+
 
 def parts_of(signature):
     """The text around the parameters, those that go by position, and those that go by keyword alone."""
@@ -52,7 +55,13 @@ def test_nothing_is_removed_or_changed(listing, require, needs):
     released = [line for file in RELEASES.glob(f"*/{listing.__name__}.txt") for line in file.read_text().splitlines()]
     assert released
     current = listing()
-    assert [old for old in released if old not in current and not any(serves(new, old) for new in current)] == []
+    lost = [old for old in released if old not in current and not any(serves(new, old) for new in current)]
+    assert lost == [old for old in released if old in BREAKS]
+
+
+def test_the_changelog_gives_the_upgrade_step_of_each_break():
+    changelog = (RELEASES.parents[3] / "CHANGELOG.md").read_text()
+    assert [step for step in BREAKS.values() if step not in changelog] == []
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_predictions_equal_a_plain_reference(compare, checkpoint, converted, tex
     windows = np.reshape(original_tokenizer(checkpoint(name)).encode(text.read_text()).ids[:512], (2, 256))
     p, q = (
         torch.tensor(np.array([logits(model, ids)[128:-1] for ids in windows.tolist()])).double().log_softmax(2).numpy()
-        for model in (original_model(checkpoint(name)), nybble_torch.from_pretrained(path, activations="float"))
+        for model in (original_model(checkpoint(name)), nybble_torch.from_pretrained(path))
     )
     divergences = (np.exp(p) * (p - q)).sum(2)
     original, quantized = (np.exp(-np.take_along_axis(each, windows[:, 129:, None], 2).mean()) for each in (p, q))

@@ -46,7 +46,7 @@ def test_experts_compute_with_their_decoded_weights(converted, tmp_path, type):
         for mode in ("int16", "auto")
     }
     assert errors["int16"] < 1e-3
-    assert errors["auto"] < 1e-5 if type in ("f16", "bf16") else 1e-3 < errors["auto"] < 0.03
+    assert errors["auto"] < 1e-5 if type in ("f16", "bf16") else errors["auto"] < 0.03
 
 
 @pytest.mark.parametrize("format", ["q8_0", "f32"])

@@ -70,8 +70,8 @@ def test_the_report():
     assert list(layers) == [key for key, weight in original.named_parameters() if weight.ndim == 2]
     assert [layer.name for layer in report.left] == ["transformer.wpe.weight", "transformer.h.0.attn.c_proj.weight"]
     table, down = layers["transformer.wte.weight"], layers["transformer.h.0.mlp.c_proj.weight"]
-    assert (table.tied, table.format, table.activations) == (("lm_head.weight",), "q6_k", "int16")
-    assert (down.shape, down.format, down.fallback_from, down.activations) == ((96, 256), "q5_0", "q4_k", "int8")
+    assert (table.tied, table.format, table.activations) == (("lm_head.weight",), "q6_k", "auto")
+    assert (down.shape, down.format, down.fallback_from, down.activations) == ((96, 256), "q5_0", "q4_k", "auto")
     assert (down.source_bytes, down.nbytes) == (96 * 256 * 4, 96 * 256 * 22 // 32)
     for layer in report.quantized:
         expected = relative_rms(model.get_parameter(layer.name).dequantize(), original.get_parameter(layer.name).data)
@@ -227,12 +227,6 @@ def test_an_output_layer_takes_most_care_of_the_channels_that_its_norm_raises(ga
     nybble_torch.quantize_(model, "q6_k")
     errors = (model.lm_head.weight.dequantize() - original).square().mean(0).sqrt()
     assert (errors[5] < 0.5 * errors.median()) == bool(gain)
-
-
-def test_only_a_decoder_s_fine_weights_get_int8_activations():
-    modes = {name: nybble_torch.quantize_(small_model(name), "q8_0", method="fast").quantized for name in CONFIGS}
-    int16 = {name: [layer.name for layer in layers if layer.activations == "int16"] for name, layers in modes.items()}
-    assert int16 == {"llama": [], "gpt2": ["transformer.wte.weight"], "qwen3_moe": [], "gpt_oss": []}
 
 
 def test_torch_s_own_transformer():

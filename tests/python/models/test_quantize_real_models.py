@@ -40,7 +40,7 @@ def test_a_language_model_s_perplexity_and_generation(real_model):
     tokenizer, original = transformers.AutoTokenizer.from_pretrained(real_model), original_model(real_model)
     ids, prompt = (tokenizer(text, return_tensors="pt") for text in (PROSE, "one, two, three, four,"))
     expected = original(**ids, labels=ids.input_ids)
-    for type, divergence, perplexity in (("q8_0", 0.01, 1.04), ("q4_k_m", 0.08, 1.1)):
+    for type, divergence, perplexity in (("q8_0", 0.003, 1.04), ("q4_k_m", 0.08, 1.1)):
         model = in_format(original, type)
         actual = model(**ids, labels=ids.input_ids)
         assert mean_divergence(expected.logits.numpy(), actual.logits.numpy()) < divergence

@@ -46,10 +46,14 @@ def test_predictions_stay_close_to_the_original(real_model, converted):
     original = original_model(real_model)
     ids = nybble_torch.load_tokenizer(converted(real_model, "q4_k_m")).encode(PROSE)
     expected = logits(original, ids)
-    # GPT-2 would exceed these limits with int8 activations in its output layer.
-    for type, limit in (("q8_0", 0.02), ("q4_k_m", 0.2)):
-        loaded = nybble_torch.from_pretrained(converted(real_model, type))
-        assert mean_divergence(expected, logits(loaded, ids)) < limit, type
+    for type, limit in (("q8_0", 0.003), ("q6_k", 0.02), ("q4_k_m", 0.2)):
+        path = converted(real_model, type)
+        loaded, with_floats = (
+            nybble_torch.from_pretrained(path),
+            nybble_torch.from_pretrained(path, activations="float"),
+        )
+        weights_lose = mean_divergence(expected, logits(with_floats, ids))
+        assert mean_divergence(expected, logits(loaded, ids)) < min(limit, 1.3 * weights_lose), type
     for key in ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "rope_parameters"):
         assert getattr(loaded.config, key, None) == getattr(original.config, key, None), key
 
