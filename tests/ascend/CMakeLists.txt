@@ -13,6 +13,9 @@ if(NYBBLE_HAS_ASCEND)
   add_custom_target(ascend_check COMMAND nybble_ascend_checks USES_TERMINAL)
 endif()
 
+add_test(NAME ascend_package COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}
+  -DWORK=${CMAKE_CURRENT_BINARY_DIR}/with_package -P ${CMAKE_CURRENT_SOURCE_DIR}/check_package.cmake)
+
 if(BUILD_SHARED_LIBS)
   add_missing_test(ascend_model "it needs the static library")
   return()

@@ -4,8 +4,9 @@
 #include "backends/ascend/jobs.hpp"
 #include "kernel_operator.h"
 
+// The second argument is the bytes of the unified buffer that are sized at the launch. Ours all come from a TPipe.
 #ifndef NYB_ASCEND_LAUNCH
-#define NYB_ASCEND_LAUNCH(kernel, grid, ...) kernel<<<(grid).cores, nullptr, (grid).stream>>>(__VA_ARGS__)
+#define NYB_ASCEND_LAUNCH(kernel, grid, ...) kernel<<<(grid).cores, 0, (grid).stream>>>(__VA_ARGS__)
 #endif
 
 #define NYB_CORE __aicore__ inline
