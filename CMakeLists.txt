@@ -81,6 +81,7 @@ add_library(nybble
   src/ops/search.cpp
   src/ops/tensors.cpp
   src/ops/transfer.cpp
+  src/ops/trials.cpp
   src/ops/unary.cpp
   src/runtime/affinity.cpp
   src/runtime/atomic_file.cpp

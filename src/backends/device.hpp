@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backends/schedule.hpp"
+#include "backends/trial.hpp"
 #include "core/device_name.hpp"
 #include "formats/affine.hpp"
 
@@ -62,6 +63,12 @@ class Device {
 
   virtual std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const = 0;
   virtual std::unique_ptr<Schedule> schedule_gather(const TensorDesc& weights, nyb_out_of_range out_of_range) const = 0;
+
+  // Between them, these reach every kernel that a schedule for `spec` may launch on `weights`, with x of any type.
+  virtual std::vector<Trial> trials_for(const TensorDesc& weights, const MatmulSpec& spec) const = 0;
+  // Calls work(stream) with a stream that follows none of the caller's. Work on it may allocate, copy and wait while
+  // any other stream is being captured, and synchronize() never hears of its faults.
+  virtual void aside(const std::function<void(void* stream)>& work) const = 0;
 };
 
 // A device's Schedule: one share of one phase, which queues each product in turn.

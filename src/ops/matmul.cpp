@@ -7,6 +7,7 @@
 #include "core/device_name.hpp"
 #include "formats/registry.hpp"
 #include "ops/plan.hpp"
+#include "ops/trials.hpp"
 
 namespace nyb {
 namespace {
@@ -109,6 +110,13 @@ void check_matmul(const Operands& operands, Grouping grouping, nyb_activations a
   if (out_of_range == NYB_OUT_OF_RANGE_ERROR) require_ids_below(*operands.groups, weights.shape[0], Fault::kExpertId);
 }
 
+std::unique_ptr<Schedule> schedule_on_device(const MatmulSpec& spec) {
+  const Device& device = device_of(spec.weights[0].device);
+  std::unique_ptr<Schedule> schedule = device.schedule_matmul(spec);  // first, since it refuses what has no kernel
+  require_right_kernels(device, spec);
+  return schedule;
+}
+
 }  // namespace
 
 Plan Plan::matmul(const MatmulSpec& spec, int threads) {
@@ -126,7 +134,7 @@ Plan Plan::matmul(const MatmulSpec& spec, int threads) {
                          const Operands& operands) { check_matmul(operands, grouping, activations, out_of_range); };
   const bool on_cpu = spec.weights.empty() || spec.weights[0].device == NYB_CPU;
   Plan plan(spec.weights, spec.rows, "x", spec.out_of_range, check,
-            on_cpu ? cpu::schedule_matmul(spec, threads) : device_of(spec.weights[0].device).schedule_matmul(spec));
+            on_cpu ? cpu::schedule_matmul(spec, threads) : schedule_on_device(spec));
   plan.takes_list_ = listed;
   return plan;
 }

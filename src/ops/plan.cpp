@@ -35,25 +35,6 @@ void require_independent(const OperandList& list) {
   }
 }
 
-class StagedOperands final : public OperandList {
- public:
-  StagedOperands(const OperandList& given, bool keep_out, Staging& staging) {
-    const auto optional = [&](const std::optional<Array>& array) { return array ? staging.input(*array) : array; };
-    for (int64_t i = 0; i < given.size(); ++i) {
-      const Operands each = given.at(i);
-      const Tensor* exact = each.exact_input != nullptr ? &staging.input(*each.exact_input) : nullptr;
-      all_.push_back({each.weights, exact != nullptr ? exact->memory("x") : staging.input(each.input), exact,
-                      optional(each.bias), optional(each.groups), staging.output(each.out, keep_out)});
-    }
-  }
-
-  int64_t size() const override { return std::ssize(all_); }
-  Operands at(int64_t index) const override { return all_[index]; }
-
- private:
-  std::vector<Operands> all_;
-};
-
 }  // namespace
 
 int64_t Plan::workspace_bytes() const {

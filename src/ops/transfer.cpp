@@ -72,11 +72,10 @@ void convert(const Tensor& source, const Tensor& target, const Threads& threads)
 constexpr int64_t kUploadSlabBytes = 16 << 20;
 
 // The bytes travel in the device's layout, or as rows if that is its packed one.
-void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
+void cross_on_stream(const Tensor& source, const Tensor& target, const Threads& threads) {
   const TensorDesc& placed = (source.device() == NYB_CPU ? target : source).desc();
   const nyb_layout layout = placed.layout == NYB_LAYOUT_PACKED ? nyb_layout{NYB_LAYOUT_ROWS} : placed.layout;
   const Device& device = device_of(placed.device);
-  device.synchronize();
   const Tensor to = beside(target, layout, threads);
   if (source.strided() != nullptr && source.device() != NYB_CPU) {
     download(*source.strided(), source.strided()->dense_at(to.writable_data(), NYB_CPU), threads.stream());
@@ -94,6 +93,13 @@ void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
     source.evict(0, source.desc().bytes);
   }
   if (!is_laid_as(target, layout)) convert(to, target, threads);
+}
+
+// After all other work on the device, and before any that follows.
+void cross(const Tensor& source, const Tensor& target, const Threads& threads) {
+  const Device& device = device_of((source.device() == NYB_CPU ? target : source).device());
+  device.synchronize();
+  cross_on_stream(source, target, threads);
   device.synchronize();
 }
 
@@ -182,6 +188,13 @@ const Tensor& Staging::input(const Tensor& tensor) {
                                Access::kReadOnly);
 }
 
+const Tensor& Staging::input(const Tensor& tensor, const TensorDesc& placed) {
+  const bool image = placed.storage == NYB_STORAGE_IMAGE;
+  std::byte* data = image ? memory_.emplace_back(device_.allocate_for(placed))->data() : scratch(placed.bytes);
+  cross_on_stream(tensor, tensors_.emplace_back(placed, data, Access::kWritable), threads_);
+  return tensors_.back();
+}
+
 Array Staging::output(const Array& array, bool kept) {
   const Array placed = kept ? input(array) : place_for(array);
   if (array.device() == NYB_CPU) outputs_.emplace_back(placed, array);
@@ -190,7 +203,21 @@ Array Staging::output(const Array& array, bool kept) {
 
 void Staging::finish() {
   if (waits_) device_.synchronize();
+  fetch_outputs();
+}
+
+void Staging::fetch_outputs() {
   for (const auto& [placed, given] : outputs_) download(placed, given, threads_.stream());
+}
+
+StagedOperands::StagedOperands(const OperandList& given, bool keep_out, Staging& staging) {
+  const auto optional = [&](const std::optional<Array>& array) { return array ? staging.input(*array) : array; };
+  for (int64_t i = 0; i < given.size(); ++i) {
+    const Operands each = given.at(i);
+    const Tensor* exact = each.exact_input != nullptr ? &staging.input(*each.exact_input) : nullptr;
+    all_.push_back({each.weights, exact != nullptr ? exact->memory("x") : staging.input(each.input), exact,
+                    optional(each.bias), optional(each.groups), staging.output(each.out, keep_out)});
+  }
 }
 
 }  // namespace nyb

@@ -48,11 +48,15 @@ class Staging {
 
   Array input(const Array& array);
   const Tensor& input(const Tensor& tensor);
+  // From the CPU, in the layout and storage that `placed` gives it.
+  const Tensor& input(const Tensor& tensor, const TensorDesc& placed);
   // `kept` is for an operation that leaves some of it as it was.
   Array output(const Array& array, bool kept = false);
 
   // If anything came from the CPU, waits for the device and brings the outputs back.
   void finish();
+  // The same, but it waits for the stream alone, and so reports no fault.
+  void fetch_outputs();
 
  private:
   Array place_for(const Array& array);
@@ -64,6 +68,18 @@ class Staging {
   std::vector<std::shared_ptr<DeviceMemory>> memory_;
   std::deque<Tensor> tensors_;
   std::vector<std::pair<Array, Array>> outputs_;  // on the device, and the caller's
+};
+
+// The operands of a product or a gather on the weights' device. `keep_out` is as for Staging::output.
+class StagedOperands final : public OperandList {
+ public:
+  StagedOperands(const OperandList& given, bool keep_out, Staging& staging);
+
+  int64_t size() const override { return std::ssize(all_); }
+  Operands at(int64_t index) const override { return all_[index]; }
+
+ private:
+  std::vector<Operands> all_;
 };
 
 }  // namespace nyb

@@ -24,7 +24,7 @@ endif()
 # Linked ahead of the static library, these objects take the place of its Ascend back end.
 add_library(nybble_ascend_model OBJECT ${NYBBLE_ASCEND_KERNELS} ${NYBBLE_ASCEND_HOST} model/calls.cpp model/core.cpp
   model/numbers.cpp model/runtime.cpp)
-add_executable(nybble_ascend_model_checks counter_checks.cpp model_checks.cpp)
+add_executable(nybble_ascend_model_checks counter_checks.cpp model_checks.cpp trial_checks.cpp)
 foreach(target nybble_ascend_model nybble_ascend_model_checks)
   nybble_internal(${target})
   target_include_directories(${target} BEFORE PRIVATE model)
@@ -33,10 +33,10 @@ endforeach()
 target_link_libraries(nybble_ascend_model_checks PRIVATE nybble_ascend_model nybble_ascend_check_objects)
 # CANN compiles the kernels as C++17.
 set_source_files_properties(${NYBBLE_ASCEND_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -std=c++17)
-set_source_files_properties(counter_checks.cpp model_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(counter_checks.cpp model_checks.cpp trial_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(model/calls.cpp model/numbers.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
-foreach(family catches counters model products refusals tensors unary)
+foreach(family catches counters model products refusals tensors trials unary)
   add_test(NAME ascend_${family} COMMAND nybble_ascend_model_checks ${family}/)
 endforeach()
 

@@ -57,6 +57,7 @@ void empty_groups_are_not_read(nyb_format format) {
   const nybble::Tensor weights = to_device(nybble::quantize(nybble::array(values.data(), {8, 256, 512}), format));
   const Twin x(NYB_F16, {8, 512}, normal(8 * 512));
   const Twin out(NYB_F16, {8, 256});
+  nybble::Plan::grouped_matmul(weights.desc(), 8, NYB_GROUP_SIZES);  // so that the trials are not counted
   const auto cost_for = [&](const std::vector<int32_t>& sizes, const std::string& which) {
     const Twin given = Twin::of(NYB_I32, {8}, sizes);
     return cost_of("8 rows through " + which + " of 8 x 256 x 512 " + name_of(format),

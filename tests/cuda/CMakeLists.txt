@@ -44,7 +44,7 @@ set_source_files_properties(engine_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(nybble_emulated_checks)
 target_link_libraries(nybble_emulated_checks PRIVATE nybble_device_checks nybble_emulated_check_objects
   nybble_emulated_tiles nybble_emulation)
-foreach(family ${NYBBLE_CHECK_FAMILIES} engine header refusals)
+foreach(family ${NYBBLE_CHECK_FAMILIES} engine header refusals trials)
   add_test(NAME emulated_${family} COMMAND nybble_emulated_checks ${family}/)
 endforeach()
 set_tests_properties(emulated_large PROPERTIES SKIP_REGULAR_EXPRESSION "0 passed, 0 failed")
@@ -70,7 +70,8 @@ if(TARGET _core AND Python_EXECUTABLE AND NOT SKBUILD)
   add_python_test(emulated_python_table test_table.py::test_cell_on_a_device)
 endif()
 
-# The checks must fail, and print `symptom`, once `right` in the product's source has become `wrong`.
+# The checks must fail, and print `symptom`, once `right` in the product's source has become `wrong`. Wrong sums must be
+# caught by the library itself, at the kernel's first use.
 function(add_mutant name right wrong symptom)
   set(source ${PROJECT_SOURCE_DIR}/src/backends/cuda/tile_product.cuh)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
@@ -92,8 +93,9 @@ function(add_mutant name right wrong symptom)
   set_tests_properties(catches_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
 
-add_mutant(a_dropped_barrier "__syncthreads();  // this step" "if (step < first) __syncthreads();  //" "normalized MSE")
-add_mutant(an_early_read "wait_for_copies<kStages - 2>" "wait_for_copies<kStages - 1>" "normalized MSE")
-add_mutant(a_swapped_fragment "[i % 2 * 2 + lower]" "[lower * 2 + i % 2]" "normalized MSE")
+set(refused "cuda:0 gives wrong answers in the tensor cores' kernel")
+add_mutant(a_dropped_barrier "__syncthreads();  // this step" "if (step < first) __syncthreads();  //" "${refused}")
+add_mutant(an_early_read "wait_for_copies<kStages - 2>" "wait_for_copies<kStages - 1>" "${refused}")
+add_mutant(a_swapped_fragment "[i % 2 * 2 + lower]" "[lower * 2 + i % 2]" "${refused}")
 add_mutant(a_read_past_the_end "i < cursor.panels" "i <= cursor.panels" "a copy from outside the device")
 add_mutant(a_write_past_the_end "row(band_, index);" "row(band_, index) + 1;" "AddressSanitizer: heap-buffer-overflow")

@@ -4,6 +4,7 @@
 
 #include "../devices/harness.hpp"
 #include "../devices/refusals.hpp"
+#include "../devices/trials.hpp"
 #include "nybble/cuda.cuh"
 
 namespace checks {
@@ -217,6 +218,33 @@ CHECK_CASE(engine, out_of_memory) {
 CHECK_CASE(refusals, of_each_allocation) {
   expect_clean_refusals({kDevice, emulation::refuse_allocation, emulation::live_allocations});
   expect(cudaGetLastError() == cudaSuccess, "an error was left for the engine to find");
+}
+
+const bool added = add_trial_checks({emulation::watch_launches, in_a_child});
+
+// Each kernel is first met while the stream is being captured, in the mode that forbids the most.
+CHECK_CASE(trials, stay_outside_a_capture_of_single_calls) {
+  in_a_child([](nyb_device /*device*/) { engine_single_calls_can_be_captured(); });
+}
+
+CHECK_CASE(trials, stay_outside_a_capture_of_planning) {
+  in_a_child([](nyb_device /*device*/) {
+    const Stream stream;
+    nyb_tensor_desc desc = nybble::describe(NYB_Q8_0, {8, 64}, NYB_LAYOUT_PACKED);
+    desc.device = kDevice;
+    NYBBLE_CUDA_CHECK(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal));
+    nybble::Plan::matmul(desc, 1);
+    emulation::watch_launches([](const void* /*kernel*/, void* /*stream*/) { return false; });
+    expect_error(NYB_ERROR_DEVICE, "kernel for many rows", [&] { nybble::Plan::matmul(desc, 99); });
+    cudaGraph_t graph = nullptr;
+    size_t nodes = 0;
+    NYBBLE_CUDA_CHECK(cudaStreamEndCapture(stream.get(), &graph));
+    NYBBLE_CUDA_CHECK(cudaGraphGetNodes(graph, nullptr, &nodes));
+    expect(nodes == 0, "the graph has ", nodes, " nodes");
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    NYBBLE_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+    expect(mode == cudaStreamCaptureModeGlobal, "the thread's capture mode was left changed");
+  });
 }
 #endif
 

@@ -1,4 +1,4 @@
-add_library(nybble_device_runner STATIC refusals.cpp runner.cpp)
+add_library(nybble_device_runner STATIC refusals.cpp runner.cpp trials.cpp)
 nybble_internal(nybble_device_runner)
 target_compile_options(nybble_device_runner PRIVATE -O0)
 target_link_libraries(nybble_device_runner PUBLIC nybble)

@@ -22,8 +22,8 @@ void expect_live(const Allocator& allocator, int64_t count, const std::string& w
 }
 
 // Until a call has no more to refuse. That one must then have the CPU's result.
-void refuse_each(const Allocator& allocator, const std::string& name, const std::function<Floats(nyb_device)>& call,
-                 int64_t kept = 0) {
+void refuse_in_turn(const Allocator& allocator, const std::string& name, const std::function<Floats(nyb_device)>& call,
+                    int64_t kept) {
   const Floats want = call(NYB_CPU);
   const int64_t before = allocator.live();
   for (int64_t granted = 0;; ++granted) {
@@ -44,6 +44,13 @@ void refuse_each(const Allocator& allocator, const std::string& name, const std:
     }
     expect_live(allocator, before + kept, what);
   }
+}
+
+// The first round meets the allocations of a kernel's trials, which must not be taken for wrong answers.
+void refuse_each(const Allocator& allocator, const std::string& name, const std::function<Floats(nyb_device)>& call,
+                 int64_t kept = 0) {
+  refuse_in_turn(allocator, name + " for the first time", call, kept);
+  refuse_in_turn(allocator, name, call, 0);
 }
 
 Floats decoded(const nybble::Tensor& tensor) {

@@ -7,10 +7,11 @@ if(NOT NYBBLE_HAS_OPENCL OR NOT OpenCL_FOUND)
   return()
 endif()
 
-add_executable(nybble_opencl_checks checks.cpp)
+add_executable(nybble_opencl_checks checks.cpp driver.cpp)
+set_target_properties(nybble_opencl_checks PROPERTIES ENABLE_EXPORTS ON)  # for the functions of driver.cpp
 nybble_internal(nybble_opencl_checks)
 target_compile_options(nybble_opencl_checks PRIVATE -O0)
-target_link_libraries(nybble_opencl_checks PRIVATE nybble_device_checks OpenCL::OpenCL)
+target_link_libraries(nybble_opencl_checks PRIVATE nybble_device_checks OpenCL::OpenCL ${CMAKE_DL_LIBS})
 
 find_library(CLBLAST clblast)
 if(CLBLAST)
@@ -31,7 +32,7 @@ set(checks $<TARGET_FILE:nybble_opencl_checks>)
 # The large products take minutes on PoCL.
 list(REMOVE_ITEM NYBBLE_CHECK_FAMILIES large)
 add_opencl_test(large ${checks} large/a_marker)
-foreach(family ${NYBBLE_CHECK_FAMILIES} images interop)
+foreach(family ${NYBBLE_CHECK_FAMILIES} images interop trials)
   add_opencl_test(${family} ${checks} ${family}/)
 endforeach()
 
@@ -42,7 +43,7 @@ if(NOT OCLGRIND)
 endif()
 # Oclgrind reports what it finds, and does not fail.
 set(oclgrind ${OCLGRIND} --data-races --uniform-writes --check-api)
-add_opencl_test(under_oclgrind ${oclgrind} ${checks} small/ faults/ inputs/nothing)
+add_opencl_test(under_oclgrind ${oclgrind} ${checks} small/ faults/ images/folded_twice inputs/nothing)
 add_opencl_test(in_small_work_groups ${oclgrind} --max-wgsize 8 ${checks} small/q4_0)
 add_opencl_test(in_little_local_memory ${oclgrind} --local-mem-size 11000 ${checks} small/q4_0)
 set_tests_properties(opencl_under_oclgrind opencl_in_small_work_groups opencl_in_little_local_memory PROPERTIES

@@ -1,13 +1,11 @@
 // What is particular to OpenCL: images, the caller's objects and the device's limits, and a little of everything that
 // is small enough for Oclgrind.
-#define CL_TARGET_OPENCL_VERSION 120
-#include <CL/cl_icd.h>
-
 #include <atomic>
 #include <utility>
 
 #include "../devices/harness.hpp"
 #include "../devices/refusals.hpp"
+#include "driver.hpp"
 
 namespace checks {
 
@@ -37,9 +35,9 @@ void expect_gather_and_products(const nybble::Tensor& weights, const nybble::Ten
   }
 }
 
-void in_an_image(const nyb_tensor_desc& kind, const Shape& shape) {
+void in_an_image(const nyb_tensor_desc& kind, const Shape& shape, nyb_device device = kDevice) {
   const nybble::Tensor rows = random_weights(kind, shape);
-  const nybble::Tensor image = rows.to(kDevice, NYB_LAYOUT_TILES, NYB_STORAGE_IMAGE);
+  const nybble::Tensor image = rows.to(device, NYB_LAYOUT_TILES, NYB_STORAGE_IMAGE);
   expect_gather_and_products(image, rows);
   const nybble::Tensor tiles = rows.to_layout(NYB_LAYOUT_TILES);
   expect(std::ranges::equal(image.to(NYB_CPU, NYB_LAYOUT_TILES).bytes(), tiles.bytes()), "the tiles did not come back");
@@ -80,6 +78,32 @@ CHECK_CASE(images, ragged_matrices) {
   }
 }
 
+// With every length of the last row, and int8's bands both with and without a texel of padding.
+CHECK_CASE(images, folded) {
+  const Tampered low({.most_image_rows = 3});
+  const NewContext own;
+  for (const nyb_format format : {NYB_INT4, NYB_INT8}) {
+    for (const int64_t n : {24, 25, 40, 48, 49, 61, 72, 73, 88, 96, 97})
+      in_an_image(kind_of(format, 32, n % 2 == 1), {n, 65 + n % 5}, own.device);
+  }
+}
+
+// Small enough for Oclgrind.
+CHECK_CASE(images, folded_twice) {
+  const Tampered low({.most_image_rows = 2});
+  const NewContext own;
+  in_an_image(kind_of(NYB_INT8, 32), {33, 38}, own.device);
+}
+
+// Qwen's embeddings, within Adreno's limit or this device's own.
+CHECK_CASE(images, a_table_of_151936_rows) {
+  size_t most_rows = 0;
+  clGetDeviceInfo(NewContext().id, CL_DEVICE_IMAGE2D_MAX_HEIGHT, sizeof(most_rows), &most_rows, nullptr);
+  const Tampered adreno({.most_image_rows = std::min<size_t>(most_rows, 16384)});
+  const NewContext own;
+  in_an_image(kind_of(NYB_INT4, 32), {151936, 64}, own.device);
+}
+
 CHECK_CASE(images, hold_one_matrix_of_tiles) {
   for (const nybble::Tensor& tensor :
        {random_weights(kind_of(NYB_INT4), {2, 8, 8}), random_weights(kind_of(NYB_INT4), {8})}) {
@@ -100,23 +124,17 @@ CHECK_CASE(images, limits_are_named) {
   };
   expect_error(NYB_ERROR_VALUE, "needs 1048576 texels, and the device's CL_DEVICE_IMAGE2D_MAX_WIDTH is",
                [&] { attempt(8, 1 << 22, NYB_STORAGE_IMAGE); });
-  expect_error(NYB_ERROR_VALUE, "CL_DEVICE_IMAGE2D_MAX_HEIGHT", [&] { attempt(1 << 22, 8, NYB_STORAGE_IMAGE); });
+  expect_error(NYB_ERROR_VALUE, "CL_DEVICE_IMAGE2D_MAX_HEIGHT", [&] { attempt(1 << 30, 64, NYB_STORAGE_IMAGE); });
   expect_error(NYB_ERROR_MEMORY, "CL_DEVICE_MAX_MEM_ALLOC_SIZE",
                [&] { attempt(1 << 22, 1 << 22, NYB_STORAGE_BUFFER); });
   attempt(8, 8, NYB_STORAGE_IMAGE);
 }
 
 // An engine's own OpenCL objects.
-class Engine {
+class Engine : public NewContext {
  public:
   Engine() {
-    cl_platform_id platform = nullptr;
-    expect(clGetPlatformIDs(1, &platform, nullptr) == CL_SUCCESS &&
-               clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &id, nullptr) == CL_SUCCESS,
-           "no device");
-    context = clCreateContext(nullptr, 1, &id, nullptr, nullptr, nullptr);
     queue = clCreateCommandQueue(context, id, 0, nullptr);
-    device = nybble::device_from_opencl(context, id);
     threads = nybble::on_stream(queue);
   }
   Engine(const Engine&) = delete;
@@ -124,7 +142,6 @@ class Engine {
   ~Engine() {
     for (cl_mem memory : made_) clReleaseMemObject(memory);
     clReleaseCommandQueue(queue);
-    clReleaseContext(context);
   }
 
   cl_mem buffer(std::span<const std::byte> bytes) {
@@ -165,10 +182,7 @@ class Engine {
     expect_close(got, product_on_cpu(x, rows), "the engine's product");
   }
 
-  cl_device_id id = nullptr;
-  cl_context context;
   cl_command_queue queue;
-  nyb_device device;
   nyb_threads threads{};
 
  private:
@@ -199,6 +213,50 @@ CHECK_CASE(interop, the_callers_image) {
   expect_error(NYB_ERROR_VALUE, "needs an image of 16 x 2 texels", [&] {
     nybble::dequantize(nybble::Tensor::wrap(desc, tall.bytes()), Values(NYB_F32, {11, 64}).array());
   });
+}
+
+// Four bands of 16 texels, two to a row.
+CHECK_CASE(interop, the_callers_folded_image) {
+  const Tampered low({.most_image_rows = 3});
+  Engine engine;
+  const nybble::Tensor tiles = random_weights(kind_of(NYB_INT4, 32, true), {27, 64}).to_layout(NYB_LAYOUT_TILES);
+  nyb_tensor_desc desc = tiles.desc();
+  cl_mem table = engine.buffer(tiles.bytes().subspan(nybble::mnn_sizes(desc).tile_bytes));
+  desc.storage = NYB_STORAGE_IMAGE;
+  engine.expect_product(tiles, desc,
+                        nybble::Buffer::from_opencl(engine.device, engine.image(tiles.bytes().data(), 32, 2),
+                                                    tiles.bytes().size(), table));
+}
+
+// The engine's queue waits for an event that comes only after the plan.
+CHECK_CASE(trials, wait_for_no_queue_of_the_callers) {
+  Engine engine;
+  const nybble::Tensor weights = random_weights(kind_of(NYB_Q4_0), {8, 32}).to(engine.device, NYB_LAYOUT_ROWS);
+  const OnDevice x(Values::normal({4}), engine.device);
+  cl_event later = clCreateUserEvent(engine.context, nullptr);
+  clEnqueueBarrierWithWaitList(engine.queue, 1, &later, nullptr);
+  nybble::unary(NYB_RELU, x.array(), x.array(), &engine.threads);
+  const int before = programs_from_source;
+  nybble::Plan::matmul(weights.desc(), 1);
+  clSetUserEventStatus(later, CL_COMPLETE);
+  clReleaseEvent(later);
+  expect(programs_from_source == before + 1, "the kernel was not new");
+  nybble::synchronize(engine.device);
+}
+
+// As a compiler might break them. Each mistake spoils only some of the outputs, or spoils them only a little.
+CHECK_CASE(trials, catch_mistakes_in_the_source) {
+  const auto expect_caught = [](const char* right, const char* wrong, int64_t rows, const std::string& words) {
+    const Tampered broken({.right_source = right, .wrong_source = wrong});
+    nyb_tensor_desc desc = nybble::describe(NYB_Q8_0, {8, 32});
+    desc.device = NewContext().device;
+    expect_error(NYB_ERROR_DEVICE, "gives wrong answers in the kernel for " + words,
+                 [&] { nybble::Plan::matmul(desc, rows); });
+  };
+  expect_caught("get_run(x, x3, first)", "get_run(x, x2, first)", 1, "few rows: with 8 rows of f32");
+  expect_caught("bits + 0x7fff + (bits >> 16 & 1)", "bits", 1, "few rows: with 8 rows of bf16");
+  expect_caught("weights * inputs[own + 3][column]", "weights * from_half(to_half(inputs[own + 3][column]))", 9,
+                "many rows: with 62 rows of f32");
 }
 
 CHECK_CASE(interop, objects_of_another_context) {

@@ -2,6 +2,7 @@
 #include "backends/device.hpp"
 
 #include <mutex>
+#include <utility>
 
 #include "acl/acl.h"
 #include "backends/ascend/matmul.hpp"
@@ -47,6 +48,34 @@ class Current {
   aclError status_ = ACL_SUCCESS;
 };
 
+// While it lives, this thread's copies and waits do not spoil a graph that someone is capturing.
+class OutsideCapture {
+ public:
+  OutsideCapture() { aclmdlRICaptureThreadExchangeMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { aclmdlRICaptureThreadExchangeMode(&mode_); }
+
+ private:
+  aclmdlRICaptureMode mode_ = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
+};
+
+// The stream of this thread's call of aside(). Each call makes its own, since a stream belongs to the context that is
+// current, which may be the caller's.
+class AsideStream {
+ public:
+  AsideStream() { check(aclrtCreateStream(&stream_), "aclrtCreateStream"); }
+  AsideStream(const AsideStream&) = delete;
+  AsideStream& operator=(const AsideStream&) = delete;
+  ~AsideStream() { aclrtDestroyStream(std::exchange(stream_, nullptr)); }
+
+  static void* get() { return stream_; }
+  static bool is(void* stream) { return stream != nullptr && stream == stream_; }
+
+ private:
+  static inline thread_local aclrtStream stream_ = nullptr;
+};
+
 // ACL frees at once, so the work that may use the memory is waited for. A failure of that work is kept in `failure`.
 class Memory final : public DeviceMemory {
  public:
@@ -57,7 +86,7 @@ class Memory final : public DeviceMemory {
     if (data_ == nullptr) return;
     const Current current(index_);
     const aclError status = stream_ ? aclrtSynchronizeStream(*stream_) : aclrtSynchronizeDevice();
-    if (status != ACL_SUCCESS) failure_ = status;
+    if (status != ACL_SUCCESS && !AsideStream::is(stream_.value_or(nullptr))) failure_ = status;
     aclrtFree(data_);
   }
 
@@ -154,6 +183,18 @@ class AscendDevice final : public Device {
          "products, so keep this table on the CPU");
   }
 
+  std::vector<Trial> trials_for(const TensorDesc& /*weights*/, const MatmulSpec& spec) const override {
+    return product_trials(spec);
+  }
+
+  void aside(const std::function<void(void* stream)>& work) const override {
+    const Current current(index_);
+    const OutsideCapture outside;
+    std::optional<AsideStream> stream;
+    on(nullptr, [&](const Queue& /*queue*/) { stream.emplace(); });
+    work(AsideStream::get());
+  }
+
  private:
   // Calls work(queue) with this device current.
   template <class Work>
@@ -163,7 +204,9 @@ class AscendDevice final : public Device {
              const Current current(index_);
              check(current.status(), "aclrtSetDevice");
              if (!started_) start();
-             work(Queue{stream, chip_.vector_cores, reinterpret_cast<Address>(records_), ++calls_});
+             const Address records =
+                 reinterpret_cast<Address>(records_) + (AsideStream::is(stream) ? record_bytes() : 0);
+             work(Queue{stream, chip_.vector_cores, records, ++calls_});
            });
   }
 
@@ -178,12 +221,13 @@ class AscendDevice final : public Device {
   void start() const {
     const std::scoped_lock lock(mutex_);
     if (started_) return;
+    const OutsideCapture outside;
     chip_ = describe_chip();
     if (chip_.unified_bytes < kUnifiedBudgetBytes) {
       fail<NYB_ERROR_DEVICE>("its unified buffer has ", chip_.unified_bytes, " bytes, and the kernels need ",
                              kUnifiedBudgetBytes);
     }
-    if (records_ == nullptr) records_ = allocated(record_bytes());
+    if (records_ == nullptr) records_ = allocated(2 * record_bytes());
     clear_faults();
     started_ = true;
   }
@@ -210,7 +254,7 @@ class AscendDevice final : public Device {
   mutable std::atomic<int64_t> calls_ = 0;
   mutable std::atomic<aclError> failure_ = ACL_SUCCESS;
   mutable Chip chip_{};
-  mutable void* records_ = nullptr;
+  mutable void* records_ = nullptr;  // followed by as many for aside(), which the host never reads
 };
 
 // Atlas A2 is Ascend910B1 to B4, and A3 is Ascend910_93xx. Plain Ascend910B is an older design.

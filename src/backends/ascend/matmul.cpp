@@ -126,4 +126,16 @@ void Product::finish(const Operands& operands, Range outputs, std::byte* workspa
   launch(job, queue.over(job.out));
 }
 
+// The types alone choose the kernels. The sizes give several cores a tile, and end within a fractal on every axis.
+std::vector<Trial> product_trials(const MatmulSpec& spec) {
+  const auto trial = [](const char* kernel, nyb_format x, nyb_format out) {
+    return Trial{kernel, x, out, 22, 3, 43, 168};
+  };
+  if (spec.activations == NYB_ACTIVATIONS_EXACT)
+    return {trial("the exact kernels", NYB_QINT8, NYB_I32), trial("the exact kernels", NYB_QINT8, NYB_F32)};
+  std::vector<Trial> trials;
+  for (const nyb_format x : kFloatTypes) trials.push_back(trial("the product's kernels", x, x));
+  return trials;
+}
+
 }  // namespace nyb::ascend

@@ -4,9 +4,12 @@
 // Weights that are contiguous and of x's type go to the cube cores as they are, with all groups in one launch.
 #pragma once
 
+#include <vector>
+
 #include "backends/ascend/operations.hpp"
 #include "backends/ascend/tiling.hpp"
 #include "backends/schedule.hpp"
+#include "backends/trial.hpp"
 
 namespace nyb::ascend {
 
@@ -40,5 +43,8 @@ class Product {
   int64_t slab_at_ = 0;
   int64_t sums_at_ = 0;
 };
+
+// As Device::trials_for.
+std::vector<Trial> product_trials(const MatmulSpec& spec);
 
 }  // namespace nyb::ascend

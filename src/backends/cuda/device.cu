@@ -202,6 +202,17 @@ class CudaDevice final : public Device {
     });
   }
 
+  std::vector<Trial> trials_for(const TensorDesc& weights, const MatmulSpec& spec) const override {
+    return product_trials(weights, spec);
+  }
+
+  void aside(const std::function<void(void* stream)>& work) const override {
+    on(nullptr, [&](const Queue& /*queue*/) {
+      const OutsideCapture outside;
+      work(own_stream_);
+    });
+  }
+
  private:
   // Calls work(queue) with this device current.
   template <class Work>
@@ -210,7 +221,7 @@ class CudaDevice final : public Device {
       const Current current(index_);
       nybble::cuda::detail::check(current.status(), "cudaSetDevice", __FILE__, __LINE__);
       if (!started_) start();
-      work(Queue{static_cast<cudaStream_t>(stream), fault_});
+      work(Queue{static_cast<cudaStream_t>(stream), stream == own_stream_ ? fault_ + 1 : fault_});
     } catch (const nybble::cuda::Error& error) {
       throw Error(error.code() == cudaErrorMemoryAllocation ? NYB_ERROR_MEMORY : NYB_ERROR_DEVICE,
                   join("on ", DeviceName{NYB_CUDA + index_}, ": ", error.what()));
@@ -248,7 +259,7 @@ class CudaDevice final : public Device {
     uint64_t kept = kKeptPoolBytes;
     NYBBLE_CUDA_CHECK(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept));
     if (own_stream_ == nullptr) NYBBLE_CUDA_CHECK(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking));
-    if (fault_ == nullptr) NYBBLE_CUDA_CHECK(cudaMalloc(reinterpret_cast<void**>(&fault_), sizeof(Fault)));
+    if (fault_ == nullptr) NYBBLE_CUDA_CHECK(cudaMalloc(reinterpret_cast<void**>(&fault_), 2 * sizeof(Fault)));
     clear_fault();
     started_ = true;
   }
@@ -265,7 +276,7 @@ class CudaDevice final : public Device {
   mutable std::atomic<bool> started_ = false;
   mutable cudaMemPool_t pool_ = nullptr;
   mutable cudaStream_t own_stream_ = nullptr;
-  mutable Fault* fault_ = nullptr;
+  mutable Fault* fault_ = nullptr;  // followed by one for own_stream_, which is never read
   mutable Leftovers leftovers_;
 };
 

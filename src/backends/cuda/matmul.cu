@@ -22,6 +22,13 @@ bool suits_tensor_cores(const Weights& weights) {
 
 int64_t most_splits(int64_t k) { return std::clamp<int64_t>(k / kStepDepth / kLeastSplitSteps, 1, kMostSplits); }
 
+// An f32 x takes part as two rows of bf16.
+int planes_of(nyb_format type) { return type == NYB_F32 ? 2 : 1; }
+
+bool has_many_rows(int64_t rows, int planes, const TensorDesc& weights) {
+  return rows * planes > 2 * kFewRows.rows() * groups_of(weights);
+}
+
 bool has_copyable_rows(const View& x) {
   auto addresses = reinterpret_cast<intptr_t>(x.data);
   for (const int64_t stride : x.strides_bytes) addresses |= stride;
@@ -92,8 +99,8 @@ void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queu
   const Weights weights = Weights::of(operands.weights);
   const int64_t rows = operands.out.shape().rows();
   const bool tiled = operands.exact_input == nullptr && suits_tensor_cores(weights);
-  const int planes = tiled && operands.input.type().id == NYB_F32 ? 2 : 1;
-  const bool many_rows = rows * planes > 2 * kFewRows.rows() * groups_of(desc);
+  const int planes = tiled ? planes_of(operands.input.type().id) : 1;
+  const bool many_rows = has_many_rows(rows, planes, desc);
   const Tiling tiling = many_rows ? kManyRows : kFewRows;
 
   const int band_rows = tiled ? tiling.rows() / planes : kPlainTile;
@@ -118,6 +125,44 @@ void ProductPlan::run(const Operands& operands, std::byte* workspace, const Queu
     return multiply_exactly(product, *operands.exact_input, operands.out.shape(), queue);
   if (!tiled) return multiply_plainly(product, queue);
   multiply_on_tensor_cores(product, many_rows, multiprocessors, workspace + table_bytes(grouping, desc, rows), queue);
+}
+
+// A trial nearly fills a tile's outputs, so that every warp has work. Its depth turns the stages over and ends within a
+// step. One that is to be split has few enough rows to be split on any device.
+std::vector<Trial> product_trials(const TensorDesc& weights, const MatmulSpec& spec) {
+  constexpr int kPlainDepth = 296;
+  constexpr int kWholeDepth = (kLeastSplitSteps - 1) * kStepDepth + 24;
+  constexpr int kSplitDepth = 2 * kLeastSplitSteps * kStepDepth + 24;
+  constexpr int kFewOutputs = kFewRows.outputs() - 5;
+  constexpr int kManyOutputs = kManyRows.outputs() - 5;
+  static_assert(kPlainDepth > kMostTrialGroupSize, "or two groups would become one, which the tensor cores take");
+
+  std::vector<Trial> trials;
+  if (spec.activations == NYB_ACTIVATIONS_EXACT) {
+    for (const nyb_format x : {NYB_QUINT8, NYB_QINT8, NYB_QUINT4, NYB_QINT4})
+      trials.push_back({"the exact kernel", x, x == NYB_QINT8 ? NYB_F32 : NYB_I32, 12, 3, 11, kPlainDepth});
+    return trials;
+  }
+  const bool tiled = suits_tensor_cores(Weights::of(weights));
+  const bool may_split = most_splits(weights.k()) > 1;
+  for (const nyb_format x : kFloatTypes) {
+    if (!tiled) {
+      trials.push_back({"the plain kernel", x, x, 12, 3, 11, kPlainDepth});
+      continue;
+    }
+    const bool many = has_many_rows(spec.rows, planes_of(x), weights);
+    if (!many || spec.grouping == Grouping::kList) {
+      trials.push_back({"the tensor cores' kernel for few rows", x, x, 12, 3, kFewOutputs, kWholeDepth});
+      if (may_split)
+        trials.push_back({"the kernels for few rows and a split K", x, x, 12, 3, kFewOutputs, kSplitDepth});
+    }
+    if (many) {
+      trials.push_back({"the tensor cores' kernel for many rows", x, x, 68, 2, kManyOutputs, kWholeDepth});
+      if (may_split)
+        trials.push_back({"the kernels for many rows and a split K", x, x, 34, 1, kManyOutputs, kSplitDepth});
+    }
+  }
+  return trials;
 }
 
 }  // namespace nyb::cuda

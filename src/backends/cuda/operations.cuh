@@ -1,8 +1,11 @@
 // The operations, as the device calls them. Each queues its kernels and returns, and none is given an empty result.
 #pragma once
 
+#include <vector>
+
 #include "backends/cuda/queue.cuh"
 #include "backends/schedule.hpp"
+#include "backends/trial.hpp"
 #include "formats/affine.hpp"
 
 namespace nyb::cuda {
@@ -29,5 +32,8 @@ struct ProductPlan {
   int64_t workspace_bytes(const TensorDesc& weights, int64_t rows) const;
   void run(const Operands& operands, std::byte* workspace, const Queue& queue) const;
 };
+
+// As Device::trials_for.
+std::vector<Trial> product_trials(const TensorDesc& weights, const MatmulSpec& spec);
 
 }  // namespace nyb::cuda

@@ -54,6 +54,7 @@ TensorArgument::TensorArgument(const Context& context, const Tensor& tensor) {
              tiles ? desc.placement.first_table : divide_up(desc.k() * coding.bits, 8),
              coding.table_width,
              coding.group_size,
+             0,
              coding.zero,
              coding.flip,
              coding.scale,
@@ -64,16 +65,17 @@ TensorArgument::TensorArgument(const Context& context, const Tensor& tensor) {
   if (desc.storage == NYB_STORAGE_IMAGE) {
     const auto [memory, offset] = Memory::of(context.get(), bytes);
     const Image& held = memory.image();
-    const auto [width, height] = image_size(desc);
-    if (offset != 0 || held.width < width || held.height < height ||
+    const ImageShape shape = context.image_shape(desc);
+    if (offset != 0 || held.shape.width < shape.width || held.shape.height < shape.height ||
         static_cast<int64_t>(info<size_t>(library().clGetMemObjectInfo, memory.buffer(), CL_MEM_SIZE)) <
             desc.bytes - weights.table) {
-      fail(desc, " needs an image of ", width, " x ", height, " texels, and a table of ", desc.bytes - weights.table,
-           " bytes");
+      fail(desc, " needs an image of ", shape.width, " x ", shape.height, " texels, and a table of ",
+           desc.bytes - weights.table, " bytes");
     }
     buffer = memory.buffer();
     image = held.texels.get();
     weights.table = 0;
+    weights.fold_bits = shape.fold_bits;
   } else if (tensor.strided() != nullptr) {
     const ArrayArgument numbers = ArrayArgument::of_rows(context, bytes);
     buffer = numbers.buffer;
@@ -86,7 +88,7 @@ TensorArgument::TensorArgument(const Context& context, const Tensor& tensor) {
   }
 }
 
-FaultArgument::FaultArgument(const Context& context, const Shape& shape, int64_t limit) : kept(context.fault()) {
+FaultArgument::FaultArgument(cl_mem fault_buffer, const Shape& shape, int64_t limit) : kept(fault_buffer) {
   const Fault fault{Fault::kNone, 0, 0, limit, shape};
   std::memcpy(&known, &fault, sizeof(fault));
 }

@@ -41,7 +41,7 @@ struct TensorArgument {
   cl_mem image = nullptr;
   // As in kernels/weights.cl.
   struct {
-    cl_long n, k, first, band_bytes, matrix_bytes, table, table_width, group_size;
+    cl_long n, k, first, band_bytes, matrix_bytes, table, table_width, group_size, fold_bits;
     cl_int zero, flip;
     cl_float scale;
     cl_int is_qint32;
@@ -50,7 +50,7 @@ struct TensorArgument {
 };
 
 struct FaultArgument {
-  FaultArgument(const Context& context, const Shape& shape, int64_t limit);
+  FaultArgument(cl_mem fault_buffer, const Shape& shape, int64_t limit);
 
   void pass(auto set) const { set(kept), set(known); }
 

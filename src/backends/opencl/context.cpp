@@ -1,18 +1,28 @@
 #include "backends/opencl/context.hpp"
 
 namespace nyb::opencl {
+namespace {
+
+Owned<cl_command_queue> new_queue(cl_context context, cl_device_id device) {
+  return Owned<cl_command_queue>(NYB_CL_MAKE(clCreateCommandQueue, context, device, cl_command_queue_properties{0}));
+}
+
+}  // namespace
 
 Context::Context(Owned<cl_context> context, cl_device_id device)
     : context_(std::move(context)),
       device_(device),
-      own_queue_(
-          Owned<cl_command_queue>(NYB_CL_MAKE(clCreateCommandQueue, get(), device, cl_command_queue_properties{0}))) {
+      most_image_rows_(
+          static_cast<int64_t>(info<size_t>(library().clGetDeviceInfo, device, CL_DEVICE_IMAGE2D_MAX_HEIGHT))),
+      own_queue_(new_queue(get(), device)),
+      aside_queue_(new_queue(get(), device)) {
   cl_long16 none{};
   fault_.reset(NYB_CL_MAKE(clCreateBuffer, get(), cl_mem_flags{CL_MEM_COPY_HOST_PTR}, sizeof(none), &none));
 }
 
 Context::HeldQueue Context::queue(void* stream) {
   if (stream == nullptr) return own_queue_;
+  if (stream == aside_queue()) return aside_queue_;
   auto* given = static_cast<cl_command_queue>(stream);
   const std::scoped_lock lock(lists_mutex_);
   if (const auto known = std::ranges::find(busy_, given, &HeldQueue::get); known != busy_.end()) return *known;

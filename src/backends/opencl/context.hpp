@@ -14,7 +14,10 @@ class Context {
   Context(Owned<cl_context> context, cl_device_id device);
 
   cl_context get() const { return context_.get(); }
-  cl_mem fault() const { return fault_.get(); }
+  // Where the queue's kernels leave a fault. Null for the queue of aside(), whose faults are dropped.
+  cl_mem fault_for(cl_command_queue queue) const { return queue == aside_queue() ? nullptr : fault_.get(); }
+  cl_command_queue aside_queue() const { return aside_queue_.get(); }
+  ImageShape image_shape(const TensorDesc& desc) const { return ImageShape::of(desc, most_image_rows_); }
 
   // The caller's, or nybble's own for null. synchronize() waits for what is enqueued while the result is held.
   using HeldQueue = std::shared_ptr<std::remove_pointer_t<cl_command_queue>>;
@@ -27,7 +30,9 @@ class Context {
  private:
   Owned<cl_context> context_;
   cl_device_id device_;
+  int64_t most_image_rows_;
   HeldQueue own_queue_;
+  HeldQueue aside_queue_;
   Owned<cl_mem> fault_;
   // A run takes neither of the first two, which are held while the device or its compiler works.
   std::mutex waiting_mutex_;

@@ -62,23 +62,21 @@ std::shared_ptr<DeviceMemory> OpenClDevice::allocate_for(const TensorDesc& desc)
   if (desc.storage != NYB_STORAGE_IMAGE || desc.bytes == 0) return allocate(desc.bytes, std::nullopt);
   if (property<cl_bool>(CL_DEVICE_IMAGE_SUPPORT) == CL_FALSE)
     fail(DeviceName{number_}, " has no images (CL_DEVICE_IMAGE_SUPPORT); use a buffer");
-  const auto [width, height] = image_size(desc);
-  const auto require_within = [&](int64_t texels, cl_device_info limit, const char* name) {
-    if (static_cast<size_t>(texels) <= property<size_t>(limit)) return;
-    fail(desc, " needs ", texels, " texels, and the device's ", name, " is ", property<size_t>(limit),
-         "; a buffer holds it");
-  };
-  require_within(width, CL_DEVICE_IMAGE2D_MAX_WIDTH, "CL_DEVICE_IMAGE2D_MAX_WIDTH");
-  require_within(height, CL_DEVICE_IMAGE2D_MAX_HEIGHT, "CL_DEVICE_IMAGE2D_MAX_HEIGHT");
-  cl_image_desc shape{};
-  shape.image_type = CL_MEM_OBJECT_IMAGE2D;
-  shape.image_width = width;
-  shape.image_height = height;
-  Owned<cl_mem> texels = allocated(16 * width * height, [&](cl_context own) {
-    return NYB_CL_MAKE(clCreateImage, own, cl_mem_flags{CL_MEM_READ_ONLY}, &kTexel, &shape, nullptr);
+  const ImageShape shape = context().image_shape(desc);
+  if (const auto most = property<size_t>(CL_DEVICE_IMAGE2D_MAX_WIDTH); static_cast<size_t>(shape.width) > most) {
+    fail(desc, " needs ", shape.width, " texels",
+         shape.fold_bits == 0 ? "" : " in a row once it is folded to fit CL_DEVICE_IMAGE2D_MAX_HEIGHT",
+         ", and the device's CL_DEVICE_IMAGE2D_MAX_WIDTH is ", most, "; a buffer holds it");
+  }
+  cl_image_desc described{};
+  described.image_type = CL_MEM_OBJECT_IMAGE2D;
+  described.image_width = shape.width;
+  described.image_height = shape.height;
+  Owned<cl_mem> texels = allocated(16 * shape.width * shape.height, [&](cl_context own) {
+    return NYB_CL_MAKE(clCreateImage, own, cl_mem_flags{CL_MEM_READ_ONLY}, &kTexel, &described, nullptr);
   });
   return Memory::make(context().get(), new_buffer(desc.bytes - desc.placement.first_table), desc.bytes,
-                      {std::move(texels), width, height, desc.placement.band});
+                      {std::move(texels), shape});
 }
 
 std::shared_ptr<DeviceMemory> OpenClDevice::adopt(cl_mem memory, cl_mem table) const {
@@ -108,7 +106,7 @@ std::shared_ptr<DeviceMemory> OpenClDevice::adopt(cl_mem memory, cl_mem table) c
   const int64_t width = extent(CL_IMAGE_WIDTH);
   const int64_t height = extent(CL_IMAGE_HEIGHT);
   return Memory::make(context().get(), retained(table), 16 * round_up(width, 2) * height + table_bytes,
-                      {retained(memory), width, height, 0});
+                      {retained(memory), {.width = width, .height = height}});
 }
 
 template <class Byte>
@@ -118,16 +116,24 @@ void OpenClDevice::transfer(std::span<std::byte> placed, Byte* host, void* strea
   const Image& image = memory.image();
   const Context::HeldQueue held = context().queue(stream);
   cl_command_queue queue = held.get();
-  const size_t tile_bytes = image.height * image.band_bytes;
+  const ImageShape& shape = image.shape;
+  const size_t tile_bytes = shape.bands * shape.band_bytes;
   if (image.texels) {
     if (offset != 0 || tile_bytes == 0 || placed.size() <= tile_bytes)
       fail("an image is copied only whole, and only if nybble made it");
     if constexpr (!std::is_const_v<Byte>)
       std::fill_n(host, tile_bytes, std::byte{0});  // the texels may stop short of the padding
-    const size_t origin[3] = {};
-    const size_t region[3] = {static_cast<size_t>(image.width), static_cast<size_t>(image.height), 1};
-    check(on_image(queue, image.texels.get(), CL_TRUE, origin, region, image.band_bytes, 0, host, 0, nullptr, nullptr),
-          "the copy of an image");
+    const size_t row_bytes = shape.band_bytes << shape.fold_bits;
+    const auto copy_rows = [&](size_t first, size_t count, size_t width) {
+      const size_t origin[3] = {0, first, 0};
+      const size_t region[3] = {width, count, 1};
+      check(on_image(queue, image.texels.get(), CL_TRUE, origin, region, count == 1 ? 0 : row_bytes, 0,
+                     host + first * row_bytes, 0, nullptr, nullptr),
+            "the copy of an image");
+    };
+    const size_t full_rows = tile_bytes / row_bytes;
+    copy_rows(0, full_rows, shape.width);
+    if (const size_t rest = tile_bytes % row_bytes; rest > 0) copy_rows(full_rows, 1, rest / 16);
   }
   check(on_buffer(queue, memory.buffer(), CL_TRUE, offset, placed.size() - tile_bytes, host + tile_bytes, 0, nullptr,
                   nullptr),

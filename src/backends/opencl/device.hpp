@@ -30,6 +30,10 @@ class OpenClDevice final : public Device {
   void unary(nyb_unary_op op, const Array& x, const Array& out, void* stream) const override;
   std::unique_ptr<Schedule> schedule_matmul(const MatmulSpec& spec) const override;
   std::unique_ptr<Schedule> schedule_gather(const TensorDesc& weights, nyb_out_of_range out_of_range) const override;
+  std::vector<Trial> trials_for(const TensorDesc& weights, const MatmulSpec& spec) const override {
+    return product_trials(weights, spec);
+  }
+  void aside(const std::function<void(void* stream)>& work) const override { work(context().aside_queue()); }
 
  private:
   template <class T>

@@ -7,18 +7,24 @@
 
 namespace nyb::opencl {
 
+// Where a matrix's tiles lie in an image, whose texels have 16 bytes. A row of the image has one band, without the
+// padding that no row of the matrix reaches. Where the device allows too few rows for that, the image is *folded*: each
+// row has 2, 4, 8 or more successive bands, side by side and with their padding.
+struct ImageShape {
+  int64_t bands = 0;
+  int64_t band_bytes = 0;  // as a buffer would have them
+  int fold_bits = 0;       // a row has 2^fold_bits bands
+  int64_t width = 0;
+  int64_t height = 0;
+
+  static ImageShape of(const TensorDesc& desc, int64_t most_rows);
+};
+
 // A tensor in the tiles layout whose tiles are an image.
 struct Image {
   Owned<cl_mem> texels;
-  int64_t width = 0;
-  int64_t height = 0;
-  int64_t band_bytes = 0;  // as a buffer would have them; 0 if the image is the caller's
+  ImageShape shape;  // of the caller's image, only the width and the height are known
 };
-
-// In texels of 16 bytes: a row of them for each band, without the padding that no row of the matrix reaches.
-inline std::pair<int64_t, int64_t> image_size(const TensorDesc& desc) {
-  return {divide_up(desc.k() * desc.format->code_bits, 16), divide_up(desc.n(), desc.band_rows())};
-}
 
 class Memory final : public DeviceMemory {
  public:

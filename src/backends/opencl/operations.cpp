@@ -10,6 +10,8 @@ constexpr int kRun = 16;
 // Up to this many rows for each matrix, decoding again for every four costs less than filling a tile.
 constexpr int kMostFewRows = 8;
 
+bool has_many_rows(int64_t rows, const TensorDesc& weights) { return rows > kMostFewRows * groups_of(weights); }
+
 // As in kernels/routing.cl.
 struct Routing {
   cl_mem workspace;
@@ -36,7 +38,7 @@ void decode(const Tensor& tensor, const Array* ids, nyb_out_of_range out_of_rang
   run_over(queue, options_for(tensor.desc()), "decode_rows", rows, tensor.desc().k(), kRun,
            TensorArgument(context, tensor), ArrayArgument::of_rows(context, out), rows,
            ids != nullptr ? ArrayArgument::of_elements(context, *ids) : ArrayArgument{}, out_of_range,
-           FaultArgument(context, ids != nullptr ? ids->shape() : Shape(), tensor.desc().n()));
+           FaultArgument(queue.fault(), ids != nullptr ? ids->shape() : Shape(), tensor.desc().n()));
 }
 
 }  // namespace
@@ -53,7 +55,7 @@ void quantize(const Array& values, const Tensor& target, const Queue& queue) {
   const cl_long rows = desc.shape.rows();
   if (!format.is_affine()) {
     return run_over(queue, kElementwise, "encode_blocks", rows, desc.k(), format.block_size, input, rows, output.buffer,
-                    output.weights.first, format.id, FaultArgument(queue.context, desc.shape, format.id));
+                    output.weights.first, format.id, FaultArgument(queue.fault(), desc.shape, format.id));
   }
   const auto codes = static_cast<float>(int64_t{1} << format.code_bits);
   const float lowest = format.is_signed ? -codes / 2 : 0;
@@ -97,7 +99,7 @@ void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_
   const Program& program = context.program(options_for(desc));
   const auto rows = static_cast<cl_int>(operands.out.shape().rows());
   const auto groups = static_cast<cl_int>(groups_of(desc));
-  const bool many = rows > int64_t{kMostFewRows} * groups;
+  const bool many = has_many_rows(rows, desc);
   const int band_rows = many ? program.items() : kFewRows;
   const auto bands = static_cast<cl_int>(most_bands(grouping, rows, groups, band_rows));
   const GroupingCode code = grouping == Grouping::kSizes     ? kSizesCode
@@ -109,7 +111,7 @@ void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_
   if (operands.groups) {
     context.program(kElementwise)
         .run(queue.queue.get(), "route", 1, routing, ArrayArgument::of_elements(context, *operands.groups),
-             FaultArgument(context, operands.groups->shape(), code == kExpertsCode ? groups : rows));
+             FaultArgument(queue.fault(), operands.groups->shape(), code == kExpertsCode ? groups : rows));
   }
   if (operands.out.shape().elements() == 0) return;
   const auto column_tiles = static_cast<cl_int>(divide_up(desc.n(), many ? kManyOutputs : kFewOutputs));
@@ -118,6 +120,19 @@ void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_
               operands.bias ? ArrayArgument::of_rows(context, *operands.bias) : ArrayArgument{},
               ArrayArgument::of_rows(context, operands.out), routing,
               static_cast<cl_int>(rows / operands.input_shape().rows()), column_tiles);
+}
+
+// A trial gives every item of a work-group some work, and ends within a tile on every axis.
+std::vector<Trial> product_trials(const TensorDesc& weights, const MatmulSpec& spec) {
+  constexpr int kDepth = 168;
+  const bool many = has_many_rows(spec.rows, weights);
+  std::vector<Trial> trials;
+  for (const nyb_format x : kFloatTypes) {
+    if (!many || spec.grouping == Grouping::kList)
+      trials.push_back({"the kernel for few rows", x, x, kMostFewRows, 3, kFewOutputs + 3, kDepth});
+    if (many) trials.push_back({"the kernel for many rows", x, x, kMostItems - 2, 2, kManyOutputs - 3, kDepth});
+  }
+  return trials;
 }
 
 }  // namespace nyb::opencl

@@ -8,6 +8,8 @@ namespace nyb::opencl {
 struct Queue {
   Context& context;
   Context::HeldQueue queue;
+
+  cl_mem fault() const { return context.fault_for(queue.get()); }
 };
 
 // Whether there is a kernel that quantizes into the format's rows.
@@ -20,5 +22,7 @@ void unary(nyb_unary_op op, const Array& x, const Array& out, const Queue& queue
 int64_t product_workspace_bytes(Grouping grouping, const TensorDesc& weights, int64_t rows);
 void multiply(const Operands& operands, Grouping grouping, nyb_out_of_range out_of_range, const Array& workspace,
               const Queue& queue);
+// As Device::trials_for.
+std::vector<Trial> product_trials(const TensorDesc& weights, const MatmulSpec& spec);
 
 }  // namespace nyb::opencl

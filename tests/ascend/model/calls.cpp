@@ -2,6 +2,7 @@
 #include "calls.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -278,6 +279,8 @@ void multiply(const CubeTile& tile) {
       core().touch(data, bytes_of(tile.type, tile.k), Access::kRead);
       for (int64_t i = 0; i < tile.k; ++i) values[row * tile.k + i] = static_cast<float>(load(tile.type, data, i));
     }
+    for (float& value : values)
+      value = std::bit_cast<float>(std::bit_cast<uint32_t>(value) & ~0U << (24 - cube_operand_bits));
     return values;
   };
   const std::vector<float> a = rows_of(tile.a, tile.m);

@@ -33,6 +33,7 @@ class ShortFloat {
 // A plain pointer among a kernel's arguments is the system's workspace.
 template <class... Arguments>
 void launch_with(void (*kernel)(Arguments...), int64_t cores, void* stream, Arguments... arguments) {
+  if (!lets_launch(reinterpret_cast<const void*>(kernel), stream)) return;
   launch(cores, stream, [=] {
     [[maybe_unused]] const auto check = [](const auto& argument) {
       if constexpr (std::is_same_v<decltype(argument), uint8_t* const&>)

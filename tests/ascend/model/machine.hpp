@@ -169,6 +169,13 @@ bool is_on_device(const void* data, int64_t bytes);
 // Fails the one allocation that follows `granted` others, or none if that is negative.
 void refuse_allocation(int64_t granted);
 int64_t live_allocations();
+// Unless it is empty, the watcher is told of each launch of nybble's, which happens only if it gives true.
+void watch_launches(std::function<bool(const void* kernel, void* stream)> watcher);
+bool lets_launch(const void* kernel, void* stream);
+// A capture never ends, and its launches never run.
+int64_t captured_launches(void* stream);
+// The significant bits that the cube keeps of each operand. A check lowers them to break the chip.
+inline int cube_operand_bits = 24;
 void launch(int64_t cores, void* stream, std::function<void()> kernel);
 // As violate, for a destructor: it takes effect when the core has finished.
 void violate_later(const std::string& what);

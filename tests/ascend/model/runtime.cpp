@@ -3,6 +3,7 @@
 #include <cstring>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "acl/acl.h"
 #include "machine.hpp"
@@ -20,6 +21,8 @@ struct Runtime {
   int64_t granted = -1;  // before an allocation is refused
   std::map<uintptr_t, size_t> allocations;
   std::map<void*, std::deque<std::function<void()>>> streams{{nullptr, {}}};
+  void* captured = nullptr;  // a stream, in the global mode
+  std::function<bool(const void*, void*)> watcher;
 };
 
 Runtime& runtime() {
@@ -29,6 +32,7 @@ Runtime& runtime() {
 
 thread_local bool has_device = false;
 thread_local std::string recent_error;
+thread_local aclmdlRICaptureMode capture_mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
 
 // A violation becomes `status`.
 aclError guarded(aclError status, const std::function<void()>& work) {
@@ -43,6 +47,13 @@ aclError guarded(aclError status, const std::function<void()>& work) {
   }
 }
 
+// For a call that waits. During a capture, only a thread whose mode is relaxed may make one.
+aclError waiting(aclError status, const std::function<void()>& work) {
+  const std::scoped_lock lock(runtime().mutex);
+  const bool forbidden = runtime().captured != nullptr && capture_mode != ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
+  return forbidden ? ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT : guarded(status, work);
+}
+
 std::deque<std::function<void()>>& queued_on(void* stream) {
   const auto found = runtime().streams.find(stream);
   require(found != runtime().streams.end(), "there is no such stream");
@@ -51,6 +62,7 @@ std::deque<std::function<void()>>& queued_on(void* stream) {
 
 // What follows a violation is dropped.
 void drain(void* stream) {
+  require(stream == nullptr || stream != runtime().captured, "a stream is waited for while it is captured");
   std::deque<std::function<void()>> work;
   work.swap(queued_on(stream));
   for (const auto& each : work) each();
@@ -76,6 +88,9 @@ bool is_on_device(const void* data, int64_t bytes) {
 
 void refuse_allocation(int64_t granted) { runtime().granted = granted; }
 int64_t live_allocations() { return std::ssize(runtime().allocations); }
+void watch_launches(std::function<bool(const void*, void*)> watcher) { runtime().watcher = std::move(watcher); }
+bool lets_launch(const void* kernel, void* stream) { return !runtime().watcher || runtime().watcher(kernel, stream); }
+int64_t captured_launches(void* stream) { return std::ssize(queued_on(stream)); }
 
 void launch(int64_t cores, void* stream, std::function<void()> kernel) {
   const std::scoped_lock lock(runtime().mutex);
@@ -90,6 +105,7 @@ void launch(int64_t cores, void* stream, std::function<void()> kernel) {
 using model::guarded;
 using model::require;
 using model::runtime;
+using model::waiting;
 
 aclError aclInit(const char* /*config*/) {
   const std::scoped_lock lock(runtime().mutex);
@@ -129,11 +145,11 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 }
 
 aclError aclrtSynchronizeStream(aclrtStream stream) {
-  return guarded(ACL_ERROR_RT_AICORE_EXCEPTION, [&] { model::drain(stream); });
+  return waiting(ACL_ERROR_RT_AICORE_EXCEPTION, [&] { model::drain(stream); });
 }
 
 aclError aclrtSynchronizeDevice() {
-  return guarded(ACL_ERROR_RT_AICORE_EXCEPTION, [] {
+  return waiting(ACL_ERROR_RT_AICORE_EXCEPTION, [] {
     for (const auto& stream : runtime().streams) model::drain(stream.first);
   });
 }
@@ -156,18 +172,27 @@ aclError aclrtFree(void* data) {
 }
 
 aclError aclrtMemset(void* data, size_t room, int32_t value, size_t bytes) {
-  return guarded(ACL_ERROR_INVALID_PARAM, [&] {
+  return waiting(ACL_ERROR_INVALID_PARAM, [&] {
     require(bytes <= room && model::is_on_device(data, static_cast<int64_t>(bytes)), "a fill is not on the device");
     std::memset(data, value, bytes);
   });
 }
 
 aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind) {
-  return guarded(ACL_ERROR_INVALID_PARAM, [&] { model::copy(to, room, from, bytes, kind); });
+  return waiting(ACL_ERROR_INVALID_PARAM, [&] { model::copy(to, room, from, bytes, kind); });
 }
 
 aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind,
                           aclrtStream stream) {
   return guarded(ACL_ERROR_INVALID_PARAM,
                  [&] { model::queued_on(stream).emplace_back([=] { model::copy(to, room, from, bytes, kind); }); });
+}
+
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode /*mode*/) {
+  return guarded(ACL_ERROR_INVALID_PARAM, [&] { runtime().captured = stream; });
+}
+
+aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode* mode) {
+  std::swap(*mode, model::capture_mode);
+  return ACL_SUCCESS;
 }

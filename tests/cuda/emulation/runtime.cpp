@@ -53,6 +53,7 @@ struct State {
   std::map<std::pair<const void*, int>, size_t> shared_bytes;
   int running = -1;
   int64_t granted = -1;  // before one is refused
+  std::function<bool(const void*, void*)> watcher;
 };
 
 State& state = *new State;
@@ -114,6 +115,9 @@ bool spoils_a_capture() {
   return any;
 }
 
+// For a call that a capture of any stream survives only if this thread's mode is relaxed.
+bool is_unsafe_now() { return capture_mode != cudaStreamCaptureModeRelaxed && spoils_a_capture(); }
+
 void drain_device() {
   for (Stream& stream : state.streams) {
     if (stream.device == current) drain(stream);
@@ -141,6 +145,7 @@ bool is_device_memory(const void* first, size_t bytes) { return owner_of(first, 
 
 void refuse_allocation(int64_t granted) { state.granted = granted; }
 int64_t live_allocations() { return std::ssize(state.allocations); }
+void watch_launches(std::function<bool(const void*, void*)> watcher) { state.watcher = std::move(watcher); }
 
 cudaError_t allow_shared_bytes(const void* kernel, int bytes) {
   return call([&] {
@@ -160,6 +165,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
     }
     if (config.dynamicSmemBytes > std::max(kSharedBytes, state.shared_bytes[{kernel, current}]))
       return cudaErrorInvalidValue;
+    if (state.watcher && !state.watcher(kernel, config.stream)) return cudaSuccess;
     return enqueue(config.stream,
                    {cudaGraphNodeTypeKernel, [config, thread = std::move(thread)] { run_grid(config, thread); }});
   });
@@ -202,15 +208,12 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  return call([&] {
-    return capture_mode != cudaStreamCaptureModeRelaxed && spoils_a_capture() ? cudaErrorStreamCaptureUnsupported
-                                                                              : allocate(memory, bytes);
-  });
+  return call([&] { return is_unsafe_now() ? cudaErrorStreamCaptureUnsupported : allocate(memory, bytes); });
 }
 
 cudaError_t cudaFree(void* memory) {
   return call([&] {
-    if (capture_mode != cudaStreamCaptureModeRelaxed && spoils_a_capture()) return cudaErrorStreamCaptureUnsupported;
+    if (is_unsafe_now()) return cudaErrorStreamCaptureUnsupported;
     drain_device();
     release(memory);
     return cudaSuccess;
@@ -224,6 +227,7 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, int /*which*/, void*
 
 cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemPool_t /*pool*/, cudaStream_t stream) {
   return call([&] {
+    if (resolved(stream).capture == nullptr && is_unsafe_now()) return cudaErrorStreamCaptureUnsupported;
     const cudaError_t status = enqueue(stream, {cudaGraphNodeTypeMemAlloc, [] {}});
     return status != cudaSuccess ? status : allocate(memory, bytes, resolved(stream).capture != nullptr);
   });
@@ -270,8 +274,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call([&] {
     Stream& queue = resolved(stream);
-    if (queue.capture == nullptr) return drain(queue), cudaSuccess;
-    queue.capture->spoiled = true;
+    if (queue.capture == nullptr && !is_unsafe_now()) return drain(queue), cudaSuccess;
+    if (queue.capture != nullptr) queue.capture->spoiled = true;
     return cudaErrorStreamCaptureUnsupported;
   });
 }

@@ -121,9 +121,9 @@ INLINE bool own_piece(long rows, long columns, int size, long* row, long* first)
   return *row < rows;
 }
 
-// `known` is a Fault with all that the host knows filled in. The first report wins.
+// `known` is a Fault with all that the host knows filled in. The first report wins, and a null `kept` takes none.
 INLINE void report(global long* kept, long16 known, int kind, long position, long value) {
-  if (atomic_cmpxchg((global int*)kept, 0, kind) != 0) return;
+  if (kept == 0 || atomic_cmpxchg((global int*)kept, 0, kind) != 0) return;
   known.s1 = position;
   known.s2 = value;
   long words[16];

@@ -13,6 +13,7 @@ typedef struct {
   long table;  // from a row or, for tiles, a matrix to its table
   long table_width;
   long group_size;
+  long fold_bits;  // a row of the image has 2^fold_bits bands
   int zero;
   int flip;
   float scale;
@@ -35,7 +36,10 @@ constant sampler_t sampler = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_
 // The words of four columns that hold a row. int8 has two for each column, with four rows in each.
 INLINE uint4 tile_words(WEIGHTS, long matrix, long row, long column) {
 #ifdef IMAGE
-#define TEXEL(x) as_uint4(read_imagei(image, sampler, (int2)((int)(x), (int)(row / 8))))
+  const int band = row / 8;
+  const int fold_bits = w.fold_bits;
+  const int2 start = (int2)((band & ((1 << fold_bits) - 1)) * (int)(w.band_bytes / 16), band >> fold_bits);
+#define TEXEL(x) as_uint4(read_imagei(image, sampler, start + (int2)((int)(x), 0)))
 #else
 #define TEXEL(x) ((global uint4*)(data + w.first + matrix * w.matrix_bytes + row / 8 * w.band_bytes))[x]
 #endif
