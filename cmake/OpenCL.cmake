@@ -27,9 +27,9 @@ foreach(name Blocks Matmul Quantize Routing Unary View Weights)
 endforeach()
 file(CONFIGURE OUTPUT generated/opencl_sources.hpp CONTENT "@strings@" @ONLY)
 
-add_library(nybble_opencl OBJECT ${opencl_dir}/arguments.cpp ${opencl_dir}/census.cpp ${opencl_dir}/context.cpp
-  ${opencl_dir}/device.cpp ${opencl_dir}/library.cpp ${opencl_dir}/memory.cpp ${opencl_dir}/operations.cpp
-  ${opencl_dir}/program.cpp)
+add_library(nybble_opencl OBJECT ${opencl_dir}/arguments.cpp ${opencl_dir}/cached_program.cpp ${opencl_dir}/census.cpp
+  ${opencl_dir}/context.cpp ${opencl_dir}/device.cpp ${opencl_dir}/library.cpp ${opencl_dir}/memory.cpp
+  ${opencl_dir}/operations.cpp ${opencl_dir}/program.cpp)
 nybble_internal(nybble_opencl)
 target_include_directories(nybble_opencl SYSTEM PRIVATE ${NYBBLE_OPENCL_HEADERS} ${PROJECT_BINARY_DIR}/generated)
 target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_opencl>)

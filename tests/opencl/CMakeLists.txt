@@ -7,7 +7,7 @@ if(NOT NYBBLE_HAS_OPENCL OR NOT OpenCL_FOUND)
   return()
 endif()
 
-add_executable(nybble_opencl_checks checks.cpp driver.cpp)
+add_executable(nybble_opencl_checks cache_checks.cpp checks.cpp driver.cpp)
 set_target_properties(nybble_opencl_checks PROPERTIES ENABLE_EXPORTS ON)  # for the functions of driver.cpp
 nybble_internal(nybble_opencl_checks)
 target_compile_options(nybble_opencl_checks PRIVATE -O0)
@@ -32,7 +32,7 @@ set(checks $<TARGET_FILE:nybble_opencl_checks>)
 # The large products take minutes on PoCL.
 list(REMOVE_ITEM NYBBLE_CHECK_FAMILIES large)
 add_opencl_test(large ${checks} large/a_marker)
-foreach(family ${NYBBLE_CHECK_FAMILIES} images interop trials)
+foreach(family ${NYBBLE_CHECK_FAMILIES} cache images interop trials)
   add_opencl_test(${family} ${checks} ${family}/)
 endforeach()
 

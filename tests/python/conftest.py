@@ -6,6 +6,9 @@ from hypothesis import settings
 
 import nybble as nb
 
+# No test reads or writes the user's cache of OpenCL programs, nor does a process that one starts.
+os.environ["NYBBLE_OPENCL_CACHE"] = ""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -91,6 +91,20 @@ os.wait()
     assert "before this process was forked" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+def test_the_next_process_uses_the_compiled_program(opencl, tmp_path):
+    code = """
+import numpy as np, nybble as nb
+print(*nb.matmul(np.ones(32, np.float32), nb.quantize(np.ones((1, 32), np.float32), "q4_0").to("opencl")))
+"""
+    environment = os.environ | {"NYBBLE_OPENCL_CACHE": str(tmp_path / "made" / "here")}
+    files = []
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "32.0\n"
+        files += [(path.name, path.stat().st_mtime_ns) for path in tmp_path.glob("made/here/*")]
+    first, second = files
+    assert first == second
+
+
 def test_a_mapped_file_leaves_at_most_one_copy_resident(opencl, tmp_path):
     """That of the device, if its memory is the host's."""
     rows = random_blocks("q4_k", (1024, 4096)).tobytes()

@@ -12,11 +12,12 @@
 // clang-format off
 #define NYB_OPENCL_FUNCTIONS(each) \
   each(clBuildProgram) each(clCreateBuffer) each(clCreateCommandQueue) each(clCreateContext) each(clCreateImage) \
-  each(clCreateKernel) each(clCreateProgramWithSource) each(clEnqueueCopyBuffer) each(clEnqueueNDRangeKernel) \
-  each(clEnqueueReadBuffer) each(clEnqueueReadImage) each(clEnqueueWriteBuffer) each(clEnqueueWriteImage) \
-  each(clFinish) each(clFlush) each(clGetCommandQueueInfo) each(clGetContextInfo) each(clGetDeviceIDs) \
-  each(clGetDeviceInfo) each(clGetImageInfo) each(clGetKernelWorkGroupInfo) each(clGetMemObjectInfo) \
-  each(clGetPlatformIDs) each(clGetProgramBuildInfo) each(clReleaseCommandQueue) each(clReleaseContext) \
+  each(clCreateKernel) each(clCreateProgramWithBinary) each(clCreateProgramWithSource) each(clEnqueueCopyBuffer) \
+  each(clEnqueueNDRangeKernel) each(clEnqueueReadBuffer) each(clEnqueueReadImage) each(clEnqueueWriteBuffer) \
+  each(clEnqueueWriteImage) each(clFinish) each(clFlush) each(clGetCommandQueueInfo) each(clGetContextInfo) \
+  each(clGetDeviceIDs) each(clGetDeviceInfo) each(clGetImageInfo) each(clGetKernelWorkGroupInfo) \
+  each(clGetMemObjectInfo) each(clGetPlatformIDs) each(clGetPlatformInfo) each(clGetProgramBuildInfo) \
+  each(clGetProgramInfo) each(clReleaseCommandQueue) each(clReleaseContext) \
   each(clReleaseKernel) each(clReleaseMemObject) each(clReleaseProgram) each(clRetainCommandQueue) \
   each(clRetainContext) each(clRetainMemObject) each(clSetKernelArg)
 // clang-format on

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/fault.hpp"
+#include "backends/opencl/cached_program.hpp"
 #include "opencl_sources.hpp"
 
 namespace nyb::opencl {
@@ -66,16 +67,22 @@ Program::Program(cl_context context, cl_device_id device, const std::string& opt
 
 bool Program::build(cl_context context, cl_device_id device, const std::string& options) {
   const bool elementwise = options.starts_with(kElementwise);
-  std::vector sources = elementwise
-                            ? std::vector{kViewSource, kRoutingSource, kQuantizeSource, kUnarySource}
-                            : std::vector{kViewSource, kRoutingSource, kBlocksSource, kWeightsSource, kMatmulSource};
-  const Owned<cl_program> program(
-      NYB_CL_MAKE(clCreateProgramWithSource, context, static_cast<cl_uint>(sources.size()), sources.data(), nullptr));
+  const std::string source = elementwise
+                                 ? join(kViewSource, kRoutingSource, kQuantizeSource, kUnarySource)
+                                 : join(kViewSource, kRoutingSource, kBlocksSource, kWeightsSource, kMatmulSource);
   const std::string all = join("-cl-std=CL1.2 -w -DITEMS=", items_, constants(), ' ', options);
-  if (const cl_int status = library().clBuildProgram(program.get(), 1, &device, all.c_str(), nullptr, nullptr);
-      status != CL_SUCCESS) {
-    fail<NYB_ERROR_DEVICE>("the OpenCL compiler failed with status ", status, " on the kernels for '", options, "':\n",
-                           text_info(library().clGetProgramBuildInfo, program.get(), device, CL_PROGRAM_BUILD_LOG));
+  const CachedProgram cached(device, source, all);
+  Owned<cl_program> program = cached.load(context);
+  if (!program) {
+    const char* text = source.c_str();
+    program.reset(NYB_CL_MAKE(clCreateProgramWithSource, context, 1U, &text, nullptr));
+    if (const cl_int status = library().clBuildProgram(program.get(), 1, &device, all.c_str(), nullptr, nullptr);
+        status != CL_SUCCESS) {
+      fail<NYB_ERROR_DEVICE>("the OpenCL compiler failed with status ", status, " on the kernels for '", options,
+                             "':\n",
+                             text_info(library().clGetProgramBuildInfo, program.get(), device, CL_PROGRAM_BUILD_LOG));
+    }
+    cached.store(program.get());
   }
   const auto local_bytes = info<cl_ulong>(library().clGetDeviceInfo, device, CL_DEVICE_LOCAL_MEM_SIZE);
   const auto get = library().clGetKernelWorkGroupInfo;

@@ -1,0 +1,111 @@
+#include "backends/opencl/cached_program.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <iomanip>
+#include <vector>
+
+#include "runtime/atomic_file.hpp"
+
+namespace nyb::opencl {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kDigestSize = 16;
+
+std::string digest_of(std::string_view bytes) {
+  return join(std::hex, std::setfill('0'), std::setw(kDigestSize), std::hash<std::string_view>()(bytes));
+}
+
+// Empty for none.
+fs::path chosen_folder() {
+  if (const char* named = std::getenv("NYBBLE_OPENCL_CACHE")) return named;
+  for (const auto& [variable, below] :
+       {std::pair("XDG_CACHE_HOME", "nybble/opencl"), {"HOME", ".cache/nybble/opencl"}}) {
+    const char* root = std::getenv(variable);
+    if (root != nullptr && root[0] == '/') return fs::path(root) / below;
+  }
+  return {};
+}
+
+// Makes the folder if it is missing. A binary is code that this process will run, so nobody else may write there.
+bool is_private_folder(const fs::path& folder) {
+  std::error_code ignored;  // stat will tell
+  fs::create_directories((folder / "").parent_path().parent_path(), ignored);
+  mkdir(folder.c_str(), S_IRWXU);
+  struct stat status {};
+  return stat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
+         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
+// A program has a place for each device of its context, and ours is the one that it was built for.
+std::string binary_of(cl_program program, cl_device_id device) {
+  const auto count = info<cl_uint>(library().clGetProgramInfo, program, CL_PROGRAM_NUM_DEVICES);
+  std::vector<cl_device_id> devices(count);
+  std::vector<size_t> sizes(count);
+  NYB_CL(clGetProgramInfo, program, CL_PROGRAM_DEVICES, count * sizeof(void*), devices.data(), nullptr);
+  NYB_CL(clGetProgramInfo, program, CL_PROGRAM_BINARY_SIZES, count * sizeof(size_t), sizes.data(), nullptr);
+  std::vector<std::string> binaries(count);
+  std::vector<char*> places(count);
+  for (size_t i = 0; i < count; ++i) places[i] = binaries[i].assign(sizes[i], '\0').data();
+  NYB_CL(clGetProgramInfo, program, CL_PROGRAM_BINARIES, count * sizeof(char*), places.data(), nullptr);
+  for (size_t i = 0; i < count; ++i) {
+    if (devices[i] == device) return std::move(binaries[i]);
+  }
+  return "";
+}
+
+}  // namespace
+
+CachedProgram::CachedProgram(cl_device_id device, const std::string& source, std::string options)
+    : device_(device), options_(std::move(options)) {
+  const fs::path folder = chosen_folder();
+  if (folder.empty() || !is_private_folder(folder)) return;
+  auto* platform = info<cl_platform_id>(library().clGetDeviceInfo, device, CL_DEVICE_PLATFORM);
+  const auto of_platform = [&](cl_uint which) { return text_info(library().clGetPlatformInfo, platform, which); };
+  const auto of_device = [&](cl_uint which) { return text_info(library().clGetDeviceInfo, device, which); };
+  const std::string name = join(of_platform(CL_PLATFORM_NAME), '\n', of_device(CL_DEVICE_NAME), '\n', options_, '\n');
+  path_ = folder / (digest_of(name) + ".bin");
+  origin_ = join(name, of_platform(CL_PLATFORM_VERSION), '\n', of_device(CL_DEVICE_VERSION), '\n',
+                 of_device(CL_DRIVER_VERSION), '\n', source, '\0');
+}
+
+// Drivers trust a binary, and may crash on a damaged one, so none reaches them unchecked.
+Owned<cl_program> CachedProgram::load(cl_context context) const {
+  std::error_code missing;
+  if (!fs::is_regular_file(path_, missing)) return nullptr;
+  std::ostringstream file;
+  file << std::ifstream(path_, std::ios::binary).rdbuf();
+  const std::string contents = file.str();
+  if (contents.size() <= kDigestSize + origin_.size()) return nullptr;
+  const std::string_view checked = std::string_view(contents).substr(kDigestSize);
+  if (!checked.starts_with(origin_) || !contents.starts_with(digest_of(checked))) return nullptr;
+
+  const size_t size = checked.size() - origin_.size();
+  const auto* binary = reinterpret_cast<const unsigned char*>(&checked[origin_.size()]);
+  Owned<cl_program> program(
+      library().clCreateProgramWithBinary(context, 1, &device_, &size, &binary, nullptr, nullptr));
+  if (!program ||
+      library().clBuildProgram(program.get(), 1, &device_, options_.c_str(), nullptr, nullptr) != CL_SUCCESS)
+    return nullptr;
+  return program;
+}
+
+// The file takes its name only once it is whole, so of several writers one wins, and a reader sees old or new.
+void CachedProgram::store(cl_program built) const {
+  if (path_.empty()) return;
+  try {
+    AtomicFile file(path_);  // first, since a driver may take long to give a binary that could not be kept
+    const std::string checked = origin_ + binary_of(built, device_);
+    const std::string contents = digest_of(checked) + checked;
+    file.write(std::as_bytes(std::span(contents)));
+    file.commit();
+  } catch (const std::runtime_error&) {  // a folder that is read-only or full, or a driver that gives no binary
+  }
+}
+
+}  // namespace nyb::opencl
