@@ -16,7 +16,8 @@ from nybble._conversion.inputs import check_model_file, is_file_name, parse_json
 _MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILE = "sentence_bert_config.json"
-POOLING_FILES = (_MODULES_FILE, _MODEL_FILE, _TRANSFORMER_FILE, "[0-9]_*/config.json")
+_EMBEDDING_FILE = "embedding_config.json"
+POOLING_FILES = (_MODULES_FILE, _MODEL_FILE, _TRANSFORMER_FILE, _EMBEDDING_FILE, "[0-9]_*/config.json")
 """Glob patterns."""
 
 _TYPES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
@@ -43,7 +44,9 @@ class Pooling:
 
 def read_pooling(folder: Path, width: int, context: int) -> Pooling:
     if not (folder / _MODULES_FILE).exists():
-        return Pooling()
+        # A model that is not for sentence-transformers can name its pooling here, for llama.cpp's converter.
+        named = Fields.read(folder / _EMBEDDING_FILE, optional=True).choice("pooling", None, "last_token")
+        return Pooling(PoolingType.LAST if named else None)
     modules = _modules(folder / _MODULES_FILE)
     notes = _check_transformer(Fields.read(folder / _TRANSFORMER_FILE, optional=True), context)
     if "Pooling" not in modules:

@@ -5,6 +5,7 @@ that makes no difference to the original is not refused. The fields are found in
 version adds fails the test until it has a case here.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -15,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from tiny_models import PROSE, logits, nybble_torch, relative_rms, save_small_model, torch, transformers
+from tiny_models import PROSE, edit_json, logits, nybble_torch, relative_rms, save_small_model, torch, transformers
 
 import nybble as nb
 
@@ -222,13 +223,8 @@ class Trial:
         """The model if transformers runs it, and its behaviour if that is from just the checkpoint's weights."""
         if changes is not None:
             (folder / "config.json").write_text(json.dumps(config := _changed(self._config, changes)))
-            with torch.device("meta"):  # A missing size stands for that of a model with billions of weights.
-                try:
-                    empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-                    if empty.num_parameters() > 10**6:
-                        return None, None
-                except Exception:
-                    pass
+            if (GONE in changes.values() or "model_type" in changes) and _is_large(config):
+                return None, None
         try:
             model, is_whole = load_original(folder)
             result = behaviour(model)
@@ -251,6 +247,14 @@ class Trial:
             if (error := relative_rms(theirs, logits(original, ids)[-1])) > (2e-3 if self._family == "gpt2" else 1e-4):
                 return f"llama.cpp's logits are off by {error:.1e}"
         return None if same(self._converted[content], expected) else "it is converted to another model"
+
+
+def _is_large(config):
+    """A missing size stands for that of a model with billions of weights, which transformers would make up."""
+    with torch.device("meta"), contextlib.suppress(Exception):
+        empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        return empty.num_parameters() > 10**6
+    return False
 
 
 def _changed(values, changes):
@@ -307,3 +311,14 @@ def test_these_are_kept_and_not_refused(small, tmp_path, family, changes):
     # Through a float file, which must pass its keys on.
     path = nb.convert(nb.convert(folder, tmp_path / "first.gguf", "f32").path, tmp_path / "second.gguf", "f32").path
     np.testing.assert_allclose(behaviour(nybble_torch.from_pretrained(path)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_compare_runs_an_original_that_is_not_causal(nybble, text, tmp_path, family):
+    """It runs the original layer by layer, as calibration does, and the file as `from_pretrained` loads it."""
+    folder = save_small_model(tmp_path / "model", family, 64)
+    causal = nb.convert(folder, tmp_path / "causal.gguf", "f32").path
+    edit_json(folder / "config.json", {"is_causal": False})
+    for path, is_same in ((nb.convert(folder, tmp_path / "out.gguf", "f32").path, True), (causal, False)):
+        result = json.loads(nybble("compare", folder, path, "--text", text, "--tokens", 64, "--json")[1])
+        assert (result["text"]["kl_divergence"]["value"] < 1e-6) == is_same

@@ -186,6 +186,16 @@ def test_compare_sees_the_merged_original(nybble, adapted, text, tmp_path):
         assert (result["text"]["kl_divergence"]["value"] < 1e-6) == is_merged
 
 
+def test_calibration_sees_the_merged_original(adapted, text, tmp_path):
+    folder = adapted(apart=True)
+    merged = nb.convert(folder, tmp_path / "merged.gguf", "f32").path
+    direct, indirect = (
+        nb.load(nb.convert(source, tmp_path / name, "q4_0", calibrate=text, calibration_tokens=1024).path)
+        for source, name in ((folder, "direct.gguf"), (merged, "indirect.gguf"))
+    )
+    assert {name: direct[name].tobytes() for name in direct} == {name: indirect[name].tobytes() for name in indirect}
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

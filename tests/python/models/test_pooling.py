@@ -113,6 +113,15 @@ def test_settings_that_llama_cpp_lacks_are_refused_by_name(saved, tmp_path):
             nb.convert(folder, tmp_path / "out.gguf")
 
 
+def test_the_file_that_llama_cpps_converter_reads_without_modules(tmp_path):
+    folder = save_small_model(tmp_path / "model", "qwen3", 64)
+    (path := folder / "embedding_config.json").write_text('{"pooling": "last_token"}')
+    assert nb.load(nb.convert(folder, tmp_path / "out.gguf").path).metadata["qwen3.pooling_type"] == 3
+    path.write_text('{"pooling": "max"}')
+    with pytest.raises(ValueError, match=r"embedding_config\.json: pooling is 'max'"):
+        nb.convert(folder, tmp_path / "other.gguf")
+
+
 def test_it_comes_from_the_hub_too(saved, hub, tmp_path):
     hub["someone/embedder"] = saved("qwen3", "lasttoken")
     metadata = nb.load(nb.convert("someone/embedder", tmp_path / "out.gguf").path).metadata
