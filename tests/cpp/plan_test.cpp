@@ -172,8 +172,13 @@ INSTANTIATE_TEST_SUITE_P(Rows, Planned, testing::Values(3, 40));
 
 TEST(Workspace, DoesNotGrowWithTheRows) {
   const nyb_tensor_desc desc = nybble::describe(NYB_Q4_0, {4096, 4096}, NYB_LAYOUT_PACKED);
+  const nyb_tensor_desc experts = nybble::describe(NYB_Q4_0, {8, 4096, 256}, NYB_LAYOUT_PACKED);
+  const size_t promised = (16 << 20) + 16 * (256 << 10);
   for (const int64_t rows : {int64_t{10'000}, int64_t{1} << 40}) {
-    EXPECT_LT(Plan::matmul(desc, rows, NYB_ACTIVATIONS_INT16, 16).workspace_bytes(), 18U << 20);
+    for (const nyb_activations mode : {NYB_ACTIVATIONS_AUTO, NYB_ACTIVATIONS_INT8, NYB_ACTIVATIONS_INT16}) {
+      EXPECT_LE(Plan::matmul(desc, rows, mode, 16).workspace_bytes(), promised);
+      EXPECT_LE(Plan::expert_matmul(experts, rows, NYB_OUT_OF_RANGE_ZERO, mode, 16).workspace_bytes(), promised);
+    }
   }
   const nyb_tensor_desc short_rows = nybble::describe(NYB_F32, {4096, 2});
   EXPECT_LT(Plan::matmul(short_rows, 8192, NYB_ACTIVATIONS_AUTO, 64).workspace_bytes(), 24U << 20);

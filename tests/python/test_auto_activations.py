@@ -56,12 +56,13 @@ def test_a_rows_bits_do_not_depend_on_what_the_other_rows_take(kind):
     k = kind.depth(1100)
     x, bias = mixed_rows(300, k), normal(72)
     x[5], x[6] = 0, normal(k)
-    alone = np.stack([nb.matmul(row, kind.random((72, k)), bias) for row in x[:20]])
+    plain = kind.random((72, k))
+    alone = np.stack([nb.matmul(row, plain, bias) for row in x])
     for layout in kind.layouts:
         w = kind.random((72, k), layout)
-        for threads, m in [(1, 2), (1, 7), (2, 20), (1, 300), (5, 300)]:
+        for threads, m in [(1, 2), (1, 7), (2, 20), (1, 256), (5, 300)]:
             nb.set_num_threads(threads)
-            assert_same_bits(nb.matmul(x[:m], w, bias)[:20], alone[:m])
+            assert_same_bits(nb.matmul(x[:m], w, bias), alone[:m])
 
 
 def test_groups_experts_and_lists_give_the_bits_of_plain_products():

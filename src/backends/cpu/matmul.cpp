@@ -68,7 +68,6 @@ class MatmulSchedule final : public Schedule {
       : grouping_(spec.grouping), zero_missing_(spec.out_of_range == NYB_OUT_OF_RANGE_ZERO) {
     int64_t n = 0;
     int64_t planes = 1;
-    int64_t sum_bytes = 0;
     double weights = 0;
     multipliers_.reserve(spec.weights.size());
     for (const TensorDesc& desc : spec.weights) {
@@ -76,7 +75,6 @@ class MatmulSchedule final : public Schedule {
       n = std::max(n, added.n());
       row_chunks_ = std::max(row_chunks_, added.chunks());
       planes = std::max<int64_t>(planes, added.usual_planes());
-      sum_bytes = std::max(sum_bytes, added.sum_bytes());
       row_bytes_ = std::max(row_bytes_, added.activation_bytes());
       weights = std::max(weights, static_cast<double>(added.n() * added.k()));
     }
@@ -107,7 +105,7 @@ class MatmulSchedule final : public Schedule {
     }
 
     routing_bytes_ = Routing::bytes(grouping_, groups_, slab_rows_);
-    sums_bytes_ = band_rows_ * sum_bytes;
+    for (const Multiplier& each : multipliers_) sums_bytes_ = std::max(sums_bytes_, each.sum_bytes(band_rows_));
     const int64_t activation_bytes =
         round_up(checked_product(private_activations_ ? band_rows_ : slab_rows_, row_bytes_), kCacheLineBytes);
     shared_bytes_ = private_activations_ ? 0 : activation_bytes;

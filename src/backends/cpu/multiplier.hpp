@@ -31,10 +31,11 @@ class Multiplier {
   int64_t chunks() const { return steps_.chunks(); }
   // How many planes a chunk of ordinary data takes, for weighing the work.
   int usual_planes() const { return most_coarseness_ < kCoarsenessOfNormalData ? 2 : 1; }
-  // What one row takes of the workspace: once for its activations, and in each share for a strip's sums.
+  // What one row's activations take of the workspace.
   int64_t activation_bytes() const { return Planes::bytes_per_row(product_, chunks(), most_planes()); }
-  int64_t sum_bytes() const {
-    return exact_ ? kStripOutputs * int64_t{sizeof(int64_t)} : Planes::sum_bytes_per_row(product_, most_planes());
+  // What each share takes for a strip's sums, with bands of up to this many rows.
+  int64_t sum_bytes(int64_t rows) const {
+    return exact_ ? rows * kStripOutputs * int64_t{sizeof(int64_t)} : Planes::sum_bytes(product_, rows, most_planes());
   }
 
   // The activations at one of the band's places.

@@ -1,6 +1,7 @@
 #include "backends/cpu/planes.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <functional>
 
@@ -8,6 +9,8 @@ namespace nyb::cpu {
 namespace {
 
 constexpr int64_t kRowSumBytes = kStripOutputs * sizeof(float);
+// More would take a thread's part of the workspace past the 256 KiB that the manual promises.
+constexpr int64_t kMostGatheredRows = 96;
 
 bool holds(std::span<const bool> flags, bool value) {
   return std::memchr(flags.data(), static_cast<int>(value), flags.size()) != nullptr;
@@ -21,8 +24,10 @@ int64_t Planes::bytes_per_row(const Product& product, int64_t chunks, int most_p
 }
 
 // The first planes' sums, the second planes' sums, and then a gathered copy of some of those and of their chunks.
-int64_t Planes::sum_bytes_per_row(const Product& product, int most_planes) {
-  return most_planes == 1 ? kRowSumBytes : 3 * kRowSumBytes + round_up(product.chunk_bytes, kCacheLineBytes);
+int64_t Planes::sum_bytes(const Product& product, int64_t rows, int most_planes) {
+  const int64_t gathered_rows = most_planes == 1 ? 0 : std::min(rows, kMostGatheredRows);
+  return round_up(rows * most_planes * kRowSumBytes + gathered_rows * (kRowSumBytes + product.chunk_bytes),
+                  kCacheLineBytes);
 }
 
 std::span<bool> Planes::flags(Range chunks) const {
@@ -67,31 +72,35 @@ void Planes::multiply_both(const Strip& strip) const {
     while (run.end < chunks_ && is_full(run.end) == full) ++run.end;
     multiply(strip, run, full ? 2 * rows_ : rows_);
     if (full) continue;
-    for (int64_t chunk = run.begin; chunk < run.end; ++chunk) multiply_gathered(strip, chunk);
+    for (int64_t chunk = run.begin; chunk < run.end; ++chunk) {
+      if (!holds(flags({chunk, chunk + 1}), true)) continue;
+      for (int64_t row = 0; row < rows_;) row = multiply_gathered(strip, chunk, row);
+    }
   }
   std::transform(first_sums, second_sums, second_sums, first_sums, std::plus());
 }
 
 // A kernel wants its rows side by side, so the second planes that a chunk has are copied together with their sums.
-void Planes::multiply_gathered(Strip strip, int64_t chunk) const {
+// Takes as many as there is room for, and gives the row to go on from.
+int64_t Planes::multiply_gathered(Strip strip, int64_t chunk, int64_t first_row) const {
   const std::span<const bool> has_second = flags({chunk, chunk + 1});
-  if (!holds(has_second, true)) return;
   std::byte* second_sums = static_cast<std::byte*>(strip.sums) + rows_ * kRowSumBytes;
   std::byte* gathered_sums = second_sums + rows_ * kRowSumBytes;
-  std::byte* gathered = gathered_sums + rows_ * kRowSumBytes;
-  // Calls visit(row, its place among the gathered ones), and gives their number.
-  const auto for_each_gathered = [&](auto visit) {
-    int count = 0;
-    for (int64_t row = 0; row < rows_; ++row) {
-      if (has_second[row]) visit(row, int64_t{count++});
-    }
-    return count;
-  };
+  std::byte* gathered = gathered_sums + std::min(rows_, kMostGatheredRows) * kRowSumBytes;
+  std::array<int64_t, kMostGatheredRows> rows;
+  int count = 0;
+  int64_t next = first_row;
+  for (; next < rows_ && count < kMostGatheredRows; ++next) {
+    rows[count] = next;
+    count += static_cast<int>(has_second[next]);
+  }
+  if (count == 0) return next;
 
-  strip.rows = for_each_gathered([&](int64_t row, int64_t place) {
-    std::memcpy(gathered + place * product_.chunk_bytes, at(chunk, 1, row), product_.chunk_bytes);
-    std::memcpy(gathered_sums + place * kRowSumBytes, second_sums + row * kRowSumBytes, kRowSumBytes);
-  });
+  for (int64_t place = 0; place < count; ++place) {
+    std::memcpy(gathered + place * product_.chunk_bytes, at(chunk, 1, rows[place]), product_.chunk_bytes);
+    std::memcpy(gathered_sums + place * kRowSumBytes, second_sums + rows[place] * kRowSumBytes, kRowSumBytes);
+  }
+  strip.rows = count;
   strip.first_chunk = chunk;
   strip.end_chunk = chunk + 1;
   strip.activations = gathered;
@@ -99,9 +108,10 @@ void Planes::multiply_gathered(Strip strip, int64_t chunk) const {
   strip.sums = gathered_sums;
   strip.bytes = 0;  // the first planes have already asked for the next strip
   product_.multiply(strip);
-  for_each_gathered([&](int64_t row, int64_t place) {
-    std::memcpy(second_sums + row * kRowSumBytes, gathered_sums + place * kRowSumBytes, kRowSumBytes);
-  });
+  for (int64_t place = 0; place < count; ++place) {
+    std::memcpy(second_sums + rows[place] * kRowSumBytes, gathered_sums + place * kRowSumBytes, kRowSumBytes);
+  }
+  return next;
 }
 
 }  // namespace nyb::cpu

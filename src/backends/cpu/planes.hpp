@@ -19,7 +19,7 @@ class Planes {
  public:
   static int64_t bytes_per_row(const Product& product, int64_t chunks, int most_planes);
   // What a strip's sums take, with room to gather second planes.
-  static int64_t sum_bytes_per_row(const Product& product, int most_planes);
+  static int64_t sum_bytes(const Product& product, int64_t rows, int most_planes);
 
   Planes(const Product& product, std::byte* memory, int64_t rows, int64_t chunks, int most_planes)
       : product_(product), memory_(memory), rows_(rows), chunks_(chunks), most_planes_(most_planes) {}
@@ -40,7 +40,7 @@ class Planes {
   std::span<bool> flags(Range chunks) const;
 
   void multiply(Strip strip, Range chunks, int64_t rows) const;
-  void multiply_gathered(Strip strip, int64_t chunk) const;
+  int64_t multiply_gathered(Strip strip, int64_t chunk, int64_t first_row) const;
 
   const Product& product_;
   std::byte* memory_;

@@ -5,8 +5,8 @@
 
 namespace nyb::cpu {
 
-// So that a row's place in its slab fits in 16 bits.
-constexpr int64_t kMostSlabRows = 1 << 16;
+// So that a row's place in its slab fits in 16 bits, and all the places in 64 KiB of each share's workspace.
+constexpr int64_t kMostSlabRows = 1 << 15;
 
 // Rows of one group. A *place* counts rows in order of their groups.
 struct Band {
