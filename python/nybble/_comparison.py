@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import Keys
 
 import nybble as nb
 from nybble._conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._conversion.fields import Fields
 from nybble._conversion.locate import open_source
 from nybble._conversion.report import TensorReport
+from nybble._conversion.tokenizer.stored import same_vocabulary
 from nybble._conversion.unsupported_keys import unsupported_keys
 from nybble._formats import format_info
 from nybble._gguf import PathLike
@@ -52,16 +52,16 @@ class Comparison:
                 raise ValueError(f"{other}: only one of them has tensor {name}")
             if (shape := self.file.infos[name].shape) != shapes[name]:
                 raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(shapes[name])}")
-            if not format_info(format := self.file.infos[name].format).computable:
-                raise ValueError(f"{quantized}: tensor {name} is {format}, a format that nybble cannot decode")
+            for path, format in ((quantized, self.file.infos[name].format), (original, self._tensors[name].format)):
+                if not format_info(format).computable:
+                    raise ValueError(f"{path}: tensor {name} is {format}, a format that nybble cannot decode")
         both = self.original.metadata, Fields(self.file.metadata, os.fspath(quantized))
         for own, others in (both, both[::-1]):
             # The same weights mean something else under such a key, so they compare only if both files have it.
             for key, meaning in unsupported_keys(own):
                 if not np.array_equal(own.get(key), others.get(key)):
                     raise ValueError(f"{own.origin}: {key} stands for {meaning}, and {others.origin} differs in it")
-        vocabularies = (each.strings(Keys.Tokenizer.LIST) if Keys.Tokenizer.LIST in each else [] for each in both)
-        if next(vocabularies) != next(vocabularies):
+        if not same_vocabulary(*both):
             raise ValueError(f"{other}: their vocabularies differ")
 
     def tensors(self) -> Iterator[TensorReport]:

@@ -10,7 +10,8 @@ import webencodings
 from nybble._conversion import limits
 from nybble._conversion.fields import Fields
 from nybble._conversion.inputs import read_bounded
-from nybble.torch._tokenizer import tokenizer_of
+from nybble.torch._markers import PlainText
+from nybble.torch._vocabulary import Vocabulary
 
 WINDOW = 512
 """Tokens that the model sees at once, as in llama.cpp's tools."""
@@ -49,9 +50,9 @@ def read_windows(
         gap = len(text) // count if spread else piece
         text = "".join(text[index * gap : index * gap + piece] for index in range(count))
 
-    tokenizer = tokenizer_of(metadata)
-    start = [tokenizer.bos_token_id] if tokenizer.add_bos_token else []
-    ids = start + tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    vocabulary = Vocabulary(metadata)
+    start = vocabulary.before
+    ids = start + PlainText(vocabulary).encode(text)
     if len(ids) < least:
         raise ValueError(f"{path} is too short: it has {len(ids)} tokens, and at least {least} are needed")
     length = min(length, len(ids))

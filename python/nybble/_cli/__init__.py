@@ -144,7 +144,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--max-tokens", type=_positive, default=128, metavar="N", help="the most to generate (default: %(default)s)"
     )
-    run.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    run.add_argument(
+        "--raw", action="store_true", help="continue the prompt without the chat template, and read its special tokens"
+    )
 
     bench = command("bench", "measure this machine's speed beside its ceilings, in about a minute")
     bench.add_argument(

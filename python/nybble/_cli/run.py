@@ -4,77 +4,151 @@ import sys
 import time
 from typing import Any
 
-from nybble.torch import from_pretrained, load_tokenizer  # First, since it says which extra is missing.
+from nybble.torch import from_pretrained  # First, since it says which extra is missing.
 
 # isort: split
 import torch
-from transformers import PreTrainedTokenizerFast, TextStreamer
+from gguf import Keys, PoolingType, TokenType
+from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers.generation.streamers import BaseStreamer
 
 import nybble as nb
 from nybble._cli.chat import as_chat
+from nybble._conversion.fields import Fields
+from nybble._conversion.tokenizer import ends
 from nybble._text import counted, printable
+from nybble.torch._markers import PlainText
+from nybble.torch._tokenizer import tokenizer_of
+from nybble.torch._vocabulary import Vocabulary
+
+# What `run` keeps of the model's generation config: where to stop, and what changes the likeliest token.
+_GREEDY_SETTINGS = (
+    *("eos_token_id", "stop_strings", "min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+    *("repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"),
+    *("guidance_scale", "remove_invalid_values"),
+)
 
 
 def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
-    tokenizer = load_tokenizer(path)
-    ids = _encode(tokenizer, prompt, raw, path)
+    metadata = Fields(nb.load(path).metadata, path)
+    _check_generates(metadata)
+    vocabulary = Vocabulary(metadata)
+    tokenizer = tokenizer_of(vocabulary)
+    ids = _encode(vocabulary, tokenizer, prompt, raw)
     model: Any = from_pretrained(path)
     context = model.config.max_position_embeddings
     if len(ids) >= context:
         raise ValueError(f"the prompt has {len(ids)} tokens; expected fewer than {path}'s context of {context}")
 
     torch.set_num_threads(nb.get_num_threads())  # The kernels run on torch's threads; our count respects CPU quotas.
+    settings = {name: getattr(model.generation_config, name) for name in _GREEDY_SETTINGS}
+    end_ids = settings["eos_token_id"] or []
+    if tokenizer.chat_template and not raw:
+        # An answer is one turn, even if the generation config forgets the token with which the template ends a turn.
+        known = ends.llama_cpp_ends(metadata, model.config.vocab_size)
+        end_ids += [index for index in known if index in ids and index in vocabulary.added]
+    settings["eos_token_id"] = end_ids or None
+    model.generation_config = GenerationConfig(**settings)  # type: ignore[no-untyped-call]
     prompt_ids = torch.tensor([ids])
-    streamer = _Streamer(tokenizer)
+    streamer = _Streamer(vocabulary, tokenizer)
     with torch.inference_mode():
-        model.generate(
+        output = model.generate(
             prompt_ids,
             attention_mask=torch.ones_like(prompt_ids),
             max_new_tokens=min(max_tokens, context - len(ids)),
-            do_sample=False,
             pad_token_id=0,  # Never used for one sequence, but transformers warns without it.
             streamer=streamer,
+            tokenizer=tokenizer,  # For stop_strings.
+        )[0].tolist()
+
+    cut = ""
+    if output[-1] not in end_ids:
+        if len(output) == context:
+            cut = f"; the context of {context} is full"
+        elif len(output) - len(ids) == max_tokens:
+            cut = f"; --max-tokens {max_tokens} cut the answer"
+    print(_statistics(len(ids), streamer.times) + cut, file=sys.stderr)
+
+
+def _check_generates(metadata: Fields) -> None:
+    architecture = metadata.get(Keys.General.ARCHITECTURE)
+    causal, pooling = (key.format(arch=architecture) for key in (Keys.Attention.CAUSAL, Keys.LLM.POOLING_TYPE))
+    if not metadata.flag(causal, True):
+        raise ValueError(f"{metadata.origin} cannot generate text: its tokens attend to later ones ({causal} is false)")
+    if metadata.choice(pooling, *map(int, PoolingType)) != PoolingType.NONE:
+        raise ValueError(
+            f"{metadata.origin} is a model for embeddings, not for generating text ({pooling} is set); "
+            "llama-server --embedding serves it"
         )
-    print(_statistics(len(ids), streamer.times, context), file=sys.stderr)
 
 
-def _encode(tokenizer: PreTrainedTokenizerFast, prompt: str, raw: bool, path: str) -> list[int]:
+def _encode(vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast, prompt: str, raw: bool) -> list[int]:
+    path = vocabulary.metadata.origin
     try:
         prompt.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the prompt is not valid text at character {error.start}; expected UTF-8") from error
-    templated = bool(tokenizer.chat_template) and not raw
-    if templated:
-        prompt = as_chat(tokenizer, prompt, path)
-    ids: list[int] = tokenizer.encode(prompt, add_special_tokens=not templated, verbose=False)
+    plain = PlainText(vocabulary)
+    if raw:
+        ids: list[int] = tokenizer.encode(prompt, split_special_tokens=False, verbose=False)
+    elif tokenizer.chat_template:
+        ids = plain.encode_chat(prompt, lambda text: as_chat(tokenizer, text, path))
+    else:
+        ids = [*vocabulary.before, *plain.encode(prompt), *vocabulary.after]
     if not ids:
         raise ValueError(f"the prompt is empty, and {path} has no token to start from; expected some text")
+
+    markers = plain.markers_in(prompt)
+    if markers and not raw:
+        _note(f"the prompt's {markers[0]} is read as plain text; only --raw reads special tokens")
+    if raw and not markers and not tokenizer.chat_template:
+        _note("--raw had no effect: the model has no chat template, and the prompt has no special token")
     return ids
 
 
-class _Streamer(TextStreamer):
+def _note(text: str) -> None:
+    print(f"nybble: note: {printable(text)}", file=sys.stderr)
+
+
+class _Streamer(BaseStreamer):
     """Prints text as it is generated, and notes when the prompt went in and when each token came out."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    def __init__(self, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast) -> None:
         self.times: list[float] = []
+        self._types = vocabulary.types
+        self._decode = tokenizer.backend_tokenizer.decode
+        self._printed: list[int] = []
+        """The tokens printed last. Without them, the next would lose a leading space, as a text's start does."""
+        self._waiting: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)  # type: ignore[no-untyped-call]
+        if len(self.times) == 1:
+            return  # That was the prompt.
+        self._waiting.append(index := int(value))
+        # A character's bytes can be spread over several tokens, and a run of byte tokens is decoded as a whole.
+        is_byte = index < len(self._types) and self._types[index] == TokenType.BYTE
+        has_text = bool(self._decode([index, index]))  # Twice, since a lone space decodes to nothing.
+        if has_text and not is_byte and not self._decode(self._waiting).endswith("\ufffd"):
+            self._print(end="")
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        print(printable(text, keep="\n\t"), end="\n" if stream_end else "", flush=True)
+    def end(self) -> None:
+        self._print(end="\n")
+
+    def _print(self, end: str) -> None:
+        text = self._decode(self._printed + self._waiting).removeprefix(self._decode(self._printed))
+        print(printable(text, keep="\n\t"), end=end, flush=True)
+        self._printed, self._waiting = self._waiting, []
 
 
-def _statistics(prompt_tokens: int, times: list[float], context: int) -> str:
+def _statistics(prompt_tokens: int, times: list[float]) -> str:
     """The first token comes from the prompt's pass, so the speed of generation is that of the others."""
     start, first, *others = times
     generated = 1 + len(others)
     speed = f" at {len(others) / (others[-1] - first):.1f} tokens/s" if others else ""
-    full = f"; the context of {context} is full" if prompt_tokens + generated == context else ""
     return (
         f"{nb.instruction_set()}, {counted(torch.get_num_threads(), 'thread')}: "
         f"read {counted(prompt_tokens, 'token')} at {prompt_tokens / (first - start):.1f} tokens/s, "
-        f"generated {counted(generated, 'token')}{speed}{full}"
+        f"generated {counted(generated, 'token')}{speed}"
     )

@@ -25,6 +25,7 @@ from nybble._conversion.architectures.base import (
 from nybble._conversion.fields import Fields
 from nybble._conversion.mixes import format_names
 from nybble._conversion.rope import DIVISORS_TENSOR
+from nybble._conversion.tokenizer.stored import role_ids, token_texts
 from nybble._conversion.unsupported_keys import refuse_unsupported_keys
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS, format_info
@@ -33,7 +34,7 @@ from nybble._tensor import plain_tensor
 from nybble.torch import _experts
 from nybble.torch._context import refuse_positions_past_context
 from nybble.torch._memory import laid_out
-from nybble.torch._tokenizer import end_token_ids, role_ids, token_texts
+from nybble.torch._tokenizer import generation_config_of
 from nybble.torch._weight import QuantizedWeight
 
 
@@ -63,7 +64,7 @@ def from_pretrained(path: str | os.PathLike[str], *, activations: str = "auto") 
         assign(model, spec.parameter, weight)
     if sizes.tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
-    model.generation_config.eos_token_id = end_token_ids(metadata) or None
+    model.generation_config = generation_config_of(metadata, sizes.vocabulary)
     return model
 
 

@@ -10,6 +10,7 @@ import subprocess
 import time
 from contextlib import closing, suppress
 from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -146,6 +147,17 @@ class LlamaCpp:
         file = self._folders.mktemp("text") / "text"
         file.write_bytes(text.encode())
         return json.loads(self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-escape", "--log-disable"))
+
+    def read(self, path, text):
+        """The text's `ids`, the `text` that their pieces spell, and the `ends` at which generation stops."""
+        command = ("llama-tokenize", "-m", path, "--stdin", "--no-escape")
+        result = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+        found = re.findall(rb" *(\d+) -> '(.*?)'\n(?= *\d+ -> '|\Z)", result.stdout, re.DOTALL)
+        return SimpleNamespace(
+            ids=[int(index) for index, _ in found],
+            text=b"".join(piece for _, piece in found).decode(errors="replace"),
+            ends={int(index) for index in re.findall(rb"EOG token += (\d+)", result.stderr)},
+        )
 
     def last_logits(self, path, prompt):
         """The prompt's tokens and the logits after the last, with an f32 cache."""

@@ -119,9 +119,9 @@ def test_run_decodes_greedily(nybble, checkpoint, converted, tmp_path, raw):
     assert output == printable(tokenizer.decode(ids[-6:]), keep="\n\t") + "\n"
     speed = r"at [0-9.]+ tokens/s"
     statistics = (
-        rf"{nb.instruction_set()}, \d+ threads?: read {len(ids) - 6} tokens {speed}, generated 6 tokens {speed}\n"
+        rf"{nb.instruction_set()}, \d+ threads?: read {len(ids) - 6} tokens {speed}, generated 6 tokens {speed}"
     )
-    assert re.fullmatch(statistics, errors)
+    assert re.fullmatch(f"{statistics}; --max-tokens 6 cut the answer\n", errors)
 
 
 def test_run_goes_through_the_experts(nybble, checkpoint, converted):
@@ -137,9 +137,9 @@ def test_run_shows_generated_controls_as_text(nybble, converted, tmp_path):
     source = converted("llama", "q8_0")
     ids = nybble_torch.load_tokenizer(source).encode("the ferry")
     first = logits(nybble_torch.from_pretrained(source), ids)[-1].argmax()
-    tokens = list(nb.load(source).metadata["tokenizer.ggml.tokens"])
-    tokens[first] = "\x1b[2J"
-    path = with_metadata(source, tmp_path, {"tokenizer.ggml.tokens": tokens})
+    tokens, types = (nb.load(source).metadata[f"tokenizer.ggml.{key}"].copy() for key in ("tokens", "token_type"))
+    tokens[first], types[first] = "\x1b[2J", gguf.TokenType.NORMAL
+    path = with_metadata(source, tmp_path, {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types})
     assert nybble("run", path, "the ferry", "--max-tokens", 1)[:2] == (0, "\\x1b[2J\n")
 
 

@@ -12,10 +12,12 @@ from tiny_models import (
     TEXTS,
     TOKENIZER_STYLES,
     VOCABULARY,
+    content_of,
     edit_json,
     nybble_torch,
     original_tokenizer,
     save_tokenizer,
+    tokenizers,
     transformers,
 )
 
@@ -52,7 +54,7 @@ def test_load_tokenizer_equals_the_original(with_tokenizer, style):
         for skip in (False, True):
             assert loaded.decode(ids, skip_special_tokens=skip) == original.decode(ids, skip_special_tokens=skip)
     assert (loaded.bos_token, loaded.eos_token, loaded.chat_template) == ("<s>", "</s>", None)
-    assert (len(loaded), loaded.model_max_length) == (VOCABULARY, 256)
+    assert (len(loaded), loaded.model_max_length) == (original.get_vocab_size(), 256)
 
 
 @pytest.mark.parametrize("style", TOKENIZER_STYLES)
@@ -75,9 +77,7 @@ def test_a_split_written_as_keeping_its_matches_is_recognized(editable, converte
         folder / "tokenizer.json",
         lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(behavior="Removed", invert=True),
     )
-    assert (
-        nb.convert(folder, tmp_path / "out.gguf", "q8_0").path.read_bytes() == converted("qwen2", "q8_0").read_bytes()
-    )
+    assert content_of(nb.convert(folder, tmp_path / "out.gguf", "q8_0").path) == content_of(converted("qwen2", "q8_0"))
 
 
 def test_token_types(with_tokenizer):
@@ -89,18 +89,55 @@ def test_token_types(with_tokenizer):
     assert types.count(gguf.TokenType.UNUSED) == VOCABULARY - original_tokenizer(folder).get_vocab_size()
 
 
+@pytest.mark.parametrize("style", ["gpt-2", "qwen2", "llama-bpe", "mistral", "no-prefix"])
+def test_every_kind_of_token_decodes_to_its_text(editable, llama_cpp, tmp_path, style):
+    """The tokenizers library by itself takes the "é" of an added token for a byte, and its "▁" for a space."""
+    save_tokenizer(folder := editable("llama"), style)
+    tokenizer = original_tokenizer(folder)
+    special, words = ["<|end▁of▁turn|>", "<größe>"], ["señor", "再见", "\t\t", "two words", "<|call|>", "🦜é", "aĠb"]
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    path = nb.convert(folder, tmp_path / "out.gguf", "q8_0").path
+    loaded, text = nybble_torch.load_tokenizer(path), "ж\0 the " + " tide".join(special + words)
+    ids = loaded.encode(text, add_special_tokens=False)
+    assert ids == tokenizer.encode(text, add_special_tokens=False).ids
+    assert loaded.decode([*ids, VOCABULARY - 1]) == text  # The last row has no token.
+    assert loaded.decode(ids, skip_special_tokens=True) == text.replace(special[0], "").replace(special[1], "")
+    if style != "mistral":  # There llama.cpp adds spaces.
+        assert llama_cpp.read(path, text[2:]).text.removeprefix("<s>") == text[2:]
+    types = field(path, "tokenizer.ggml.token_type")
+    controls = {text for text in special + words if types[tokenizer.token_to_id(text)] == gguf.TokenType.CONTROL}
+    assert controls == {*special, "<|call|>"}
+
+
+def test_an_appended_token_that_is_not_the_eos_token_is_kept(editable, llama_cpp, tmp_path):
+    """As in Qwen3's embedding models."""
+    tokenizer = original_tokenizer(folder := editable("qwen3"))
+    eos = tokenizer.token_to_id("</s>")
+    # llama-tokenize appends nothing unless the file also has a token to put first.
+    wrapping = [(text, tokenizer.token_to_id(text)) for text in ("<s>", "<unk>")]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <unk>", special_tokens=wrapping)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "generation_config.json", {"eos_token_id": eos})
+    path = nb.convert(folder, tmp_path / "out.gguf", "q8_0").path
+    loaded = nybble_torch.load_tokenizer(path)
+    assert (loaded.encode("the tide"), loaded.eos_token_id) == (tokenizer.encode("the tide").ids, eos)
+    assert nybble_torch.from_pretrained(path).generation_config.eos_token_id == [eos]
+    assert llama_cpp.tokenize(path, "the tide") == tokenizer.encode("the tide").ids
+
+
 def test_settings_beside_tokenizer_json_are_read(editable, tmp_path):
     folder = editable("qwen2")
     size = original_tokenizer(folder).get_vocab_size()
     added = {str(size): {"content": "<extra>", "special": True}}
     edit_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added, "eos_token": {"content": "<extra>"}})
-    (folder / "special_tokens_map.json").write_text('{"pad_token": "<unk>"}')
+    edit_json(folder / "tokenizer_config.json", {"pad_token": "<unk>"})
     edit_json(folder / "generation_config.json", {"eos_token_id": [7, size]})
     path = nb.convert(folder, tmp_path / "out.gguf", "q8_0").path
     loaded = nybble_torch.load_tokenizer(path)
     assert (loaded.encode("<extra>"), loaded.eos_token_id, loaded.pad_token) == ([size], size, "<unk>")
-    ends = {7, size, *loaded.convert_tokens_to_ids(["<|im_end|>", "</s>"])}
-    assert set(nybble_torch.from_pretrained(path).generation_config.eos_token_id) == ends
+    assert nybble_torch.from_pretrained(path).generation_config.eos_token_id == [7, size]
 
 
 @pytest.mark.parametrize("place", ["settings", "list", "file", "files"])
@@ -130,21 +167,22 @@ def _pre_tokenizers(tokenizer):
     [
         ("qwen2", lambda t: t["model"].update(type="WordPiece"), "'WordPiece'; expected 'BPE'"),
         ("qwen2", lambda t: t["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        ("qwen2", lambda t: t["model"].update(ignore_merges=True), "ignore_merges true"),
+        ("qwen2", lambda t: t["model"].update(ignore_merges=True, merges=[]), "ignore_merges true"),
         ("qwen2", lambda t: t["model"]["merges"].append("a b c"), "'a b c' is not a pair"),
         ("qwen2", lambda t: t.update(normalizer={"type": "Lowercase"}), "normalizer is Lowercase"),
         ("qwen2", lambda t: t.update(pre_tokenizer={"type": "Whitespace"}), "ByteLevel"),
         ("qwen2", lambda t: t.update(post_processor={"type": "RobertaProcessing"}), "RobertaProcessing"),
         ("qwen2", lambda t: _pre_tokenizers(t)[0].update(pattern={"Regex": "[a-z]+"}), r"splits text by \[a-z\]\+"),
-        ("qwen2", lambda t: _pre_tokenizers(t)[0].update(behavior="MergedWithNext"), "MergedWithNext"),
+        ("qwen2", lambda t: _pre_tokenizers(t)[0].update(behavior="Contiguous"), "Contiguous"),
         ("qwen2", lambda t: _pre_tokenizers(t)[1].update(add_prefix_space=True), "add_prefix_space"),
         ("qwen2", lambda t: t["added_tokens"][-1].update(rstrip=True), "rstrip is True.*<think>"),
-        ("qwen2", lambda t: t["added_tokens"][-1].update(id=VOCABULARY), "'<think>' has id 640.*vocab_size is 640"),
-        ("qwen2", lambda t: t["added_tokens"][-1].update(id=0), "share id 0"),
-        ("qwen2", lambda t: t["added_tokens"][-1].update(content="a"), "'a' has two ids"),
-        ("llama", lambda t: t["model"]["vocab"].pop("<0xFF>"), "no token <0xFF>"),
+        ("qwen2", lambda t: t["model"]["vocab"].update(a=VOCABULARY), "'a' has id 640.*vocab_size is 640"),
+        ("qwen2", lambda t: t["model"]["vocab"].update(a=0), "share id 0"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(content="[PAD639]"), "has two ids"),
+        ("llama", lambda t: t["model"]["vocab"].update(FF=t["model"]["vocab"].pop("<0xFF>")), "no token <0xFF>"),
         ("llama", lambda t: t["model"]["merges"].pop(0), "no merge of"),
-        ("llama", lambda t: t["post_processor"]["single"].insert(0, {"SpecialToken": {"id": "</s>"}}), "adds"),
+        ("llama", lambda t: t["post_processor"]["single"].insert(0, {"SpecialToken": {"id": "<s>"}}), "adds"),
+        ("llama", lambda t: t["post_processor"]["special_tokens"].clear(), "special_tokens: <s> is missing"),
         ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "without splitting"),
     ],
 )

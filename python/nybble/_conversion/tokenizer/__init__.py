@@ -1,24 +1,30 @@
-"""A folder's tokenizer as GGUF keys.
+"""A folder's tokenizer and generation config as GGUF keys.
 
-llama.cpp has its own tokenizers and a file only selects and feeds one, so each part of tokenizer.json is matched with
+llama.cpp has its own tokenizers and a file only selects and feeds one, so each part of the tokenizer is matched with
 what llama.cpp would do. A part that it would not reproduce is refused.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import Keys, TokenType
+from gguf import Keys
 
-from nybble._conversion import limits
 from nybble._conversion.fields import Fields
-from nybble._conversion.tokenizer import byte_level, sentencepiece, special
-from nybble._conversion.tokenizer.definition import Definition, check_merges, check_tokens
+from nybble._conversion.generation import Generation
+from nybble._conversion.tokenizer import byte_level, sentencepiece, special, stored
+from nybble._conversion.tokenizer.definition import Definition, check_merges
+from nybble._conversion.tokenizer.description import CLEAN_SPACES_KEY, EXTRAS_KEY, Description
+from nybble._conversion.tokenizer.settings import FORCED_CLEAN_UP, Settings
+from nybble._conversion.tokenizer.table import Table
+from nybble._conversion.tokenizer.templates import chat_template_keys
 
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
@@ -26,45 +32,42 @@ TOKENIZER_FILES = (
 
 
 def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[dict[str, Any], list[str]]:
-    """The `tokenizer.*` keys, and notes on the texts that llama.cpp will still tokenize differently."""
+    """The keys by which the model tokenizes, samples and stops, and notes on what llama.cpp will do differently."""
     path = folder / "tokenizer.json"
     if not path.exists():
         raise FileNotFoundError(
             f"{folder} has no tokenizer.json; transformers writes one with "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
-    settings = Fields.read(folder / "tokenizer_config.json", limits.TOKENIZER_BYTES, optional=True)
-    definition = Definition.read(path, settings)
-    family = sentencepiece if definition.model.flag("byte_fallback", False) else byte_level
-    check_tokens(definition.vocabulary, path)
-    check_tokens([token.text for token in definition.added], path)
-    tokens, types = _token_table(definition, vocabulary_size)
+    definition = Definition.read(path)
+    settings = Settings.read(folder, config, definition)
+    table = Table(folder, definition, settings, vocabulary_size)
     check_merges(definition.merges, definition.vocabulary, path)
-    metadata = special.special_token_keys(folder, definition, settings, config, tokens, types)
-    family_keys, notes = family.describe(definition, tokens, types)
-    metadata |= {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: np.array(types, np.int32)}
-    return family_keys | metadata | special.chat_template_keys(folder, settings), notes
+    generation = Generation.read(folder, config, vocabulary_size)
+
+    result = Description(extras=settings.options(definition), notes=settings.class_notes() + table.notes)
+    family = byte_level if definition.is_byte_level else sentencepiece
+    family.describe(definition, settings, table, result)
+    # transformers ignores the first of these for BPE, whose decoding is exact, unless the second is set too.
+    cleans = all(settings.fields.flag(key, False) for key in ("clean_up_tokenization_spaces", FORCED_CLEAN_UP))
+    result.keys |= {
+        Keys.Tokenizer.LIST: table.tokens,
+        Keys.Tokenizer.TOKEN_TYPE: np.array(table.types, np.int32),
+        CLEAN_SPACES_KEY: cleans,
+        **chat_template_keys(folder, settings.fields),
+    }
+    special.describe(definition, settings, config, table, generation.ends, result)
+    result.extras |= _added_token_extras(table)
+    keys = result.keys | {EXTRAS_KEY: json.dumps(result.extras)} | generation.keys()
+    return keys, result.notes + generation.notes()
 
 
-def _token_table(definition: Definition, size: int) -> tuple[list[str], list[TokenType]]:
-    """The text and type for each row of the embedding. Rows that the tokenizer does not use get a filler."""
-    tokens = [""] * size
-    types = [TokenType.UNUSED] * size
-    entries = [(text, index, TokenType.NORMAL) for text, index in definition.vocabulary.items()]
-    entries += [
-        (token.text, token.id, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
-        for token in definition.added
-    ]
-    for text, index, kind in entries:
-        if type(index) is not int or not 0 <= index < size:
-            raise definition.refuse(f"token {text!r} has id {index!r}, but config.json's vocab_size is {size}")
-        if types[index] != TokenType.UNUSED and tokens[index] != text:
-            raise definition.refuse(f"tokens {tokens[index]!r} and {text!r} share id {index}")
-        tokens[index], types[index] = text, kind
-    first_ids: dict[str, int] = {}
-    for index, text in enumerate(tokens):
-        if types[index] == TokenType.UNUSED:
-            text = tokens[index] = f"[PAD{index}]"
-        if first_ids.setdefault(text, index) != index:
-            raise definition.refuse(f"token {text!r} has two ids, {first_ids[text]} and {index}")
-    return tokens, types
+def _added_token_extras(table: Table) -> dict[str, list[int]]:
+    """The added tokens whose properties are not those that their type implies."""
+    added, types = table.added, table.types
+    opposite = {
+        "added": [index for index in added if types[index] not in stored.ADDED_TYPES],
+        "special": [index for index in added if added[index].special != (types[index] in stored.SPECIAL_TYPES)],
+        "normalized": [index for index in added if added[index].normalized],
+    }
+    return {name: ids for name, ids in opposite.items() if ids}

@@ -1,14 +1,21 @@
 """Byte-level BPE, as in GPT-2, SmolLM, Qwen and Llama 3. A file names how text is split before the merges apply."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from gguf import Keys, TokenType
 
+from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer.definition import Definition
+from nybble._conversion.tokenizer.description import Description
+from nybble._conversion.tokenizer.settings import GPT2_CLASS, QWEN2_CLASS, Settings
+from nybble._conversion.tokenizer.table import Table
 
 MODEL = "gpt2"
 NFC_KEY = "tokenizer.ggml.normalizer.nfc"
+
+# The character that stands for each byte: itself if it is visible in Latin-1, and otherwise the next from U+0100 on.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_ALPHABET = "".join(chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256))
 
 _DIGIT = r"\p{N}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -42,38 +49,86 @@ PRE_TOKENIZERS = (
 )
 
 
-def describe(definition: Definition, tokens: list[str], types: list[TokenType]) -> tuple[dict[str, Any], list[str]]:
-    """This family's GGUF keys, and notes for the report."""
+_CLASS_PRE_TOKENIZERS = {GPT2_CLASS: "gpt-2", QWEN2_CLASS: "qwen2"}
+
+
+def as_bytes(text: str) -> str:
+    """`text` as the vocabulary spells it."""
+    return "".join(_ALPHABET[byte] for byte in text.encode())
+
+
+def is_misread(text: str) -> bool:
+    """Whether decoding takes the characters of this added token, such as those of "café", to stand for other bytes."""
+    return not text.isascii() and set(text).issubset(_ALPHABET)
+
+
+def describe(definition: Definition, settings: Settings, table: Table, result: Description) -> None:
+    """Adds this family's keys to `result`, and corrects the types in `table`."""
+    nfc, pre_tokenizer = bool(definition.normalizers), _pre_tokenizer(definition, table)
     for normalizer in definition.normalizers:
         if normalizer.get("type") != "NFC":
             raise definition.refuse(f"its normalizer is {normalizer.get('type')}; expected none or NFC")
-    nfc = bool(definition.normalizers)
-    metadata = {
+    if (decoders := [step.get("type") for step in definition.decoders]) != ["ByteLevel"]:
+        raise definition.refuse(f"its decoder is {decoders}; expected ByteLevel")
+    _check_missing_bytes(definition)
+    if built := _CLASS_PRE_TOKENIZERS.get(settings.tokenizer_class):
+        settings.fields.choice("add_prefix_space", False)
+        if (built, built == "qwen2") != (pre_tokenizer.names[0], nfc):
+            result.notes.append(settings.contradiction("splits text in its own way"))
+
+    for index, token in table.added.items():
+        reached = len(token.text) == 1 or pre_tokenizer.ignore_merges
+        if (
+            is_misread(token.text)
+            and token.text in definition.vocabulary
+            and (reached or token.text in definition.merged)
+        ):
+            if not token.special:
+                raise ValueError(
+                    f"{token.origin}: the added token {token.text!r} has id {index}, which also stands for other "
+                    "bytes, so text with it cannot be decoded"
+                )
+            table.types[index] = TokenType.NORMAL  # Such as "Ċ", the newline, which llama.cpp must still decode.
+
+    result.keys |= {
         Keys.Tokenizer.MODEL: MODEL,
-        Keys.Tokenizer.PRE: _pre_tokenizer(definition).names[0],
+        Keys.Tokenizer.PRE: pre_tokenizer.names[0],
         Keys.Tokenizer.MERGES: [f"{left} {right}" for left, right in definition.merges],
         NFC_KEY: nfc,
     }
-    note = "the tokenizer composes accents (Unicode NFC) and llama.cpp may not: give llama.cpp text in that form"
-    return metadata, [note] if nfc else []
+    if nfc:
+        result.notes.append(
+            "the tokenizer composes accents (Unicode NFC) and llama.cpp may not: give llama.cpp text in that form"
+        )
 
 
-def _pre_tokenizer(definition: Definition) -> PreTokenizer:
+def _check_missing_bytes(definition: Definition) -> None:
+    """Both libraries drop a byte that has no token, unless tokenizers is told to put something in its place."""
+    in_utf8 = (byte for byte in range(0xF5) if byte not in (0xC0, 0xC1))
+    if (byte := next((byte for byte in in_utf8 if _ALPHABET[byte] not in definition.vocabulary), None)) is not None:
+        for key in ("unk_token", "byte_fallback"):
+            if definition.model.get(key):
+                raise definition.refuse(f"its vocab lacks the byte {byte:#04x}, which llama.cpp drops despite {key}")
+
+
+def _pre_tokenizer(definition: Definition, table: Table) -> PreTokenizer:
     patterns = _patterns(definition)
     ignore_merges = definition.model.flag("ignore_merges", False)
-    for known in PRE_TOKENIZERS:
-        if (known.patterns, known.ignore_merges) == (patterns, ignore_merges):
-            return known
+    alike = {known.ignore_merges: known for known in PRE_TOKENIZERS if known.patterns == patterns}
+    if ignore_merges in alike:
+        return alike[ignore_merges]
+    if alike and definition.merges_spell([text for text, index in table.ids.items() if index not in table.added]):
+        return alike[not ignore_merges]
     raise definition.refuse(
-        f"it splits text by {' then '.join(patterns) or 'nothing'} with ignore_merges {str(ignore_merges).lower()}; "
-        f"expected the pre-tokenizer of {', '.join(known.names[0] for known in PRE_TOKENIZERS)}"
+        f"its pre_tokenizer splits text by {' then '.join(patterns) or 'nothing'} with ignore_merges "
+        f"{str(ignore_merges).lower()}; expected that of {', '.join(known.names[0] for known in PRE_TOKENIZERS)}"
     )
 
 
 def _patterns(definition: Definition) -> tuple[str, ...]:
     """The pre-tokenizer as a series of regular expressions, however the file spells it."""
     if not definition.pre_tokenizers or definition.pre_tokenizers[-1].get("type") != "ByteLevel":
-        raise definition.refuse("expected BPE that ends its pre-tokenizer with ByteLevel, or that has byte_fallback")
+        raise definition.refuse("expected BPE that ends its pre_tokenizer with ByteLevel, or that has byte_fallback")
     *splits, to_bytes = definition.pre_tokenizers
     patterns = []
     for step in splits:
@@ -82,17 +137,23 @@ def _patterns(definition: Definition) -> tuple[str, ...]:
                 patterns.append(_DIGIT)
             case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
                 patterns.append(pattern)
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True} if (
-                pattern
-                in (_GPT2, _QWEN2, _LLAMA3)  # These match all text, so keeping only the matches removes nothing.
-            ):
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _acts_as_isolated(step, pattern):
                 patterns.append(pattern)
             case _:
                 raise definition.refuse(
-                    f"its pre-tokenizer has the step {step.values}; expected single digits or a regex"
+                    f"its pre_tokenizer has the step {step.values}; expected single digits or a regex"
                 )
     if to_bytes.flag("add_prefix_space", True):
-        raise definition.refuse("its pre-tokenizer has add_prefix_space true; expected false")
+        raise definition.refuse("its pre_tokenizer has add_prefix_space true; expected false")
     if to_bytes.flag("use_regex", True):
         patterns.append(_GPT2)
     return tuple(patterns)
+
+
+def _acts_as_isolated(split: Fields, pattern: str) -> bool:
+    """These patterns match all text, so there is nothing between the matches to remove or to join to them."""
+    behavior = split.get("behavior")
+    is_harmless = behavior in ("MergedWithPrevious", "MergedWithNext") or (
+        behavior == "Removed" and split.get("invert")
+    )
+    return pattern in (_GPT2, _QWEN2, _LLAMA3) and bool(is_harmless)

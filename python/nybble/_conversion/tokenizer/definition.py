@@ -3,6 +3,8 @@
 import reprlib
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from nybble._conversion import limits
@@ -10,51 +12,62 @@ from nybble._conversion.fields import Fields, is_unicode
 
 
 @dataclass(frozen=True)
-class AddedToken:
-    text: str
-    id: int
-    special: bool
-    normalized: bool
-
-
-@dataclass(frozen=True)
 class Definition:
     path: Path
+    file: Fields
     model: Fields
     vocabulary: Mapping[str, int]
     merges: list[tuple[str, str]]
-    added: list[AddedToken]
     normalizers: list[Fields]
     pre_tokenizers: list[Fields]
     post_processors: list[Fields]
+    decoders: list[Fields]
 
     @classmethod
-    def read(cls, path: Path, settings: Fields) -> "Definition":
-        """`settings` is tokenizer_config.json, which may add tokens of its own."""
+    def read(cls, path: Path) -> "Definition":
         file = Fields.read(path, limits.TOKENIZER_BYTES)
         model = file.section("model")
         model.choice("type", "BPE")
         model.choice("dropout", 0)
         model.choice("continuing_subword_prefix", "")
         model.choice("end_of_word_suffix", "")
-        added = {
-            token.id: token
-            for token in (_added_token(entry, entry.get("id")) for entry in objects(file, "added_tokens"))
-        }
-        decoder = settings.section("added_tokens_decoder")
-        for key in decoder.values:
-            token = _added_token(decoder.section(key), int(key) if key.isdecimal() and len(key) < 20 else key)
-            added[token.id] = token
+        check_tokens(vocabulary := model.section("vocab").values, path)
         return cls(
             path=path,
+            file=file,
             model=model,
-            vocabulary=model.section("vocab").values,
+            vocabulary=vocabulary,
             merges=_merges(model),
-            added=list(added.values()),
             normalizers=_steps(file.section("normalizer"), "normalizers"),
             pre_tokenizers=_steps(file.section("pre_tokenizer"), "pretokenizers"),
             post_processors=_steps(file.section("post_processor"), "processors"),
+            decoders=_steps(file.section("decoder"), "decoders"),
         )
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Otherwise it is in SentencePiece's style."""
+        to_bytes = any(step.get("type") == "ByteLevel" for step in self.pre_tokenizers)
+        return to_bytes or not self.model.flag("byte_fallback", False)
+
+    @cached_property
+    def merged(self) -> set[str]:
+        """The tokens that a merge makes."""
+        return {left + right for left, right in self.merges}
+
+    def merges_spell(self, tokens: Collection[str]) -> bool:
+        """Whether the merges make each token of its own text, so that looking a piece up first would change nothing."""
+        if sum(len(token) ** 2 for token in tokens) > limits.SPELLING_CHARACTERS:
+            return False  # It would take too long to find out.
+        ranks = {pair: rank for rank, pair in enumerate(self.merges)}
+        for token in tokens:
+            parts = list(token)
+            while found := [(ranks[pair], at) for at, pair in enumerate(pairwise(parts)) if pair in ranks]:
+                _, at = min(found)
+                parts[at : at + 2] = [parts[at] + parts[at + 1]]
+            if len(parts) > 1:
+                return False
+        return True
 
     def refuse(self, cause: str) -> ValueError:
         return ValueError(f"{self.path}: llama.cpp could not reproduce this tokenizer: {cause}")
@@ -75,7 +88,7 @@ def check_tokens(tokens: Collection[str], origin: str | Path) -> None:
 def check_merges(merges: Iterable[tuple[str, str]], tokens: Container[str], origin: str | Path) -> None:
     for left, right in merges:
         if not (left in tokens and right in tokens and left + right in tokens):
-            raise ValueError(f"{origin}: the merge {f'{left} {right}'!r} does not join two tokens into a third")
+            raise ValueError(f"{origin}: merges has {f'{left} {right}'!r}, which does not join two tokens into a third")
 
 
 def objects(fields: Fields, key: str) -> list[Fields]:
@@ -93,16 +106,6 @@ def _steps(stage: Fields, children: str) -> list[Fields]:
     return [stage] if stage.values else []
 
 
-def _added_token(entry: Fields, index: object) -> AddedToken:
-    text = entry.text("content")
-    if not isinstance(index, int):
-        raise ValueError(f"{entry.origin}: token {text!r} has id {index!r}; expected an integer")
-    for option in ("lstrip", "rstrip", "single_word"):
-        if entry.flag(option, False):
-            raise entry.invalid(option, f"false, since llama.cpp matches the token {text!r} exactly as it is written")
-    return AddedToken(text, index, entry.flag("special", False), entry.flag("normalized", False))
-
-
 def _merges(model: Fields) -> list[tuple[str, str]]:
     """Older files write a merge as "left right", newer ones as a pair."""
     entries = model.get("merges")
@@ -114,5 +117,7 @@ def _merges(model: Fields) -> list[tuple[str, str]]:
             case [str(left), str(right)]:
                 merges.append((left, right))
             case _:
-                raise ValueError(f"{model.origin}: the merge {entry!r} is not a pair of tokens")
-    return merges
+                raise ValueError(f"{model.origin}: in merges, {entry!r} is not a pair of tokens")
+    # A merge that is listed twice has its last rank in tokenizers, and would have its first in llama.cpp. One with a
+    # space never applies, since both families rewrite spaces first, and GGUF could not spell it.
+    return [pair for pair in dict.fromkeys(reversed(merges)) if " " not in pair[0] and " " not in pair[1]][::-1]

@@ -1,124 +1,90 @@
-"""The tokens that have a role, such as ending a text, and the chat templates."""
-
-import io
-import re
-from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+"""The tokens that have a role, such as starting a text."""
 
 import numpy as np
-from gguf import Keys, TokenType
+from gguf import Keys
 
-from nybble._conversion import limits
+from nybble._conversion import generation
 from nybble._conversion.fields import Fields
-from nybble._conversion.inputs import check_model_file, read_bounded
+from nybble._conversion.tokenizer import ends, stored
 from nybble._conversion.tokenizer.definition import Definition, objects
+from nybble._conversion.tokenizer.description import Description
+from nybble._conversion.tokenizer.settings import Settings
+from nybble._conversion.tokenizer.table import Table
 
-ROLE_KEYS = {
-    "bos": Keys.Tokenizer.BOS_ID,
-    "eos": Keys.Tokenizer.EOS_ID,
-    "unk": Keys.Tokenizer.UNK_ID,
-    "pad": Keys.Tokenizer.PAD_ID,
-}
-FURTHER_END_KEYS = (Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-"""GGUF has no list of tokens that end generation, but llama.cpp also stops at these two."""
+Template = list[tuple[str | int, int]]
+"""What a post-processor makes of the texts "A" and "B": each piece is one of them or a token's id, with its type id."""
 
 
-def special_token_keys(
-    folder: Path, definition: Definition, settings: Fields, config: Fields, tokens: list[str], types: list[TokenType]
-) -> dict[str, Any]:
-    """Also marks, in `types`, the tokens that the settings name: transformers treats them as special."""
-    ids = {text: index for index, text in enumerate(tokens)}
-    token_map = Fields.read(folder / "special_tokens_map.json", optional=True)
-    roles: dict[str, int] = {}
-    for role in ROLE_KEYS:
-        key = f"{role}_token"
-        fields = settings if key in settings else token_map
-        if key in fields:
-            text = fields.section(key).text("content") if isinstance(fields.get(key), dict) else fields.text(key)
-            if text in ids:
-                roles[role] = ids[text]
-                types[ids[text]] = TokenType.CONTROL
+def pair_template(single: Template) -> Template:
+    """How transformers joins two texts by default: it treats the second as the first, with type id 1."""
+    return single + [("B" if piece == "A" else piece, 1) for piece, _ in single]
 
-    metadata: dict[str, Any] = {}
-    before, after = _wrapping(definition)
-    for role, key, added in (("bos", Keys.Tokenizer.ADD_BOS, before), ("eos", Keys.Tokenizer.ADD_EOS, after)):
-        metadata[key] = bool(added)
-        if added and (len(added) > 1 or added[0] not in ids or roles.setdefault(role, ids[added[0]]) != ids[added[0]]):
-            raise definition.refuse(f"its post-processor adds {added} to every text; expected only the {role}_token")
 
-    for role in ROLE_KEYS:
-        if configured := _token_ids(config, f"{role}_token_id", len(tokens)):
+def describe(
+    definition: Definition, settings: Settings, config: Fields, table: Table, end_ids: list[int], result: Description
+) -> None:
+    """Adds the keys of the tokens that have a role to `result`."""
+    size = len(table.tokens)
+    named = {name: table.ids[token.text] for name, token in settings.named.items() if token.text in table.ids}
+    roles = {role: named[f"{role}_token"] for role in stored.ROLE_KEYS if f"{role}_token" in named}
+    for role in stored.ROLE_KEYS:  # As llama.cpp's converter does. But it would stop at an eos that is not an end.
+        configured = end_ids if role == "eos" and end_ids else generation.token_ids(config, f"{role}_token_id", size)
+        if configured:
             roles.setdefault(role, configured[0])
-    metadata |= {ROLE_KEYS[role]: np.uint32(index) for role, index in roles.items()}
 
-    generation = Fields.read(folder / "generation_config.json", optional=True)
-    ends = _token_ids(generation if "eos_token_id" in generation else config, "eos_token_id", len(tokens))
-    further = [index for index in ends if index != roles.get("eos")]
-    return metadata | {key: np.uint32(index) for key, index in zip(FURTHER_END_KEYS, further, strict=False)}
+    # llama.cpp can add only its bos before a text and its eos after it, so whatever the tokenizer adds gets that role.
+    single, pair = _templates(definition, table, "token_type_ids" in result.extras.get("model_input_names", ()))
+    for role, key, (piece, _) in (
+        ("bos", Keys.Tokenizer.ADD_BOS, single[0]),
+        ("eos", Keys.Tokenizer.ADD_EOS, single[-1]),
+    ):
+        result.keys[key] = isinstance(piece, int)
+        if isinstance(piece, int):
+            roles[role] = piece
+    result.keys |= {stored.ROLE_KEYS[role]: np.uint32(index) for role, index in roles.items()}
+    ends.describe(end_ids, named.get("eos_token"), table.tokens, result)
 
-
-def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
-    """As in transformers, template files win over tokenizer_config.json."""
-    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    check_template_names(files, folder)
-    if files:
-        templates = {name: _read_template(path) for name, path in files.items()}
-    elif isinstance(settings.get("chat_template"), str):
-        templates = {"default": settings.text("chat_template")}
-    else:
-        templates = {entry.text("name"): entry.text("template") for entry in objects(settings, "chat_template")}
-        check_template_names(templates, settings.origin)
-
-    metadata: dict[str, Any] = {}
-    if "default" in templates:
-        metadata[Keys.Tokenizer.CHAT_TEMPLATE] = templates.pop("default")
-    if templates:
-        metadata[Keys.Tokenizer.CHAT_TEMPLATES] = list(templates)
-    return metadata | {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in templates.items()}
+    implied = {f"{role}_token": index for role, index in stored.role_ids(Fields(result.keys, ""), size).items()}
+    if different := {name: named.get(name) for name in implied | named if named.get(name) != implied.get(name)}:
+        result.extras["named_tokens"] = different
+    for name in ("bos_token", "eos_token"):
+        if name in different and name in result.keys.get(Keys.Tokenizer.CHAT_TEMPLATE, ""):
+            result.notes.append(f"in llama.cpp, the chat template's {name} will be {table.tokens[implied[name]]!r}")
+    if unnamed := [table.ids[token.text] for token in settings.unnamed if token.text in table.ids]:
+        result.extras["extra_special_tokens"] = unnamed
+    if pair != pair_template(single):
+        result.extras["pair"] = pair
 
 
-def check_template_names(names: Collection[str], origin: str | Path) -> None:
-    """A name becomes part of a GGUF key, and of a path when transformers saves the tokenizer."""
-    if len(names) > limits.CHAT_TEMPLATES:
-        raise ValueError(f"{origin} has {len(names)} chat templates; expected at most {limits.CHAT_TEMPLATES}")
-    for name in names:
-        if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
-            raise ValueError(f"{origin}: a chat template is named {name!r}; expected up to 64 letters, digits, _ and -")
+def _templates(definition: Definition, table: Table, gives_type_ids: bool) -> tuple[Template, Template]:
+    """What the post-processor makes of one text, and of two."""
+    steps = [step for step in definition.post_processors if step.get("type") != "ByteLevel"]  # That only trims offsets.
+    if not steps:
+        return [("A", 0)], pair_template([("A", 0)])
+    if (kinds := [step.get("type") for step in steps]) != ["TemplateProcessing"]:
+        raise definition.refuse(f"its post_processor is {kinds}; expected ByteLevel or one TemplateProcessing")
+    single, pair = (_template(steps[0], key, len(table.tokens)) for key in ("single", "pair"))
+    if not gives_type_ids:
+        single = [(piece, 0) for piece, _ in single]
+    match single:
+        case [("A", 0)] | [(int(), 0), ("A", 0)] | [("A", 0), (int(), 0)] | [(int(), 0), ("A", 0), (int(), 0)]:
+            return single, pair
+    raise definition.refuse(
+        f"its post_processor adds tokens so that a single text A becomes {single}, as (id, type_id); "
+        "expected at most one token on each side, and type_id 0"
+    )
 
 
-def _read_template(path: Path) -> str:
-    check_model_file(path)
-    try:
-        return io.TextIOWrapper(io.BytesIO(read_bounded(path, limits.SETTINGS_BYTES)), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-
-
-def _token_ids(fields: Fields, key: str, size: int) -> list[int]:
-    """A config gives one id or several. Some give -1, or a default beyond their vocabulary, to mean none."""
-    value = fields.get(key, [])
-    return [
-        index for index in (value if isinstance(value, list) else [value]) if type(index) is int and 0 <= index < size
-    ]
-
-
-def _wrapping(definition: Definition) -> tuple[list[str], list[str]]:
-    """The tokens that the post-processor puts before and after a text."""
-    before: list[str] = []
-    after: list[str] = []
-    for step in definition.post_processors:
-        if step.get("type") == "TemplateProcessing":
-            side = before
-            for piece in objects(step, "single"):
-                if "Sequence" in piece:
-                    side = after
-                else:
-                    side.append(piece.section("SpecialToken").text("id"))
-        elif step.get("type") != "ByteLevel":  # That one only adjusts offsets.
-            raise definition.refuse(
-                f"its post-processor is {step.get('type')}; expected ByteLevel or TemplateProcessing"
-            )
-    return before, after
+def _template(step: Fields, key: str, size: int) -> Template:
+    template: Template = []
+    for piece in objects(step, key):
+        part = piece.section("Sequence" if "Sequence" in piece else "SpecialToken")
+        type_id = part.choice("type_id", 0, 1)
+        if "Sequence" in piece:
+            template.append((part.choice("id", "A", "B"), type_id))
+        else:
+            tokens, name = step.section("special_tokens"), part.text("id")
+            if name not in tokens:
+                raise tokens.invalid(name, f"its ids, since the template {key} has it")
+            template += [(index, type_id) for index in stored.id_list(tokens.section(name), "ids", size)]
+    return template
