@@ -28,8 +28,8 @@ SETTINGS_FILES = (
 class Checkpoint:
     """Checks the config and tokenizer at once, so that a model can be refused before its weights are fetched.
 
-    `folder` has the config and the weights. An adapter may be in another, which is then the model that the user named:
-    its card and its pooling count, and its tokenizer if it has one.
+    `folder` has the config, the generation config and the weights. An adapter may be in another, which is then the
+    model that the user named: its card and its pooling count, and its tokenizer if it has one.
     """
 
     def __init__(self, folder: Path, adapter: AdapterSettings | None = None) -> None:
@@ -51,7 +51,7 @@ class Checkpoint:
         self._pooling = read_pooling(self._named_folder, self._model.width, self._model.context)
         if any((self._named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
             folder = self._named_folder
-        self._tokenizer, self._notes = read_tokenizer(folder, config, self._model.vocabulary)
+        self._tokenizer, self._notes = read_tokenizer(folder, self._folder, config, self._model.vocabulary)
         if self._model.context < self._model.original_context:
             self._notes.append(
                 f"llama.cpp's context is limited to the model's sliding window, {self._model.context} tokens"

@@ -167,6 +167,16 @@ def test_an_adapter_by_itself_finds_its_base(adapted, tmp_path):
         nb.convert(folder, tmp_path / "other.gguf")
 
 
+def test_an_adapter_with_a_tokenizer_generates_as_its_base_is_set_to(adapted, tmp_path):
+    folder = adapted(apart=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tmp_path / "base" / name, folder)
+    for own, top_k in ((tmp_path / "base", 7), (folder, 9)):
+        (own / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": top_k}))
+        path = nb.convert(folder, tmp_path / f"{top_k}.gguf").path
+        assert nb.load(path).metadata["general.sampling.top_k"] == original_model(folder).generation_config.top_k == 7
+
+
 def test_an_adapter_and_its_base_on_the_hub(adapted, hub, tmp_path):
     folder = adapted(apart=True)
     uploaded = shutil.copytree(folder, tmp_path / "uploaded")

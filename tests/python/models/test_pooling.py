@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from tiny_models import PROSE, edit_json, nybble_torch, relative_rms, save_small_model, torch
+from tiny_models import PROSE, edit_json, nybble_torch, relative_rms, save_small_model, tokenizers, torch, transformers
 
 import nybble as nb
 
@@ -57,6 +57,21 @@ def test_llama_server_gives_the_models_vectors(library, saved, llama_cpp, tmp_pa
     with torch.no_grad():
         states = nybble_torch.from_pretrained(report.path).base_model(torch.tensor([ids])).last_hidden_state[0]
     assert relative_rms(states, model.encode(TEXTS[0], output_value="token_embeddings")) < 1e-5
+
+
+def test_the_last_token_may_be_one_that_is_appended_and_is_not_the_end_token(library, saved, llama_cpp, tmp_path):
+    """As in Qwen3-Embedding, whose tokenizer appends its padding token."""
+    folder = saved("qwen3", "lasttoken")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    token = next(token for token in tokenizer.get_added_vocab() if token != tokenizer.eos_token)
+    appended = [(token, tokenizer.convert_tokens_to_ids(token))]
+    definition = tokenizer.backend_tokenizer
+    definition.post_processor = tokenizers.processors.TemplateProcessing(f"$A {token}", special_tokens=appended)
+    definition.save(str(folder / "tokenizer.json"))
+    model = library.SentenceTransformer(str(folder), device="cpu")
+    assert model.tokenizer.encode(TEXTS[0])[-1] == appended[0][1]
+    actual = llama_cpp.embed(nb.convert(folder, tmp_path / "out.gguf", "f32").path, TEXTS)
+    assert relative_rms(actual, [model.encode(text) for text in TEXTS]) < 2e-3
 
 
 def test_each_mode_in_either_spelling(library, saved, tmp_path):

@@ -31,7 +31,9 @@ TOKENIZER_FILES = (
 )
 
 
-def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[dict[str, Any], list[str]]:
+def read_tokenizer(
+    folder: Path, config_folder: Path, config: Fields, vocabulary_size: int
+) -> tuple[dict[str, Any], list[str]]:
     """The keys by which the model tokenizes, samples and stops, and notes on what llama.cpp will do differently."""
     path = folder / "tokenizer.json"
     if not path.exists():
@@ -43,7 +45,7 @@ def read_tokenizer(folder: Path, config: Fields, vocabulary_size: int) -> tuple[
     settings = Settings.read(folder, config, definition)
     table = Table(folder, definition, settings, vocabulary_size)
     check_merges(definition.merges, definition.vocabulary, path)
-    generation = Generation.read(folder, config, vocabulary_size)
+    generation = Generation.read(config_folder, config, vocabulary_size)
 
     result = Description(extras=settings.options(definition), notes=settings.class_notes() + table.notes)
     family = byte_level if definition.is_byte_level else sentencepiece
