@@ -55,10 +55,15 @@ class Trial:
         return lambda rows, format: nb.quantize(rows, format, self.method, None if format in FLOAT_FORMATS else own)
 
 
+def thinned(windows: torch.Tensor, tokens: int) -> torch.Tensor:
+    """As many windows as hold that many tokens, spread evenly."""
+    count = min(len(windows), max(tokens // windows.shape[1], 1))
+    return windows[torch.arange(count) * len(windows) // count]
+
+
 @torch.no_grad()
 def measure(layers: Layers, windows: torch.Tensor, trial: Trial) -> Iterator[tuple[str, Harm]]:
-    count = min(len(windows), max(TOKENS // windows.shape[1], 1))
-    windows = windows[torch.arange(count) * len(windows) // count]
+    windows = thinned(windows, TOKENS)
     with tempfile.TemporaryFile() as spool:
         for states in layers.run(windows):
             with writing(tempfile.gettempdir()):

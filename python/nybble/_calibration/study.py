@@ -11,13 +11,16 @@ from nybble._calibration import sensitivity, sequential
 from nybble._calibration.layers import Layers
 from nybble._calibration.text import read_windows
 from nybble._conversion.architectures.base import EMBEDDING
-from nybble._conversion.importance import Importance
+from nybble._conversion.importance import Importance, output_importance
 from nybble._conversion.source import Source
 from nybble._gguf import PathLike
 
 FEWEST_TOKENS = 256
-# With no text of the user's, the effect of each format is measured on this one.
+# Ordinary text of many kinds. Calibration is checked on it, and the effect of each format is measured on it.
 _SAMPLE = Path(__file__).with_name("sample.txt")
+_SAMPLE_TOKENS = 1280
+# Only whole windows count, so the judge takes short ones, which leave out little of the sample.
+_JUDGED_WINDOW = 128
 # Work is counted in the time that it takes to quantize one weight, in which it can pass this many tokens.
 _TOKENS_PER_UNIT = 300
 # Random tokens stir the inputs that the text leaves quiet, which keeps the model good at other kinds of text.
@@ -30,7 +33,7 @@ class Study:
     def __init__(self, source: Source, text: PathLike | None, most_tokens: int) -> None:
         self.calibrates = text is not None
         self.notes: list[str] = []
-        self._layers = Layers(source)
+        self._source, self._layers = source, Layers(source)
         self._windows = read_windows(
             _SAMPLE if text is None else text,
             source.metadata,
@@ -51,16 +54,25 @@ class Study:
         vocabulary, generator = self._layers.tensors[EMBEDDING].shape[0], torch.Generator().manual_seed(0)
         random = torch.randint(vocabulary, (count // _WINDOWS_PER_RANDOM_ONE, length), generator=generator)
         random[:, 0] = self._windows[: len(random), 0]
-        return sequential.calibrate(self._layers, torch.cat([self._windows, random]), formats, self.notes)
+        windows, judged = torch.cat([self._windows, random]), self._sample(min(length, _JUDGED_WINDOW))
+        importance = output_importance(self._source).get(self._layers.output)
+        return sequential.calibrate(self._layers, windows, judged, formats, importance, self.notes)
 
     def measure(
         self, formats: Mapping[str, Sequence[str]], importance: Mapping[str, Importance], method: str
     ) -> Iterator[tuple[str, sensitivity.Harm]]:
         trial = sensitivity.Trial(formats, self.calibrates, importance, method)
-        return sensitivity.measure(self._layers, self._windows, trial)
+        windows = self._windows
+        if self.calibrates:  # By the user's text alone, a matrix that only other text needs would get the fewest bits.
+            sample = self._sample(windows.shape[1])
+            windows = torch.cat([sensitivity.thinned(windows, sensitivity.TOKENS - sample.numel()), sample])
+        return sensitivity.measure(self._layers, windows, trial)
+
+    def _sample(self, length: int) -> torch.Tensor:
+        return read_windows(_SAMPLE, self._source.metadata, length, FEWEST_TOKENS, _SAMPLE_TOKENS, True)
 
     def calibrating_work(self) -> dict[str, float]:
-        work = self._work(2 * self._windows.numel())
+        work = self._work(2 * self._windows.numel() + 3 * _SAMPLE_TOKENS)
         return work | {self._layers.output: 4.0 * math.prod(self._layers.tensors[self._layers.output].shape)}
 
     def measuring_work(self) -> dict[str, float]:

@@ -75,11 +75,40 @@ def test_an_expert_that_saw_few_tokens_gets_the_plain_search(text, tmp_path):
     assert any(note.startswith(f"{same} of 64 experts") for note in report.notes)
 
 
-def test_a_text_of_one_word_does_no_great_harm(checkpoint, converted, text, tmp_path):
-    (tmp_path / "word.txt").write_text("the " * 3000)
-    path = calibrated(checkpoint("llama"), tmp_path / "out.gguf", tmp_path / "word.txt").path
-    plain = converted("llama", "q4_0")
-    assert divergence(checkpoint("llama"), path, text) < 2 * divergence(checkpoint("llama"), plain, text)
+@pytest.mark.parametrize(
+    ("name", "content"), [("llama-biases", "0" * 600), ("qwen3moe", "0" * 600), ("llama", "the " * 300)], ids=len
+)
+def test_a_text_that_repeats_itself_is_no_worse_than_none(checkpoint, converted, text, tmp_path, name, content):
+    """With every step kept, the first of these has 1.26 times the divergence."""
+    (tmp_path / "same.txt").write_text(content)
+    path, plain = (
+        calibrated(checkpoint(name), tmp_path / "out.gguf", tmp_path / "same.txt").path,
+        converted(name, "q4_0"),
+    )
+    assert divergence(checkpoint(name), path, text) < 1.15 * divergence(checkpoint(name), plain, text)
+
+
+def test_nor_is_it_worse_when_fitting_a_size(checkpoint, converted, text, tmp_path):
+    (zeros := tmp_path / "zeros.txt").write_text("0" * 600)
+    folder, size = checkpoint("llama-biases"), converted("llama-biases", "q4_1").stat().st_size
+    path, plain = (
+        nb.convert(folder, tmp_path / name, size=size, calibrate=calibrate).path
+        for name, calibrate in (("out.gguf", zeros), ("plain.gguf", None))
+    )
+    assert divergence(folder, path, text) < 1.15 * divergence(folder, plain, text)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_every_harmful_step_is_left_out(checkpoint, converted, text, tmp_path, monkeypatch, name):
+    """Each move and each fitted rounding is spoiled, so the file must be the one that no calibration gives."""
+    monkeypatch.setattr("nybble._calibration.moments.Moments.solve", lambda _, crossed: torch.ones_like(crossed))
+    monkeypatch.setattr(
+        "nybble._calibration.moments.Moments.quantize", lambda _, weights, format: nb.quantize(weights * 1.5, format)
+    )
+    report = calibrated(checkpoint(name), tmp_path / "out.gguf", text, tokens=512)
+    result, plain = nb.load(report.path), nb.load(converted(name, "q4_0"))
+    assert {key: result[key].tobytes() for key in result} == {key: plain[key].tobytes() for key in plain}
+    assert any(note.startswith("13 of 13 steps of calibration did harm") for note in report.notes)
 
 
 def test_inputs_that_are_always_zero(editable, text, tmp_path):

@@ -134,8 +134,9 @@ def test_a_write_that_changes_a_float_weight_is_never_lost(kind, mode):
 
 @pytest.mark.parametrize("view", ["w", "w.data", "w.T", "w.detach().T.T"])
 def test_a_copy_into_the_whole_weight_takes_effect(view):
+    weight = table()
     with pytest.warns(UserWarning, match="floats"):
-        assert outcome(weight := table(), view, "v.copy_(ones)") == "written"
+        assert outcome(weight, view, "v.copy_(ones)") == "written"
     torch.testing.assert_close(weight.dequantize(), torch.ones(40, 64), rtol=1e-3, atol=0)
 
 
