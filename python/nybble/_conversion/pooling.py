@@ -80,7 +80,8 @@ def _modules(path: Path) -> dict[str, Fields]:
     listed = parse_json(read_bounded(path, limits.SETTINGS_BYTES), path, limits.SETTINGS_BYTES)
     if not isinstance(listed, list) or not listed or not all(isinstance(module, dict) for module in listed):
         raise ValueError(f"{path} does not hold a list of modules")
-    modules, expected = {}, ["Transformer", "Pooling", "Normalize"]
+    modules: dict[str, Fields] = {}
+    expected = ["Transformer", "Pooling", "Normalize"]
     for module in (Fields(module, path) for module in listed):
         package, kind = module.text("type").partition(".")[0], module.text("type").rpartition(".")[2]
         if package == "sentence_transformers" and kind == "Dropout":

@@ -1,6 +1,7 @@
 """Rotary position embeddings, between a transformers config and GGUF keys."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,7 +123,7 @@ def _check_yarn_ramp(rope: Fields, base: float, head_size: int, original_context
         """The index of the pair of values that turns so many times within the original context."""
         return head_size / 2 * math.log(original_context / (2 * math.pi * times), base)
 
-    ends = {
+    ends: dict[str, Callable[[float], int]] = {
         "beta_fast": lambda times: max(math.floor(pair_that_turns(times)), 0),
         "beta_slow": lambda times: min(math.ceil(pair_that_turns(times)), head_size - 1),
     }

@@ -12,7 +12,7 @@ from nybble._conversion.fields import Fields
 _ROTATED = "prism.hadamard."
 _RANK_POOLING = 4
 # By the part after the architecture's name: the values that change nothing, and what any other stands for.
-_KEYS: dict[str, tuple[tuple[object, ...], str]] = {
+_KEYS: dict[str, tuple[tuple[int | str, ...], str]] = {
     "nextn_predict_layers": ((0,), "layers that predict further tokens"),
     "expert_group_count": ((0, 1), "experts that are chosen by groups"),
     "rope.section_order": (("tyxz",), "positions with several axes"),

@@ -103,7 +103,7 @@ def _rope_divisors(
 
 def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields) -> PreTrainedConfig:
     roles = role_ids(metadata, sizes.vocabulary)
-    token_ids = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
+    token_ids: dict[str, Any] = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
     try:
         config: PreTrainedConfig = AutoConfig.for_model(**architecture.to_config(sizes), **token_ids)
     except StrictDataclassError as error:
