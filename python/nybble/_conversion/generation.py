@@ -188,9 +188,10 @@ class Generation:
 def token_ids(fields: Fields, key: str, size: int) -> list[int]:
     """A config gives one id or several. Some give -1, or a default beyond their vocabulary, to mean none."""
     value = fields.get(key, [])
-    return [
-        index for index in (value if isinstance(value, list) else [value]) if type(index) is int and 0 <= index < size
-    ]
+    ids = [index for index in (value if isinstance(value, list) else [value]) if index is not None]
+    if not all(_is_number(index) and index % 1 == 0 for index in ids):
+        raise fields.invalid(key, _ID_OR_IDS.expected)
+    return [int(index) for index in ids if 0 <= index < size]
 
 
 def embedded_object(metadata: Fields, key: str, most_bytes: int = limits.SETTINGS_BYTES) -> Fields:

@@ -76,7 +76,8 @@ def _named_tokens(vocabulary: Vocabulary) -> dict[str, int]:
 
 def _post_processor(vocabulary: Vocabulary) -> processors.PostProcessor:
     """In the template's language, each token goes by its id, since its text could be taken for syntax."""
-    single: Template = [(piece, 0) for piece in (*vocabulary.before, "A", *vocabulary.after)]
+    pieces: list[str | int] = [*vocabulary.before, "A", *vocabulary.after]
+    single: Template = [(piece, 0) for piece in pieces]
     pair = _pair_template(vocabulary, single)
     ids = {piece for piece, _ in single + pair if isinstance(piece, int)}
     single_text, pair_text = (

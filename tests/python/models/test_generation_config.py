@@ -88,6 +88,7 @@ REFUSED = {
     "is_assistant": (True, {}),
     "temperature": ("warm", {}),
     "top_k": (1.5, {}),
+    "eos_token_id": ("</s>", {}),
     "bad_words_ids": (["word"], {}),
 }
 
@@ -176,6 +177,11 @@ def test_config_json_counts_only_without_a_generation_config(configured, has_fil
     loaded, original = nybble_torch.from_pretrained(convert(folder).path), original_model(folder)
     assert loaded.generation_config.eos_token_id == original.generation_config.eos_token_id
     assert same(generated(loaded), generated(original))
+
+
+def test_an_id_may_be_written_with_a_point(configured):
+    path = convert(configured("llama", {"eos_token_id": [5.0, 6]})).path
+    assert nybble_torch.from_pretrained(path).generation_config.eos_token_id == [5, 6]
 
 
 def sampling_keys(path):
