@@ -72,8 +72,10 @@ DEMO_PROMPT := Explain in two sentences why the sky is blue.
 .PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin bench-pytorch clients
 .PHONY: test-all test-install test-sanitizers fuzz $(FUZZERS:%=fuzz-%)
 
+# The last run's file may be of the other model.
 demo: package-with-models
-	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m || nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m
+	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m --force || \
+	  nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m --force
 	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
 test: opencl-tools package-with-models clients llama.cpp tested-plugin $(TESTED_LLAMA) \
