@@ -35,7 +35,7 @@ struct Case {
     const std::vector<float> ones(kGroups * kOutputs * k, 1);
     const std::vector<int64_t> shape = is_stacked() ? std::vector{kGroups, kOutputs, k} : std::vector{kOutputs, k};
     return nybble::quantize(nybble::array(ones.data(), {shape}), format)
-        .to(device, std::bit_width(nybble::device_layouts(device, format)) - 1);
+        .to(device, static_cast<nyb_layout>(std::bit_width(nybble::device_layouts(device, format))) - 1);
   }
 
   nybble::Plan plan(const nybble::Tensor& weights) const {

@@ -134,6 +134,7 @@ std::vector<Trial> product_trials(const MatmulSpec& spec) {
   if (spec.activations == NYB_ACTIVATIONS_EXACT)
     return {trial("the exact kernels", NYB_QINT8, NYB_I32), trial("the exact kernels", NYB_QINT8, NYB_F32)};
   std::vector<Trial> trials;
+  trials.reserve(kFloatTypes.size());
   for (const nyb_format x : kFloatTypes) trials.push_back(trial("the product's kernels", x, x));
   return trials;
 }
