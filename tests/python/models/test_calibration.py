@@ -189,7 +189,7 @@ def test_an_interrupted_run_leaves_the_old_file(checkpoint, text, tmp_path):
 
     (out := tmp_path / "out.gguf").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
-        Conversion(checkpoint("llama"), out, "q4_0", "best", calibrate=text).run(interrupt)
+        Conversion(checkpoint("llama"), out, "q4_0", "best", calibrate=text, overwrite=True).run(interrupt)
     assert (list(tmp_path.iterdir()), out.read_bytes()) == ([out], b"old")
 
 
