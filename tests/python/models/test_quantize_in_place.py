@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import sys
+from inspect import signature
 from types import SimpleNamespace
 
 import pytest
@@ -254,8 +255,12 @@ def test_torch_s_own_encoder_with_padding_and_a_float_first_layer():
 @pytest.mark.parametrize("has_post_expert_norm", [True, False])
 def test_every_kind_of_experts(has_gate, is_transposed, has_bias, has_post_expert_norm):
     kind = {"has_gate": has_gate, "is_transposed": is_transposed, "has_bias": has_bias}
+    if has_post_expert_norm:
+        if "has_post_expert_norm" not in signature(transformers.integrations.use_experts_implementation).parameters:
+            pytest.skip("this release of transformers has no norm after each expert")
+        kind["has_post_expert_norm"] = True
 
-    @transformers.integrations.use_experts_implementation(**kind, has_post_expert_norm=has_post_expert_norm)
+    @transformers.integrations.use_experts_implementation(**kind)
     class Experts(torch.nn.Module):
         def __init__(self, config):
             super().__init__()
