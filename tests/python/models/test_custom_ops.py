@@ -102,7 +102,9 @@ def test_a_model_compiles_as_one_graph(name):
         graphs.append(graph)
         return graph
 
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=record)
+    from torch._dynamo.backends.common import aot_autograd
+
+    backend = aot_autograd(fw_compiler=record)
     actual = output_of(torch.compile(model, backend=backend, fullgraph=True))
     (graph,) = graphs
     calls = [node for node in graph.graph.nodes if getattr(node.target, "namespace", None) == "nybble"]
