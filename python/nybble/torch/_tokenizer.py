@@ -12,7 +12,7 @@ import nybble as nb
 from nybble._conversion import generation
 from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer import ends, settings, stored
-from nybble._conversion.tokenizer.description import CLEAN_SPACES_KEY
+from nybble._conversion.tokenizer.description import CLEAN_SPACES_KEY, EXTRAS_KEY
 from nybble._conversion.tokenizer.special import Template, pair_template
 from nybble._conversion.tokenizer.templates import stored_templates
 from nybble.torch._vocabulary import Vocabulary
@@ -31,8 +31,9 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
 def tokenizer_of(vocabulary: Vocabulary) -> PreTrainedTokenizerFast:
     metadata, extras, tokens = vocabulary.metadata, vocabulary.extras, vocabulary.tokens
     options = settings.read_options(extras)
-    if (context_key := f"{metadata.get('general.architecture')}.context_length") in metadata:
-        options.setdefault("model_max_length", metadata.count(context_key))
+    context_key = f"{metadata.get('general.architecture')}.context_length"
+    if EXTRAS_KEY not in metadata and context_key in metadata:  # Such a file does not record the original's limit.
+        options["model_max_length"] = metadata.count(context_key)
     cleans = metadata.flag(CLEAN_SPACES_KEY, False)
     options |= {"clean_up_tokenization_spaces": cleans} | ({settings.FORCED_CLEAN_UP: True} if cleans else {})
 

@@ -28,12 +28,12 @@ UNUSUAL = " cafe\u0301 \ufb01 "  # llama.cpp does not normalize, and always adds
 def behaviour(tokenizer):
     encoded = [tokenizer.encode(text, verbose=False) for text in (ORDINARY, MARKED, UNUSUAL, "")]
     chat = [{"role": "user", "content": MARKED}]
-    has_limit = tokenizer.model_max_length < 256
     return {
         "ids": encoded,
         "bare ids": tokenizer.encode(MARKED, add_special_tokens=False, verbose=False),
         "pair": dict(tokenizer("the tide", "the wind", verbose=False)),
-        "truncated": tokenizer.encode(ORDINARY, truncation=True, max_length=None if has_limit else 6),
+        "truncated": tokenizer.encode(ORDINARY, truncation=True, max_length=6),
+        "truncated to its own limit": tokenizer.encode("a." * 150, truncation=True),  # That is past the context.
         "padded": tokenizer.pad_token and dict(tokenizer(["the", "the tide turns"], padding=True)),
         "text": [tokenizer.decode(ids, skip_special_tokens=skip) for ids in encoded[:-1] for skip in (False, True)],
         "each token": tokenizer.decode(list(range(VOCABULARY))),

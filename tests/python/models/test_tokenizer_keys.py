@@ -97,6 +97,10 @@ def test_a_name_of_phi_3_makes_added_tokens_swallow_spaces(files, llama_cpp, tmp
     assert tokenizer.encode("<|im_end|>  the") == tokenizer.encode("<|im_end|>the")
 
 
+def test_without_the_originals_limit_a_text_is_cut_to_the_context(files):
+    assert len(nybble_torch.load_tokenizer(files["gpt2"]).encode("a." * 600, truncation=True)) == 1024
+
+
 def test_added_ends_and_separators(files, changed):
     the, tide = nybble_torch.load_tokenizer(files["gpt2"])(["the", "tide"]).input_ids
     keys = {"add_eos_token": True, "eos_token_id": ID, "add_sep_token": True, "seperator_token_id": ID + 1}

@@ -54,7 +54,7 @@ def test_load_tokenizer_equals_the_original(with_tokenizer, style):
         for skip in (False, True):
             assert loaded.decode(ids, skip_special_tokens=skip) == original.decode(ids, skip_special_tokens=skip)
     assert (loaded.bos_token, loaded.eos_token, loaded.chat_template) == ("<s>", "</s>", None)
-    assert (len(loaded), loaded.model_max_length) == (original.get_vocab_size(), 256)
+    assert len(loaded) == original.get_vocab_size()
 
 
 @pytest.mark.parametrize("style", TOKENIZER_STYLES)
