@@ -16,6 +16,7 @@ from tiny_models import (
     edit_json,
     nybble_torch,
     original_tokenizer,
+    save_small_model,
     save_tokenizer,
     tokenizers,
     transformers,
@@ -78,6 +79,30 @@ def test_a_split_written_as_keeping_its_matches_is_recognized(editable, converte
         lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(behavior="Removed", invert=True),
     )
     assert content_of(nb.convert(folder, tmp_path / "out.gguf", "q8_0").path) == content_of(converted("qwen2", "q8_0"))
+
+
+@pytest.mark.parametrize(
+    ("text", "roles", "is_padding"),
+    [
+        ("<pad>", [], True),
+        ("<fill>", ["pad_token"], True),
+        ("<fill>", [], False),
+        ("<pad>", ["pad_token", "eos_token"], False),
+    ],
+)
+def test_only_padding_may_lack_a_row_of_the_embedding(checkpoint, tmp_path, text, roles, is_padding):
+    tokenizer = original_tokenizer(checkpoint("llama"))
+    folder = save_small_model(tmp_path / "model", "llama", 64, vocab_size=tokenizer.get_vocab_size())
+    tokenizer.add_tokens([text])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", dict.fromkeys(roles, text))
+    if not is_padding:
+        with pytest.raises(ValueError, match=f"token '{text}' has id .*vocab_size"):
+            nb.convert(folder, tmp_path / "out.gguf", "f32")
+        return
+    report = nb.convert(folder, tmp_path / "out.gguf", "f32")
+    assert report.notes == (f"the padding token '{text}' was left out: the embedding has no row for it",)
+    assert nybble_torch.load_tokenizer(report.path).encode(TEXTS[0]) == tokenizer.encode(TEXTS[0]).ids
 
 
 def test_token_types(with_tokenizer):

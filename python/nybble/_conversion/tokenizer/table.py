@@ -13,6 +13,7 @@ from nybble._conversion.tokenizer.settings import QWEN2_CLASS, AddedToken, Setti
 
 # llama.cpp's converter makes such a token a control token even if the tokenizer does not call it special.
 _LOOKS_SPECIAL = re.compile(r"<\|(.*\|)?>|<\uff5c(.*\uff5c)?>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+_LOOKS_LIKE_PADDING = re.compile(r"\W+pad(ding|_token)?\W+", re.IGNORECASE)
 
 
 def filler(index: int) -> str:
@@ -39,6 +40,9 @@ class Table:
                 next_id += 1
             if index >= size and text not in listed:
                 continue  # The model could not read it. Classes have such defaults, and padding often does no harm.
+            if index >= size and _is_padding(text, settings):  # It is often added without resizing the embedding.
+                self.notes.append(f"the padding token {text!r} was left out: the embedding has no row for it")
+                continue
             _check(token)
             is_control = token.special or _LOOKS_SPECIAL.fullmatch(text)
             self._place(text, index, TokenType.CONTROL if is_control else TokenType.USER_DEFINED, token.origin)
@@ -100,6 +104,12 @@ def _with_special_tokens(listed: dict[str, AddedToken], settings: Settings) -> d
         else:
             tokens.setdefault(token.text, token)
     return tokens
+
+
+def _is_padding(text: str, settings: Settings) -> bool:
+    """Whether a token is for padding and has no other role."""
+    roles = [name for name, token in settings.named.items() if token.text == text]
+    return roles == ["pad_token"] if roles else bool(_LOOKS_LIKE_PADDING.fullmatch(text))
 
 
 def _check(token: AddedToken) -> None:
