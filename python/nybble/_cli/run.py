@@ -45,9 +45,11 @@ def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
     settings = {name: getattr(model.generation_config, name) for name in _GREEDY_SETTINGS}
     end_ids = settings["eos_token_id"] or []
     if tokenizer.chat_template and not raw:
-        # An answer is one turn, even if the generation config forgets the token with which the template ends a turn.
+        # An answer is one turn, even if the generation config forgets the token that ends one. Some templates put that
+        # token after the user's turn too. The others end only the model's turn, with the tokenizer's eos_token.
         known = ends.llama_cpp_ends(metadata, model.config.vocab_size)
-        end_ids += [index for index in known if index in ids and index in vocabulary.added]
+        turn_ends = [*(index for index in known if index in ids), tokenizer.eos_token_id]
+        end_ids += [index for index in turn_ends if index in vocabulary.added]
     settings["eos_token_id"] = end_ids or None
     model.generation_config = GenerationConfig(**settings)  # type: ignore[no-untyped-call]
     prompt_ids = torch.tensor([ids])

@@ -172,10 +172,15 @@ def test_the_answer_is_the_originals_greedy_one(nybble, answering):
     assert nybble("run", path, "the", "--max-tokens", 12)[1] == tokenizer.decode(expected[0, 2:].tolist()) + "\n"
 
 
-def test_an_answer_in_a_chat_is_one_turn(nybble, answering, styled, tmp_path):
-    end = original_tokenizer(styled("llama2")[0]).token_to_id("<|im_end|>")
+@pytest.mark.parametrize(
+    ("template", "marker"),
+    [(CHAT_TEMPLATE, "<|im_end|>"), ("[INST] {{ messages[0].content }} [/INST]", "</s>")],
+    ids=["after each turn", "after the model's"],
+)
+def test_an_answer_in_a_chat_is_one_turn(nybble, answering, styled, tmp_path, template, marker):
+    end = original_tokenizer(styled("llama2")[0]).token_to_id(marker)
     _, path = answering(lambda _: {"sequence_bias": [[[end], 99.0]]})
-    path = with_metadata(path, tmp_path, {TEMPLATE_KEY: CHAT_TEMPLATE})
+    path = with_metadata(path, tmp_path, {TEMPLATE_KEY: template})
     assert nybble("run", path, "the", "--max-tokens", 3)[2].endswith("generated 1 token\n")
     assert "generated 3 tokens" in nybble("run", path, "the", "--max-tokens", 3, "--raw")[2]
 
