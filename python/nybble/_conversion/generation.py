@@ -219,6 +219,8 @@ def stored_settings(metadata: Fields, size: int) -> dict[str, Any]:
         settings |= dict.fromkeys(("do_sample", "bos_token_id", "pad_token_id")) | _kept(extras, size)
         if "repetition_penalty" in extras:
             settings.setdefault("repetition_penalty", _NUMBER.read(extras, "repetition_penalty"))
+    elif not settings.get("do_sample", True):  # transformers does not save a greedy config with sampling settings.
+        settings = {name: settings[name] for name in ("do_sample", "repetition_penalty") if name in settings}
     if SUPPRESS_KEY in metadata:
         if not isinstance(ids := metadata.get(SUPPRESS_KEY), np.ndarray) or ids.dtype.kind not in "iu":
             raise metadata.invalid(SUPPRESS_KEY, "a list of token ids")

@@ -251,15 +251,16 @@ def _sampling(values):
         ({}, {"do_sample": None}),
         ({"temp": 0.6, "top_k": 20}, {"do_sample": True, "temperature": 0.6, "top_k": 20}),
         ({"top_p": 0.9, "min_p": 0.1, "top_k": -1}, {"do_sample": True, "top_p": 0.9, "min_p": 0.1, "top_k": 0}),
-        ({"temp": 0.0}, {"do_sample": False}),
+        ({"temp": 0.0, "top_p": 0.9, "penalty_repeat": 1.1}, {"do_sample": False, "repetition_penalty": 1.1}),
         ({"penalty_repeat": 1.1, "penalty_last_n": -1}, {"do_sample": None, "repetition_penalty": 1.1}),
         ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"repetition_penalty": None}),
         ({"sequence": "top_k;temperature", "top_k": 5, "top_p": 0.5}, {"top_k": 5, "top_p": None}),
         ({"mirostat": 0, "mirostat_tau": 3.0, "mirostat_eta": 0.5, "xtc_threshold": 0.2}, {"do_sample": None}),
     ],
 )
-def test_a_files_sampling_keys_are_honoured(foreign, keys, settings):
-    config = nybble_torch.from_pretrained(foreign(_sampling(keys))).generation_config
+def test_a_files_sampling_keys_are_honoured(foreign, tmp_path, keys, settings):
+    nybble_torch.from_pretrained(foreign(_sampling(keys))).generation_config.save_pretrained(tmp_path)
+    config = transformers.GenerationConfig.from_pretrained(tmp_path)
     assert {name: getattr(config, name) for name in settings} == settings
 
 
