@@ -17,7 +17,7 @@ class ReadOnlyRows(torch.Tensor):
     Its views are read-only too. Every other result, such as that of `clone()`, is an ordinary tensor.
     """
 
-    _values: torch.Tensor
+    _decoded: torch.Tensor
 
     @staticmethod
     def __new__(cls: type["ReadOnlyRows"], values: torch.Tensor) -> "ReadOnlyRows":
@@ -25,7 +25,7 @@ class ReadOnlyRows(torch.Tensor):
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
         )
         torch._C._set_throw_on_mutable_data_ptr(rows)
-        rows._values = values
+        rows._decoded = values
         return rows
 
     @classmethod
@@ -40,7 +40,7 @@ class ReadOnlyRows(torch.Tensor):
             given = args[index] if index < len(args) else kwargs.get(name)
             if any(isinstance(tensor, cls) for tensor in tree_leaves(given)):
                 _refuse_write(func)
-        plain_args, plain_kwargs = tree_map_only(cls, lambda rows: rows._values, (args, kwargs))
+        plain_args, plain_kwargs = tree_map_only(cls, lambda rows: rows._decoded, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if not ((func.is_view or func.overloadpacket in _UNMARKED_VIEWS) and isinstance(args[0], cls)):
             return result
@@ -50,39 +50,39 @@ class ReadOnlyRows(torch.Tensor):
     # These would otherwise look for the values in this tensor's own storage, which holds none.
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._values.numpy(force=force)
+        array = self._decoded.numpy(force=force)
         array.flags.writeable = False
         return array
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._decoded.tolist()
 
     def __dlpack__(self, *_: object, **__: object) -> NoReturn:
         raise BufferError("the rows of a quantized weight are read-only; export their clone()")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"ReadOnlyRows({self._values!r})"
+        return f"ReadOnlyRows({self._decoded!r})"
 
     def __format__(self, format_spec: str) -> str:
-        return format(self._values, format_spec)
+        return format(self._decoded, format_spec)
 
     def __copy__(self) -> "ReadOnlyRows":
-        return ReadOnlyRows(self._values)
+        return ReadOnlyRows(self._decoded)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values.clone().__reduce_ex__(protocol)
+        return self._decoded.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._values.clone()
+        return self._decoded.clone()
 
     # What torch.compile takes it apart with.
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_values"], None
+        return ["_decoded"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], *_: object) -> "ReadOnlyRows":
-        return ReadOnlyRows(inner["_values"])
+        return ReadOnlyRows(inner["_decoded"])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
