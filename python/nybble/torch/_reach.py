@@ -1,16 +1,18 @@
 """Tells the caller of `quantize_`, before anything changes, when a model is out of its reach."""
 
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from nybble._text import counted, printable, size_text
 from nybble.torch._layers import FILTERED, Use, is_foreign
 from nybble.torch._report import LayerReport
 from nybble.torch._weight import QuantizedWeight
 
-_PACKED_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32)
+_PACKED_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def refuse_compressed_tensors(model: nn.Module) -> None:
@@ -32,19 +34,50 @@ def warn_of_what_stays(model: nn.Module, weights: list[list[Use]], layers: list[
         for uses, layer in zip(weights, layers, strict=True)
         if layer.reason and not layer.reason.endswith(FILTERED) and not isinstance(uses[0].weight, QuantizedWeight)
     ]
-    # Some libraries keep their packed weights in buffers, which the report does not list.
-    buffers = [
-        (buffer.nbytes, name, "it is a buffer of integers")
-        for name, buffer in model.named_buffers()
-        if buffer.dtype in _PACKED_TYPES and buffer.layout == torch.strided and buffer.ndim >= 2
-    ]
-    left = [(layer.nbytes, layer.name, layer.reason) for _, layer in staying] + buffers
+    # Some libraries keep their weights outside of parameters, so the report does not list them.
+    packed = list(_packed_by_torch(model))
+    unlisted = packed + list(_packed_in_tensors(model))
+    left = [(layer.nbytes, layer.name, layer.reason) for _, layer in staying] + unlisted
     left_bytes = sum(nbytes for nbytes, *_ in left)
-    all_bytes = sum(layer.source_bytes for layer in layers) + sum(nbytes for nbytes, *_ in buffers)
-    if left_bytes > all_bytes / 2 or any(is_foreign(use) or use.weight.is_meta for use, _ in staying):
+    all_bytes = sum(layer.source_bytes for layer in layers) + sum(nbytes for nbytes, *_ in unlisted)
+    if left_bytes > all_bytes / 2 or packed or any(is_foreign(use) or use.weight.is_meta for use, _ in staying):
         _, name, reason = max(left, key=lambda entry: entry[0])
         warnings.warn(
             f"quantize_ leaves {counted(len(left), 'weight')} unchanged, {size_text(left_bytes)} of "
             f"{size_text(all_bytes)}; the largest is {printable(f'{name}: {reason}')}",
             stacklevel=3,
         )
+
+
+def _packed_in_tensors(model: nn.Module) -> Iterator[tuple[int, str, str]]:
+    """The bytes, name and reason of each buffer or plain attribute that looks like a packed weight."""
+    held = {id(value): (name, value) for name, _, value in _attributes(model) if isinstance(value, torch.Tensor)}
+    for name, tensor in held.values():
+        if (
+            (tensor.is_quantized or tensor.dtype in _PACKED_TYPES)
+            and tensor.layout == torch.strided
+            and tensor.ndim > 1
+        ):
+            yield tensor.nbytes, name, f"it is not a parameter, and its type is {tensor.dtype}"
+
+
+def _packed_by_torch(model: nn.Module) -> Iterator[tuple[int, str, str]]:
+    """The same for the weights that the layers of torch.ao.quantization keep in C++ objects."""
+    for name, module, value in _attributes(model):
+        if isinstance(value, torch.ScriptObject) and type(module).__module__.startswith("torch.ao."):
+            yield _bytes_in(value), name, "torch.ao.quantization has packed it; start from the float model"
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, object]]:
+    for path, module in model.named_modules():
+        for attribute, value in (*module.named_buffers(recurse=False), *vars(module).items()):
+            yield Use(module, path, attribute).name, module, value
+
+
+def _bytes_in(state: object) -> int:
+    """Of the matrices that a packed object would pickle. Those that it gives as floats, it keeps in f16."""
+    if isinstance(state, torch.ScriptObject):
+        return sum(_bytes_in(leaf) for leaf in tree_leaves(state.__getstate__()))
+    if not isinstance(state, torch.Tensor) or state.ndim < 2:
+        return 0
+    return state.untyped_storage().nbytes() if state.is_quantized else 2 * state.numel()

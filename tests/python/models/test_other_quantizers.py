@@ -35,6 +35,25 @@ def test_a_layer_that_rounds_its_own_floats_keeps_them():
         assert relative_rms(model(x), expected) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("layer", "recipe", "size"),
+    [
+        (torch.nn.Linear(64, 100), "default_dynamic_qconfig", "6.4 kB"),
+        (torch.nn.Linear(64, 100), "float16_dynamic_qconfig", "12.8 kB"),
+        (torch.nn.Embedding(100, 64), "float_qparams_weight_only_qconfig", "6.4 kB"),
+        (torch.nn.LSTM(30, 20), "default_dynamic_qconfig", "4.0 kB"),
+        (torch.nn.GRUCell(30, 20), "default_dynamic_qconfig", "3.0 kB"),
+    ],
+)
+def test_weights_that_torch_has_packed_are_warned_of(layer, recipe, size):
+    """Even beside a larger float layer. The sizes are the counts of weights, at one byte each or two for f16."""
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(256, 64), "body": layer})
+    model = torch.ao.quantization.quantize_dynamic(model, {"body": getattr(torch.ao.quantization, recipe)})
+    with pytest.warns(UserWarning, match=rf"unchanged, {size} of .* largest is body.*torch.ao.quantization"):
+        assert quantized_keys(quantized(model, "q8_0")) == ["head.weight"]
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_a_model_that_is_partly_on_disk_still_runs(name, require, tmp_path):
     require(transformers.utils.is_accelerate_available(), "accelerate is not installed")
@@ -51,11 +70,15 @@ def test_a_model_that_is_partly_on_disk_still_runs(name, require, tmp_path):
     assert relative_rms(output_of(model), expected) < 0.1
 
 
-@pytest.mark.parametrize("kind", ["convolution", "packed buffer"])
+@pytest.mark.parametrize("kind", ["convolution", "packed buffer", "float8 buffer", "plain attribute"])
 def test_leaving_most_of_the_bytes_warns_before_any_change(kind):
     model = torch.nn.ModuleDict({"head": torch.nn.Linear(64, 16), "body": torch.nn.Module()})
     if kind == "convolution":
         model["body"] = torch.nn.Conv2d(32, 64, 1)
+    elif kind == "plain attribute":
+        model.body.qweight = torch.zeros(128, 64, dtype=torch.uint8)
+    elif kind == "float8 buffer":
+        model.body.register_buffer("qweight", torch.zeros(128, 64, dtype=torch.float8_e4m3fn))
     else:
         model.body.register_buffer("qweight", torch.zeros(32, 64, dtype=torch.int32))
     with pytest.raises(UserWarning, match=r"1 weight unchanged, 8.2 kB of 12.3 kB; the largest is body"):
