@@ -111,15 +111,25 @@ def _embedding_operator(weight: object, ids: torch.Tensor, *_: Any) -> torch.Ten
 @_handles(torch.Tensor.__getitem__)
 def _index(table: QuantizedWeight, key: Any) -> torch.Tensor:
     """Models index or slice a table of positions. A slice of a packed weight, or of a whole table, would expand it."""
-    rows, *rest = key if isinstance(key, tuple) and key else (key,)
+    rows, *rest = parts = key if isinstance(key, tuple) and key else (key,)
     is_part = isinstance(rows, slice) and rows != slice(None) and not _memory.is_packed(table._description)
     picks_rows = is_part or isinstance(rows, torch.Tensor | list | int)
-    if not picks_rows or not all(isinstance(columns, int | slice) for columns in rest) or len(rest) > 1:
+    picks_columns = len(rest) <= 1 and all(isinstance(columns, int | slice) for columns in rest)
+    if not (picks_rows and picks_columns) or any(_only_resembles_ids(part) for part in parts):
         refuse("this kind of indexing")
-    ids = torch.arange(len(table), device=table.device)[rows]
+    ids = torch.arange(len(table), device=table.device)[key[:1] if isinstance(key, tuple) else key]
     values = _look_up(table, ids)[(..., *rest)]
     # Of a float table too, a list or a tensor of ids gives a copy, which is the caller's to change.
     return read_only(values) if isinstance(rows, slice) or ids.ndim == 0 else values
+
+
+def _only_resembles_ids(index: object) -> bool:
+    """To torch a single truth value adds an axis, as None does, and a list with a slice in it is a tuple."""
+    if isinstance(index, torch.Tensor):
+        return index.ndim == 0 and index.dtype in (torch.bool, torch.uint8)
+    if isinstance(index, list):
+        return any(item is None or item is ... or isinstance(item, slice) for item in index)
+    return isinstance(index, bool)
 
 
 # Views, copies and casts

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from nybble.torch import _experts
 from nybble.torch._kernels import FLOAT_TYPES
+from nybble.torch._rows import ReadOnlyRows
 from nybble.torch._weight import QuantizedWeight
 
 Filter = Callable[[nn.Module, str], bool]
@@ -67,7 +68,7 @@ def weights_of(model: nn.Module) -> list[list[Use]]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+    return type(tensor) in (nn.Parameter, torch.Tensor, ReadOnlyRows) and tensor.layout == torch.strided
 
 
 def is_foreign(use: Use) -> bool:

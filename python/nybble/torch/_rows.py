@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _aten = torch.ops.aten
 # These share memory with their input, though their schemas do not say so.
 _UNMARKED_VIEWS = (_aten.unsafe_split, _aten.unsafe_split_with_sizes, _aten.unsafe_chunk, _aten._unsafe_view)
+# These are marked as writes, but change only one tensor's shape and strides.
+_RESHAPES = (_aten.squeeze_, _aten.unsqueeze_, _aten.t_, _aten.transpose_, _aten.as_strided_)
+_set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 class ReadOnlyRows(torch.Tensor):
@@ -18,24 +21,32 @@ class ReadOnlyRows(torch.Tensor):
     """
 
     _decoded: torch.Tensor
+    """An ordinary tensor over the same memory."""
 
     @staticmethod
     def __new__(cls: type["ReadOnlyRows"], values: torch.Tensor) -> "ReadOnlyRows":
         rows = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
         )
-        torch._C._set_throw_on_mutable_data_ptr(rows)
         rows._decoded = values
+        if type(values) is torch.Tensor:  # Those that torch.compile traces with have no storage to share.
+            # A slice is a second storage over the same memory; torch 2.11 cannot trace two tensors that share one.
+            storage = values.untyped_storage()[:]
+            _set_data(rows, values.new_empty(0).set_(storage, values.storage_offset(), values.shape, values.stride()))
         return rows
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         # In inference mode, operators such as `to` arrive whole, and only their parts tell a view from a copy.
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
+        if func.overloadpacket in _RESHAPES:
+            args[0].data = cls(func(args[0]._decoded.detach(), *args[1:], **kwargs))
+            return args[0]
         for index, name in _written_by(func):
             given = args[index] if index < len(args) else kwargs.get(name)
             if any(isinstance(tensor, cls) for tensor in tree_leaves(given)):
@@ -47,7 +58,38 @@ class ReadOnlyRows(torch.Tensor):
         with torch.inference_mode(args[0].is_inference()):  # torch demands that a view be of its base's kind.
             return tree_map_only(torch.Tensor, cls, result)
 
-    # These would otherwise look for the values in this tensor's own storage, which holds none.
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, data: torch.Tensor) -> None:
+        """As a module's `to` sets it. With other values this is no part of a weight, and becomes an ordinary tensor."""
+        if isinstance(data, ReadOnlyRows):
+            _set_data(self, data)
+            self._decoded = data._decoded
+        else:
+            ordinary = self._ordinary()
+            ordinary.data = data
+            torch.utils.swap_tensors(self, ordinary)  # type: ignore[no-untyped-call]
+
+    def share_memory_(self) -> "ReadOnlyRows":
+        """Through a copy: torch would free the memory under the storages of other views."""
+        if not self.is_shared():
+            self.data = ReadOnlyRows(self._decoded.clone().share_memory_())  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> Any:
+        return self._decoded.is_shared()  # type: ignore[no-untyped-call]
+
+    def _ordinary(self) -> torch.Tensor:
+        values = self._decoded.clone().requires_grad_(self.requires_grad)
+        copy = torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
+        if self.is_leaf and self.grad is not None:
+            copy.grad = self.grad.clone()
+        return copy
+
+    # torch refuses these to a subclass, or would leave the values open to writes.
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._decoded.numpy(force=force)
@@ -57,8 +99,10 @@ class ReadOnlyRows(torch.Tensor):
     def tolist(self) -> Any:
         return self._decoded.tolist()
 
-    def __dlpack__(self, *_: object, **__: object) -> NoReturn:
-        raise BufferError("the rows of a quantized weight are read-only; export their clone()")
+    def __dlpack__(self, **options: Any) -> Any:
+        """Only numpy marks an export as read-only, and only in DLPack 1 or later."""
+        can_mark = self.is_cpu and self.dtype != torch.bfloat16 and (options.get("max_version") or (0,))[0] >= 1
+        return (self.numpy() if can_mark else self._decoded).__dlpack__(**options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyRows({self._decoded!r})"
@@ -70,10 +114,10 @@ class ReadOnlyRows(torch.Tensor):
         return ReadOnlyRows(self._decoded)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._decoded.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._ordinary().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._decoded.clone()
+        return self._ordinary()
 
     # What torch.compile takes it apart with.
 
@@ -87,7 +131,8 @@ class ReadOnlyRows(torch.Tensor):
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def read_only(values: torch.Tensor) -> torch.Tensor:
-    return ReadOnlyRows(values)
+    """torch.export cannot trace the making of a subclass."""
+    return values if torch.compiler.is_exporting() else ReadOnlyRows(values)
 
 
 @cache
@@ -108,3 +153,6 @@ def _refuse_write(operation: object) -> NoReturn:
 # torch's own would swallow the refusal, and Python would then compute `rows += 1` as `rows = rows + 1`.
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     setattr(ReadOnlyRows, f"__i{_name}__", lambda *_: _refuse_write("an augmented assignment"))
+# These write without an operator.
+for _name in ("apply_", "map_", "map2_"):
+    setattr(ReadOnlyRows, _name, lambda *_: _refuse_write("a function of each element"))

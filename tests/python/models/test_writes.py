@@ -1,8 +1,10 @@
 """A write through any view of a quantized weight takes effect or raises."""
 
 import copy
+import pickle
 import warnings
 from contextlib import nullcontext
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from tiny_models import torch
 from torch_models import normal, quantized, randomized, saved
 
 import nybble as nb
+
+safetensors = pytest.importorskip("safetensors.torch", reason="the models extra is not installed")
 
 VIEWS = (
     "w",
@@ -32,6 +36,7 @@ VIEWS = (
     "w[...]",
     "w[5]",
     "w[-1]",
+    "w[None]",
     "w[np.int64(5)]",
     "w[torch.tensor(5)]",
     "w[5, 3]",
@@ -60,7 +65,10 @@ VIEWS = (
     "copy.copy(w[5])",
     "w[5].as_subclass(torch.Tensor)",
     "torch.nn.Parameter(w[5], requires_grad=False)",
-    "torch.from_dlpack(w[5])",
+    "w[5].unsqueeze_(0)",
+    "w[2:9].t_()",
+    "w[5].share_memory_()",
+    "torch.nn.Embedding.from_pretrained(w[2:9]).float().weight",
     "torch.from_dlpack(w)",
 )
 WRITES = (
@@ -93,13 +101,17 @@ WRITES = (
     "v.numpy()[...] = 1",
     "np.asarray(v)[...] = 1",
     "np.from_dlpack(v)[...] = 1",
+    "torch.empty(0).set_(v).zero_()",
+    "nb.matmul(ones, nb.quantize(torch.ones(v.shape[-1], v.shape[-1]), 'f16'), out=v)",
+)
+# Decoded rows cannot see these, which go around the tensor to its memory.
+WRITES_TO_MEMORY = (
     "v.untyped_storage().fill_(0)",
     "v.untyped_storage()[v.storage_offset() * 4 + 3] = 1",
     "v.untyped_storage().copy_(torch.ones(v.untyped_storage().nbytes() // 4).untyped_storage())",
     "v.storage().fill_(0)",
-    "torch.empty(0).set_(v).zero_()",
     "ones.data = v; ones.zero_()",
-    "nb.matmul(ones, nb.quantize(torch.ones(v.shape[-1], v.shape[-1]), 'f16'), out=v)",
+    "torch.from_dlpack(v).zero_()",
 )
 
 
@@ -132,6 +144,20 @@ def test_a_write_that_changes_a_float_weight_is_never_lost(kind, mode):
     assert lost == []
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.parametrize("write", WRITES_TO_MEMORY)
+def test_a_write_to_the_memory_of_a_whole_weight_raises(write):
+    assert [outcome(table(), view, write) for view in ("w", "w.data", "w.T")] == ["raised"] * 3
+
+
+@pytest.mark.parametrize(
+    "key", [True, False, (True, 3), (5, True), torch.tensor(True), (torch.tensor(True), 3), [slice(2, 9)], [...]]
+)
+def test_an_index_that_only_resembles_ids_is_refused(key):
+    with pytest.raises(TypeError, match="this kind of indexing"):
+        table()[key]
+
+
 @pytest.mark.parametrize("view", ["w", "w.data", "w.T", "w.detach().T.T"])
 def test_a_copy_into_the_whole_weight_takes_effect(view):
     weight = table()
@@ -146,6 +172,7 @@ def test_rows_are_read_as_floats_are(mode):
     rows, floats = weight[2:6], weight.dequantize()[2:6]
     for read in (
         lambda rows: rows + 1,
+        lambda rows: rows[:0] + 1,
         lambda rows: rows.clone().zero_(),
         lambda rows: rows.half().mul_(2),
         lambda rows: rows.T.reshape(-1).neg_(),
@@ -157,6 +184,15 @@ def test_rows_are_read_as_floats_are(mode):
         lambda rows: torch.tensor(np.asarray(rows)),
         lambda rows: torch.tensor(float(f"{rows[1, 2]:.3f}") + rows[0, 0].item()),
         lambda rows: torch.load(saved(rows), weights_only=True),
+        lambda rows: pickle.loads(pickle.dumps(rows)).neg_(),
+        lambda rows: pickle.loads(ForkingPickler.dumps(rows)),
+        lambda rows: safetensors.load(safetensors.save({"rows": rows.contiguous()}))["rows"],
+        lambda rows: torch.tensor(rows[1].numpy()),
+        lambda rows: torch.tensor(np.from_dlpack(rows[1:])),
+        lambda rows: torch.from_dlpack(rows[1:]),
+        lambda rows: torch.from_dlpack(torch.utils.dlpack.to_dlpack(rows.T)),
+        lambda rows: rows.detach().t_().unsqueeze_(0) + 1,
+        lambda rows: rows.share_memory_() + rows.is_shared(),
         lambda rows: torch.nn.functional.linear(rows, weight),
         lambda rows: nb.matmul(rows, weight.quantized),
     ):
@@ -166,11 +202,67 @@ def test_rows_are_read_as_floats_are(mode):
     assert repr(floats) in repr(rows)
 
 
+def test_rows_serve_as_the_data_of_a_float_parameter():
+    weight, layer, x = table(), torch.nn.Linear(64, 8, bias=False), normal(3, 64)
+    layer.weight.data = weight[2:10]
+    floats = weight.dequantize()[2:10]
+    assert torch.equal(layer(x), x @ floats.T)
+    assert torch.equal(torch.load(saved(layer.state_dict()))["weight"], floats)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "layer.share_memory()",
+        "layer.float()",
+        "layer.half()",
+        "layer.double(); layer.weight.data.mul_(2)",
+        "layer.weight.data = torch.ones(8, 64); layer.weight.data += 1",
+        "layer.weight.data = w[20:28]",
+        "layer = copy.deepcopy(layer); layer.weight.data.mul_(2)",
+        "layer = pickle.loads(pickle.dumps(layer))",
+        "layer.compile(fullgraph=True, backend='aot_eager')",
+        "layer = torch.export.export(layer, (ids,)).module()",
+    ],
+)
+def test_a_layer_made_of_rows_behaves_as_one_of_floats(change, freeze):
+    def observed(weight):
+        layer, ids = torch.nn.Embedding.from_pretrained(weight[2:10], freeze), torch.tensor([1, 7])
+        if not freeze:
+            layer(ids).sum().backward()
+        names = {"layer": layer, "w": weight, "ids": ids, "copy": copy, "pickle": pickle, "torch": torch}
+        exec(change, names)
+        output, held = names["layer"](ids), names["layer"].weight
+        facts = isinstance(held, torch.nn.Parameter), held.requires_grad, held.is_shared(), held.dtype, output.dtype
+        return output.tolist(), facts, None if freeze else layer.weight.grad.tolist()
+
+    assert observed(table()) == observed(table().dequantize())
+
+
+def test_a_layer_made_of_rows_is_quantized_as_one_of_floats():
+    weights = table(), table().dequantize()
+    actual, expected = (quantized(torch.nn.Embedding.from_pretrained(weight[2:10]), "q4_0") for weight in weights)
+    assert torch.equal(actual.weight, expected.weight)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_that_reads_rows_is_exported(strict):
+    class Positions(torch.nn.Embedding):
+        def forward(self, x):
+            return x + self.weight[:4] * self.weight[7]
+
+    model, x = quantized(randomized(Positions(40, 64)), "q8_0"), normal(4, 64)
+    floats = model.weight.dequantize()
+    assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), x + floats[:4] * floats[7])
+
+
 def test_rows_picked_by_a_list_or_a_tensor_are_a_copy_as_those_of_floats_are():
     weight = table()
     for key in ([1, 2], torch.tensor([3]), torch.arange(40) < 4):
         assert not weight[key].zero_().any()
     assert torch.equal(weight, table())
+    assert torch.equal(weight[[[1, 2]], 3], weight.dequantize()[[[1, 2]], 3])
 
 
 def test_compiled_code_reads_rows_and_cannot_write_them():
@@ -181,6 +273,8 @@ def test_compiled_code_reads_rows_and_cannot_write_them():
     assert torch.equal(total, x * floats[2:6] + floats[7])
     assert torch.equal(torch.autograd.grad(total.sum(), x)[0], floats[2:6])
     assert torch.equal(row, floats[1])
+    double = torch.compile(lambda rows: rows * 2, fullgraph=True, backend="aot_eager")
+    assert torch.equal(double(weight[2:6][1:]), floats[3:6] * 2)
     for write in (row.zero_, torch.compile(lambda: weight[5].zero_(), backend="aot_eager")):
         with pytest.raises((TypeError, RuntimeError), match="read-only"):
             write()
