@@ -17,7 +17,7 @@ constexpr const char* kOpenFiles = "/proc/self/fd/";
 
 }  // namespace
 
-AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
+AtomicFile::AtomicFile(std::string path, unsigned mode) : path_(std::move(path)) {
   if (path_.empty()) fail_to_write(ENOENT);
   target_ = std::filesystem::absolute(path_);
   std::error_code unreadable;  // opening the file will say why
@@ -34,9 +34,9 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
 
   temporary_ = target_.parent_path() / join("nybble-", getpid(), '-', std::random_device()(), ".partial");
   if (access(kOpenFiles, X_OK) == 0)
-    file_.reset(open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+    file_.reset(open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode));
   has_temporary_name_ = file_.get() < 0;
-  if (has_temporary_name_) file_.reset(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (has_temporary_name_) file_.reset(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
   if (file_.get() < 0) fail_to_write(errno);
   if (exists) fchmod(file_.get(), old.st_mode & 0777);
 }

@@ -11,10 +11,10 @@ namespace nyb {
 
 // New contents for a file. They are written beside it and take its name only when they are complete and on the disk.
 // Until then they have no name, so even a kill leaves nothing, except on file systems that cannot do that, such as NFS.
-// A symbolic link is followed, and an existing file's permissions are kept.
+// A symbolic link is followed, and an existing file's permissions are kept. A new one gets `mode`, less the umask.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::string path);
+  explicit AtomicFile(std::string path, unsigned mode = 0666);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();

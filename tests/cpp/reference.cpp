@@ -165,6 +165,18 @@ int weight_bits(nyb_format format) {
   }
 }
 
+// The mean of the rounded magnitudes without the outliers, over the values that are not zero or a quarter of all.
+float ordinary_magnitude(std::span<const float> values, float gain) {
+  const auto nonzero = static_cast<float>(std::ranges::count_if(values, [](float value) { return value != 0; }));
+  const float counted = std::max(nonzero, std::ceil(static_cast<float>(values.size()) / 4));
+  const auto magnitude = [&](float value) { return std::rint(std::abs(value) * gain); };
+  float total = 0;
+  for (const float value : values) total += magnitude(value);
+  float ordinary = 0;
+  for (const float value : values) ordinary += magnitude(value) * counted > 4 * total ? 0 : magnitude(value);
+  return ordinary / counted;
+}
+
 // For each step of a row, whether it has a second plane. With auto, all the steps of a chunk decide together: as many
 // as fit in 256 values, up to 8.
 std::vector<bool> second_planes(const nyb_tensor_desc& desc, std::span<const int64_t> ends, const float* x,
@@ -177,14 +189,13 @@ std::vector<bool> second_planes(const nyb_tensor_desc& desc, std::span<const int
     const int64_t end = std::min(first + per_chunk, std::ssize(ends));
     const float gain = 1 / (largest_of(x, begin(first), begin(end)) / 127);
     float squares = 0;
+    float scales = 0;
     for (int64_t step = first; step < end; ++step) {
       const float relative = largest_of(x, begin(step), ends[step]) / 127 * gain;
       squares += relative * relative;
+      scales += relative != 0 ? 1 : 0;
     }
-    float magnitudes = 0;
-    for (int64_t i = begin(first); i < begin(end); ++i) magnitudes += std::rint(std::abs(x[i]) * gain);
-    const float coarseness = std::sqrt(squares / static_cast<float>(end - first)) /
-                             (magnitudes / static_cast<float>(begin(end) - begin(first)));
+    const float coarseness = std::sqrt(squares / scales) / ordinary_magnitude({x + begin(first), x + begin(end)}, gain);
     std::fill(chosen.begin() + first, chosen.begin() + end, coarseness > std::ldexp(6.0F, -weight_bits(desc.format)));
   }
   return chosen;

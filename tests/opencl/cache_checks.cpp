@@ -146,6 +146,8 @@ CHECK_CASE(cache, a_folder_or_a_file_that_cannot_be_made) {
 CHECK_CASE(cache, a_folder_is_read_unless_others_can_write_to_it) {
   const Cache cache;
   expect_compiled("at first");
+  expect(fs::status(cache.only_file()).permissions() == (fs::perms::owner_read | fs::perms::owner_write),
+         "others can open the file");
   fs::permissions(cache.folder, fs::perms::owner_read | fs::perms::owner_exec);
   expect_loaded("from a read-only folder");
   fs::permissions(cache.folder, fs::perms::all);

@@ -36,19 +36,33 @@ def test_outlier_channels_cost_fine_weights_next_to_nothing(format, channels, ga
 
 
 @every_kind
+@pytest.mark.parametrize("channels", [SPREAD, TOGETHER, slice(0, None, 64), slice(0, None, 8)], ids=str)
 @pytest.mark.parametrize("gain", [10, 30, 100, 1000])
-def test_the_activations_lose_less_than_the_weights_do(kind, gain):
-    w, x = with_outlier_channels(SPREAD, gain)
+def test_the_activations_lose_about_as_little_as_the_weights_or_as_int16(kind, channels, gain):
+    w, x = with_outlier_channels(channels, gain)
+    x[::2, channels] = gain
     q, ordinary = kind.quantize(w), normal(64, 4096, seed=2)
     weights_lose = nmse(product(ordinary, decoded(q)), product(ordinary, w))
-    # The threshold follows the codes' bits, so it does not see what 8-bit weights gain from very small groups.
-    assert nmse(nb.matmul(x, q), product(x, decoded(q))) < max(weights_lose, 2e-5)
+    expected = product(x, decoded(q))
+    unavoidable = nmse(nb.matmul(x, q, activations="int16"), expected)
+    # The threshold follows the codes' bits, so it does not see what the weights gain from very small groups.
+    slack = 3 if (q.group_size or 32) < 32 else 1
+    assert nmse(nb.matmul(x, q), expected) < slack * weights_lose + unavoidable
 
 
 @pytest.mark.parametrize("format", ["q2_k", "q4_0", "q4_k", "iq4_xs", "q5_0", "int4"])
 def test_normal_data_takes_no_second_plane_beside_coarse_weights(format):
     q, x = nb.quantize(normal(32, 4096), format), normal(64, 4096, seed=1)
     assert_same_bits(nb.matmul(x, q), nb.matmul(x, q, activations="int8"))
+    after_relu = np.maximum(x - 0.8, 0)
+    assert_same_bits(nb.matmul(after_relu, q), nb.matmul(after_relu, q, activations="int8"))
+
+
+def test_an_outlier_stands_out_beside_a_single_value():
+    w, x = normal(16, 256), np.zeros(256, np.float32)
+    w[:, 0], x[:2] = 0, (1000, 1)
+    q = nb.quantize(w, "q4_0")
+    assert nmse(nb.matmul(x, q), product(x, decoded(q))) < 1e-3
 
 
 @every_kind

@@ -99,7 +99,8 @@ Owned<cl_program> CachedProgram::load(cl_context context) const {
 void CachedProgram::store(cl_program built) const {
   if (path_.empty()) return;
   try {
-    AtomicFile file(path_);  // first, since a driver may take long to give a binary that could not be kept
+    // The file is opened first, since a driver may take long to give a binary that could not be kept.
+    AtomicFile file(path_, S_IRUSR | S_IWUSR);
     const std::string checked = origin_ + binary_of(built, device_);
     const std::string contents = digest_of(checked) + checked;
     file.write(std::as_bytes(std::span(contents)));

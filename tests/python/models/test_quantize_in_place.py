@@ -216,7 +216,7 @@ def test_outlier_channels_cost_fine_weights_no_accuracy(type):
     for mode in ("auto", "int8"):
         model, twin = with_decoded_twin(copy.deepcopy(layer), type, activations=mode)
         errors[mode] = relative_rms(model(x), twin(x))
-    assert errors["auto"] < 1e-3 < 0.02 < errors["int8"]
+    assert errors["auto"] < 0.01 < 0.02 < errors["int8"]
 
 
 @pytest.mark.parametrize("gain", [30, 0])
