@@ -196,7 +196,7 @@ std::vector<bool> second_planes(const nyb_tensor_desc& desc, std::span<const int
       scales += relative != 0 ? 1 : 0;
     }
     const float coarseness = std::sqrt(squares / scales) / ordinary_magnitude({x + begin(first), x + begin(end)}, gain);
-    std::fill(chosen.begin() + first, chosen.begin() + end, coarseness > std::ldexp(6.0F, -weight_bits(desc.format)));
+    std::fill(chosen.begin() + first, chosen.begin() + end, coarseness > std::ldexp(8.0F, -weight_bits(desc.format)));
   }
   return chosen;
 }
@@ -205,7 +205,7 @@ std::vector<bool> second_planes(const nyb_tensor_desc& desc, std::span<const int
 float integer_product(const nyb_tensor_desc& desc, std::span<const int64_t> ends, const Element* weights,
                       const float* x, int plane, const std::vector<bool>& has_second) {
   const bool scales_meet_first = desc.format == NYB_MXFP4 || desc.format >= NYB_INT4;
-  float sum = plane == 0 ? 0.0F : -0.0F;
+  float sum = 0;
   for (size_t step = 0; step < ends.size(); ++step) {
     if (plane == 1 && !has_second[step]) continue;
     const int64_t first = step == 0 ? 0 : ends[step - 1];
@@ -318,8 +318,9 @@ std::vector<float> Matrix::multiply(std::span<const float> x, nyb_activations ac
       if (activations == NYB_ACTIVATIONS_FLOAT || !takes_integers(desc)) {
         for (int64_t i = 0; i < k; ++i) sum = std::fma(x[row * k + i], values[output * k + i], sum);
       } else {
-        sum = integer_product(desc, ends, weights.data(), &x[row * k], 0, has_second[row]) +
-              integer_product(desc, ends, weights.data(), &x[row * k], 1, has_second[row]);
+        sum = integer_product(desc, ends, weights.data(), &x[row * k], 0, has_second[row]);
+        if (std::count(has_second[row].begin(), has_second[row].end(), true) > 0)
+          sum += integer_product(desc, ends, weights.data(), &x[row * k], 1, has_second[row]);
       }
     }
   }

@@ -20,11 +20,12 @@ const Product& product_for(const Kernels& kernels, nyb_activations activations) 
 }
 
 // On normal data, rounding adds a relative error of 0.23 times the coarseness, and weights of b bits have one of about
-// 1.4 / 2^b. So with auto, a chunk keeps to one plane while it loses no more than the weights do.
+// 1.4 / 2^b. So with auto, a chunk keeps to one plane until it loses somewhat more than the weights do. Most chunks
+// that keep to one are well below that.
 float most_coarseness(const Kernels& kernels, nyb_activations activations) {
   if (activations == NYB_ACTIVATIONS_INT16) return 0;
   if (activations != NYB_ACTIVATIONS_AUTO || takes_floats(kernels, activations)) return INFINITY;
-  return 6.0F / static_cast<float>(1 << kernels.code_bits);
+  return 8.0F / static_cast<float>(1 << kernels.code_bits);
 }
 
 // Only the levels of quint8 can pass the range of an int8.

@@ -30,7 +30,7 @@ class Multiplier {
   int64_t k() const { return steps_.k; }
   int64_t chunks() const { return steps_.chunks(); }
   // How many planes a chunk of ordinary data takes, for weighing the work.
-  int usual_planes() const { return most_coarseness_ < kCoarsenessOfNormalData ? 2 : 1; }
+  int usual_planes() const { return most_coarseness_ < kUsualCoarseness ? 2 : 1; }
   // What one row's activations take of the workspace.
   int64_t activation_bytes() const { return Planes::bytes_per_row(product_, chunks(), most_planes()); }
   // What each share takes for a strip's sums, with bands of up to this many rows.
@@ -44,7 +44,8 @@ class Multiplier {
   std::optional<Fault> multiply(const BandWork& work, Range outputs, std::byte* sums) const;
 
  private:
-  static constexpr float kCoarsenessOfNormalData = 0.03F;
+  // Of a language model's activations. Normal data is finer.
+  static constexpr float kUsualCoarseness = 0.05F;
 
   int most_planes() const { return std::isinf(most_coarseness_) ? 1 : 2; }
   Planes planes_of(const BandWork& work) const;

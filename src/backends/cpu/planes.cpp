@@ -48,6 +48,14 @@ void Planes::prepare(ChunkOfRow input, int64_t row, float most_coarseness) const
 
 bool Planes::any_second() const { return most_planes_ == 2 && chunks_ > 0 && holds(flags({0, chunks_}), true); }
 
+bool Planes::has_any_second(int64_t row) const {
+  const std::span<const bool> all = flags({0, chunks_});
+  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+    if (all[chunk * rows_ + row]) return true;
+  }
+  return false;
+}
+
 // With twice the band's rows, this takes the second planes too, whose sums follow those of the first.
 void Planes::multiply(Strip strip, Range chunks, int64_t rows) const {
   strip.first_chunk = chunks.begin;
@@ -63,8 +71,9 @@ void Planes::multiply(Strip strip, Range chunks, int64_t rows) const {
 void Planes::multiply_both(const Strip& strip) const {
   float* first_sums = static_cast<float*>(strip.sums);
   float* second_sums = first_sums + rows_ * kStripOutputs;
-  // Adding -0 changes nothing, not even a -0, so a row with no second plane gets the bits that it would get alone.
-  std::fill_n(second_sums, rows_ * kStripOutputs, -0.0F);
+  for (int64_t row = 0; row < rows_; ++row) {
+    if (has_any_second(row)) std::fill_n(second_sums + row * kStripOutputs, kStripOutputs, 0.0F);
+  }
   const auto is_full = [&](int64_t chunk) { return !holds(flags({chunk, chunk + 1}), false); };
   for (Range run; run.end < chunks_;) {
     run = {run.end, run.end + 1};
@@ -77,7 +86,11 @@ void Planes::multiply_both(const Strip& strip) const {
       for (int64_t row = 0; row < rows_;) row = multiply_gathered(strip, chunk, row);
     }
   }
-  std::transform(first_sums, second_sums, second_sums, first_sums, std::plus());
+  for (int64_t row = 0; row < rows_; ++row) {
+    if (!has_any_second(row)) continue;
+    float* sums = first_sums + row * kStripOutputs;
+    std::transform(sums, sums + kStripOutputs, second_sums + row * kStripOutputs, sums, std::plus());
+  }
 }
 
 // A kernel wants its rows side by side, so the second planes that a chunk has are copied together with their sums.

@@ -38,6 +38,7 @@ class Planes {
     return memory_ + ((chunk * most_planes_ + plane) * rows_ + row) * product_.chunk_bytes;
   }
   std::span<bool> flags(Range chunks) const;
+  bool has_any_second(int64_t row) const;
 
   void multiply(Strip strip, Range chunks, int64_t rows) const;
   int64_t multiply_gathered(Strip strip, int64_t chunk, int64_t first_row) const;
