@@ -69,7 +69,7 @@ void Planes::multiply(Strip strip, Range chunks, int64_t rows) const {
 // Chunks in which every row has a second plane go through the kernel once. So a single row, whose time goes to reading
 // the weights, never reads any twice.
 void Planes::multiply_both(const Strip& strip) const {
-  float* first_sums = static_cast<float*>(strip.sums);
+  auto* first_sums = static_cast<float*>(strip.sums);
   float* second_sums = first_sums + rows_ * kStripOutputs;
   for (int64_t row = 0; row < rows_; ++row) {
     if (has_any_second(row)) std::fill_n(second_sums + row * kStripOutputs, kStripOutputs, 0.0F);
