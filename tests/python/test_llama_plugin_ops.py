@@ -47,7 +47,7 @@ def test_mul_mat(g, capfd, format, m, n, blocks, threads):
     x = normal(m, q.shape[1])
     y = g.compute(g.op("mul_mat", g.weight(q), g.array(x)), threads=threads)[0, 0]
     assert nmse(y, product(x, decoded_by_ggml(q))) < LIMIT
-    assert_same_bits(y, nb.matmul(x, q))  # ggml's kernels round otherwise
+    assert_same_bits(y, nb.matmul(x, q, activations="int8"))  # ggml's kernels round otherwise
     [line] = capfd.readouterr().err.splitlines()
     assert line.startswith(f"{RAN} {nb.instruction_set()} kernels")
 
@@ -63,7 +63,7 @@ def test_mul_mat_id(g, format, experts, tokens, slots, rows, threads):
     chosen = g.op("view_2d", g.array(ids), slots, tokens, ids.strides[0], 0)
     y = g.compute(g.op("mul_mat_id", g.weight(q), g.array(x), chosen), threads=threads)[0]
     assert nmse(y, through_experts(x, decoded_by_ggml(q), ids[:, :slots])) < LIMIT
-    assert_same_bits(y, nb.expert_matmul(x[:, np.arange(slots) % rows], q, ids[:, :slots]))
+    assert_same_bits(y, nb.expert_matmul(x[:, np.arange(slots) % rows], q, ids[:, :slots], activations="int8"))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -163,7 +163,7 @@ def test_ggml_computes_the_rest_on_a_copy(g, capfd, format, use):
     assert nmse(g.compute(node)[0, 0], expected(decoded_by_ggml(q))) < 2 * LIMIT
     [line] = capfd.readouterr().err.splitlines()
     assert line.startswith("nybble: keeping a second copy of w, for ggml's ")
-    assert_same_bits(g.compute(g.op("mul_mat", w, g.array(x)))[0, 0], nb.matmul(x, q))
+    assert_same_bits(g.compute(g.op("mul_mat", w, g.array(x)))[0, 0], nb.matmul(x, q, activations="int8"))
 
 
 def test_a_graph_may_write_to_a_weight(g):
@@ -193,7 +193,7 @@ def test_a_weight_is_read_and_written_in_pieces(g, format):
     assert g.read(w) == new.tobytes()
     x = normal(2, 1, 4096)
     y = g.compute(g.op("mul_mat", w, g.array(x)))[0]
-    assert_same_bits(y, np.stack([nb.matmul(x[i], new[i]) for i in range(2)]))
+    assert_same_bits(y, np.stack([nb.matmul(x[i], new[i], activations="int8") for i in range(2)]))
 
 
 def test_the_callers_bytes_survive_loading(g, tmp_path):
@@ -216,7 +216,7 @@ def test_a_weight_can_be_zeroed(g):
 def test_contexts_share_a_weight_at_once(g):
     q = random_blocks("q4_k", (300, 1024))
     w, x = g.weight(q), normal(600, 1024)
-    expected = nb.matmul(x, q)
+    expected = nb.matmul(x, q, activations="int8")
 
     def context(threads):
         for m in range(1, 600, 25):
