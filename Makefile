@@ -68,7 +68,7 @@ DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
 
 .PHONY: demo test test-cpp test-cuda test-opencl test-ascend test-arm gpu-check ascend-check bench bench-opencl
-.PHONY: bench-quality lint lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
+.PHONY: bench-quality lint lint-tools lint-arm format clean tools opencl-tools dev package package-with-models llama.cpp
 .PHONY: llama-plugin tested-plugin test-llama-plugin bench-llama-plugin bench-pytorch clients
 .PHONY: test-all test-install test-sanitizers fuzz $(FUZZERS:%=fuzz-%)
 
@@ -211,8 +211,10 @@ $(TESTED_LLAMA): | $(GGML_SOURCE)
 	  -DCMAKE_PROJECT_ggml_INCLUDE="$(GGML)/optimize.cmake",llama-bench llama-perplexity)
 	cmake --build "$(GGML)/tested" --parallel $(JOBS) --target llama-server
 
-lint: opencl-tools package-with-models lint-arm $(GGML_SOURCE)
+lint-tools: opencl-tools package-with-models $(GGML_SOURCE)
 	@$(PIP) --group peers
+
+lint: lint-tools lint-arm
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .
 	ruff check .
