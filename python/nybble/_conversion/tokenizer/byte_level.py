@@ -68,7 +68,7 @@ def describe(definition: Definition, settings: Settings, table: Table, result: D
     for normalizer in definition.normalizers:
         if normalizer.get("type") != "NFC":
             raise definition.refuse(f"its normalizer is {normalizer.get('type')}; expected none or NFC")
-    if (decoders := [step.get("type") for step in definition.decoders]) != ["ByteLevel"]:
+    if (decoders := [step.get("type") for step in definition.decoders]) not in ([], ["ByteLevel"]):
         raise definition.refuse(f"its decoder is {decoders}; expected ByteLevel")
     _check_missing_bytes(definition)
     if built := _CLASS_PRE_TOKENIZERS.get(settings.tokenizer_class):

@@ -70,7 +70,7 @@ def describe(definition: Definition, settings: Settings, table: Table, result: D
         prefix = strips = settings.fields.flag("add_prefix_space", True)
         scheme = "never" if not prefix else "always" if settings.fields.flag("legacy", False) else "first"
     else:
-        strips = _strips_prefix(definition)
+        strips = _strips_prefix(definition) if definition.decoders else prefix
         _check_whole_pieces(definition, table, all_prefixed=prefix and scheme != "first")
         if settings.tokenizer_class in (GPT2_CLASS, QWEN2_CLASS):
             result.notes.append(settings.contradiction("takes it for byte-level BPE"))
