@@ -84,6 +84,8 @@ class Trial:
             return "refused"
         if original is None:
             return "invalid"
+        if original.backend_tokenizer.decoder is None:  # It would join the tokens by spaces, and lose the text.
+            original, expected = original_of(self.base)
         loaded = nybble_torch.load_tokenizer(report.path)
         actual = behaviour(loaded)
         if actual != expected and any("tokenizer_class" in note for note in report.notes):
