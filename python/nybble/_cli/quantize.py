@@ -1,10 +1,10 @@
 """`nybble quantize`."""
 
-import sys
 import time
 from collections import Counter
 
 import nybble as nb
+from nybble._cli.notes import print_note
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_format_totals, print_tensor_errors
 from nybble._convert import Conversion
@@ -59,4 +59,4 @@ def main(
         f"({report.output_bytes / report.source_bytes:.0%} of the original)."
     )
     for note in report.notes:
-        print(f"nybble: note: {printable(note)}", file=sys.stderr)
+        print_note(note)

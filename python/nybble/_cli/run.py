@@ -14,6 +14,7 @@ from transformers.generation.streamers import BaseStreamer
 
 import nybble as nb
 from nybble._cli.chat import as_chat
+from nybble._cli.notes import print_note
 from nybble._conversion.fields import Fields
 from nybble._conversion.tokenizer import ends
 from nybble._text import counted, printable
@@ -103,14 +104,10 @@ def _encode(vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast, prompt: 
 
     markers = plain.markers_in(prompt)
     if markers and not raw:
-        _note(f"the prompt's {markers[0]} is read as plain text; only --raw reads special tokens")
+        print_note(f"the prompt's {markers[0]} is read as plain text; only --raw reads special tokens")
     if raw and not markers and not tokenizer.chat_template:
-        _note("--raw had no effect: the model has no chat template, and the prompt has no special token")
+        print_note("--raw had no effect: the model has no chat template, and the prompt has no special token")
     return ids
-
-
-def _note(text: str) -> None:
-    print(f"nybble: note: {printable(text)}", file=sys.stderr)
 
 
 class _Streamer(BaseStreamer):
