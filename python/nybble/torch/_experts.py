@@ -31,6 +31,16 @@ def stack_names(module: Any) -> tuple[str, ...]:
     return ("gate_up_proj", "down_proj") if hasattr(module, "gate_up_proj") else (*UNFUSED, "down_proj")
 
 
+def fused(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Joins the outputs of gate and up as the module's own gate expects them: one after the other, or interleaved."""
+    return torch.stack((gate, up), -2 if module.is_concatenated else -1).flatten(-2)
+
+
+def _halves(module: Any, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Takes apart what `fused` joins."""
+    return values.chunk(2, -1) if module.is_concatenated else (values[..., ::2], values[..., 1::2])
+
+
 def _as_one_operation(module: Any, x: torch.Tensor, ids: torch.Tensor, factors: torch.Tensor) -> torch.Tensor | None:
     """The layer's result, if it is a plain gated MLP and nothing needs its parts."""
     if _ops.needs_parts() or not all(map(_ops.is_plain, (x, ids, factors))):
@@ -59,6 +69,13 @@ def _forward(
         result: torch.Tensor = ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
         return result
 
+    def bias_of(name: str) -> torch.Tensor | None:
+        if not module.has_bias:
+            return None
+        if name not in ups or len(ups) == 1:
+            return getattr(module, f"{name}_bias")  # type: ignore[no-any-return]
+        return _halves(module, module.gate_up_proj_bias)[ups.index(name)].contiguous()
+
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
         stack = getattr(module, name)
         weight = stack.base if isinstance(stack, AdaptedStack) else stack
@@ -67,13 +84,11 @@ def _forward(
                 f"{name} is an ordinary tensor, or is not quantized along its inputs; "
                 f"the {IMPLEMENTATION!r} experts need a QuantizedWeight for every stack of a layer, or for none"
             )
-        bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        y = _ops.expert_linear(x, weight._memory, weight._description, bias, weight.activations, top_k_index)
+        y = _ops.expert_linear(x, weight._memory, weight._description, bias_of(name), weight.activations, top_k_index)
         return y if stack is weight else y + stack.change(x, top_k_index).to(y.dtype)
 
     parts = [project(hidden_states, name) for name in ups]
-    # The module's own gate knows whether gate and up are concatenated or interleaved. It takes a row for each id.
-    up = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)).flatten(0, 1)
+    up = (parts[0] if len(parts) == 1 else fused(module, *parts)).flatten(0, 1)  # The gate takes a row for each id.
     hidden = module._apply_gate(up) if module.has_gate else module.act_fn(up)
     outputs = project(hidden.unflatten(0, top_k_index.shape), down)
     if getattr(module, "has_post_expert_norm", False):

@@ -4,6 +4,7 @@ transformers' code still calls every step. The tensors are f32 on the CPU, for o
 long context take the original, and so does a norm or a rotation that disagrees with it on random values.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ def quicker_norm(module: nn.Module) -> Step | None:
     epsilon, gains = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
     if not isinstance(epsilon, float) or type(gains) is not nn.Parameter or gains.ndim != 1:
         return None
+    if len(inspect.signature(module.forward).parameters) != 1:  # A gated norm takes its gate too.
+        return None
     kernel = _core.RmsNorm(to_dlpack(gains.contiguous()), epsilon)
 
     def norm(x: torch.Tensor) -> Any:
@@ -62,7 +65,11 @@ def quicker_rotation(original: Step) -> Step:
         return turned
 
     given = _random(1, 4, 1, 8), _random(1, 2, 1, 8), *_random(2, 1, 1, 8)
-    return rotate if all(map(_agree, rotate(*given), original(*given))) else original
+    try:
+        expected = original(*given)
+    except RuntimeError:  # It takes other shapes, such as one cosine for each pair of values.
+        return original
+    return rotate if all(map(_agree, rotate(*given), expected)) else original
 
 
 def quicker_cache_update(original: Step) -> Step:
@@ -96,7 +103,8 @@ def quicker_attention(original: Step) -> Step:
         **options: Any,
     ) -> Any:
         batch, heads, tokens, size = q.shape
-        if tokens != 1 or batch != 1 or mask is not None or dropout or not _IDLE_OPTIONS.issuperset(options):
+        is_plain = mask is None and not dropout and _IDLE_OPTIONS.issuperset(options)
+        if tokens != 1 or batch != 1 or v.shape[-1] != size or not is_plain:
             return original(module, q, k, v, mask, dropout=dropout, scaling=scaling, **options)
         _, key_heads, length, _ = k.shape
         if heads * length * size >= _MOST_ATTENTION_WORK:

@@ -81,7 +81,9 @@ def test_another_formula_is_not_replaced(steps):
     def backward_rotation(q, k, cos, sin):
         return llama.apply_rotary_pos_emb(q, k, cos, -sin)
 
-    assert steps.quicker_rotation(backward_rotation) is backward_rotation
+    for rotation in (backward_rotation, transformers.models.gpt_oss.modeling_gpt_oss.apply_rotary_pos_emb):
+        assert steps.quicker_rotation(rotation) is rotation
+    assert steps.quicker_norm(transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextRMSNormGated(32)) is None
 
 
 def test_attention_with_large_scores_and_a_cache_with_room():
