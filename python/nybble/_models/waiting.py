@@ -1,10 +1,14 @@
 """Lets Ctrl-C end the wait for work that cannot itself be interrupted, such as a long call into torch."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+
+THREAD_POOL = threading.Lock()
+"""Threads that compute take turns by this lock, since one that finds the library's pool busy would compute alone."""
 
 
 def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:

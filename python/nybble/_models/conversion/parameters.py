@@ -15,6 +15,7 @@ from nybble._dtypes import dtype_of
 from nybble._models.conversion.adapter.settings import AdapterSettings
 from nybble._models.conversion.adapter.weights import AdapterWeights
 from nybble._models.conversion.architectures.base import EMBEDDING, Architecture, Hyperparameters, TensorSpec
+from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.rope import DIVISORS_TENSOR
 from nybble._models.conversion.shards import StoredTensor
 from nybble._models.conversion.source import SourceTensor
@@ -88,18 +89,24 @@ class Parameters:
         if self._adapter:
             self._adapter.refuse_unused()
 
-    def _source_tensor(self, spec: TensorSpec, read_stored: Callable[[], NDArray[Any]], origin: str) -> SourceTensor:
+    def _source_tensor(
+        self, spec: TensorSpec, read_stored: Callable[[range], NDArray[Any]], origin: str
+    ) -> SourceTensor:
         changes = self._adapter.changes(spec) if self._adapter else []
 
-        def read() -> NDArray[Any]:
-            weights = read_stored()
+        def read(indices: range = range(spec.shape[0])) -> NDArray[Any]:
+            weights = read_stored(indices)
             if changes:  # Merge in f32, since a change can be smaller than the gaps between narrower floats.
                 weights = np.ascontiguousarray(weights, np.float32)
             for change in changes:
-                change(weights)
+                change(weights, indices)
             return weights[spec.row_order()] if spec.rotary_heads else weights
 
-        return SourceTensor(spec.name, spec.shape, "f32", f"{origin}, with its adapter" if changes else origin, read)
+        needs_all_rows = len(spec.shape) < 3 and (changes or spec.transposed or spec.rotary_heads)
+        origin = f"{origin}, with its adapter" if changes else origin
+        return SourceTensor(
+            spec.name, spec.shape, "f32", origin, read if needs_all_rows else InParts(spec.shape[0], read)
+        )
 
     def _are_equal(self, first: StoredTensor, second: StoredTensor, spec: TensorSpec) -> bool:
         for tensor in (first, second):
@@ -123,20 +130,20 @@ class Parameters:
         )
 
 
-def _read(spec: TensorSpec, stored: StoredTensor) -> NDArray[Any]:
+def _read(spec: TensorSpec, stored: StoredTensor, indices: range) -> NDArray[Any]:
     if spec.half is None:
-        return stored.read().T if spec.transposed else stored.read()
-    stack = stored.empty(spec.shape)
-    for expert, matrix in enumerate(stack):
+        return stored.read().T if spec.transposed else stored.read_part(indices)
+    stack = stored.empty((len(indices), *spec.shape[1:]))
+    for expert, matrix in zip(indices, stack, strict=True):
         stored.read_into(matrix, (2 * expert + spec.half) * matrix.size)
     return stack
 
 
-def _read_stack(spec: TensorSpec, experts: list[StoredTensor]) -> NDArray[Any]:
+def _read_stack(spec: TensorSpec, experts: list[StoredTensor], indices: range) -> NDArray[Any]:
     dtypes = {expert.dtype.lower() for expert in experts}
-    stack = np.empty(spec.shape, dtype_of(dtypes.pop() if len(dtypes) == 1 else "f32"))
-    for index, expert in enumerate(experts):
-        stack[index] = expert.read()
+    stack = np.empty((len(indices), *spec.shape[1:]), dtype_of(dtypes.pop() if len(dtypes) == 1 else "f32"))
+    for expert, matrix in zip(indices, stack, strict=True):
+        matrix[...] = experts[expert].read()
     return stack
 
 

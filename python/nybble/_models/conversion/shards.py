@@ -45,6 +45,10 @@ class StoredTensor:
     def read(self) -> NDArray[Any]:
         return self.read_into(self.empty(self.shape), 0)
 
+    def read_part(self, indices: range) -> NDArray[Any]:
+        """Reads a range of the first axis."""
+        return self.read_into(self.empty((len(indices), *self.shape[1:])), indices.start * math.prod(self.shape[1:]))
+
     def empty(self, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.empty(shape, dtype_of(self.dtype.lower()))
 

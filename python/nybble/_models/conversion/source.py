@@ -14,6 +14,7 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._gguf import GgufFile, require_known_types
 from nybble._models.conversion.architectures import architecture_of_metadata
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
 from nybble._tensor import as_tensor
 
@@ -64,7 +65,9 @@ def open_gguf(path: Path) -> Source:
 
 
 def _tensor_of(file: GgufFile, path: Path, name: str, scale: Scale | None) -> SourceTensor:
-    info, read = file.infos[name], partial(file.__getitem__, name)
+    info = file.infos[name]
+    in_parts = InParts(info.shape[0], lambda indices: file[name][indices.start : indices.stop])
+    read = in_parts if len(info.shape) > 1 else partial(file.__getitem__, name)
     tensor = SourceTensor(name, info.shape, info.format, f"{path}: tensor {name}", read, scale)
     if scale is not None and info.format in FLOAT_FORMATS:
         return replace(tensor, format="f32", read=tensor.floats, scale=None)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 import nybble as nb
 from nybble._models.conversion.shards import StoredTensor
+from nybble._models.waiting import THREAD_POOL
 from nybble._tensor import as_tensor
 
 Floats = NDArray[np.float32]
@@ -24,9 +25,8 @@ class Update:
     is_table: bool = False
     """Whether W is an embedding, whose rows are its inputs and not its outputs."""
 
-    def apply(self, weights: Floats, expert: int | None = None) -> None:
-        """Adds the update in place to a matrix [N, K], or to one expert of a stack."""
-        matrix = weights if expert is None else weights[expert]
+    def apply(self, matrix: Floats) -> None:
+        """Adds the update in place to a matrix [N, K]."""
         a, b = _floats(self.a), _floats(self.b)
         _add_product(matrix, *((a.T, b.T) if self.is_table else (b, a)), self.scale)
         if self.magnitudes:
@@ -35,14 +35,19 @@ class Update:
             with np.errstate(all="ignore"):  # A value that is not finite is reported when the tensor is written.
                 by_output *= (_floats(self.magnitudes) / lengths).astype(np.float32)[:, None]
 
-    def apply_to_stack(self, stack: Floats, first_row: int) -> None:
-        """Adds the update in place to a stack [G, N, K], which holds each expert's rows from `first_row` on.
+    def apply_to_expert(self, stack: Floats, held: range, expert: int) -> None:
+        """Adds the update to one expert, if it is among those that the stack holds."""
+        if expert in held:
+            self.apply(stack[expert - held.start])
+
+    def apply_to_stack(self, stack: Floats, held: range, experts: int, first_row: int) -> None:
+        """Adds the update of all the `experts` to a stack [G, N, K] with the rows from `first_row` on of those `held`.
 
         PEFT keeps the experts' A one after another, and interleaves the columns of their B.
         """
-        experts, rows, depth = stack.shape
+        _, rows, depth = stack.shape
         a, b = _floats(self.a).reshape(experts, -1, depth), _floats(self.b)[first_row : first_row + rows]
-        for expert, matrix in enumerate(stack):
+        for expert, matrix in zip(held, stack, strict=True):
             _add_product(matrix, b[:, expert::experts], a[expert], self.scale)
 
 
@@ -58,4 +63,5 @@ def _add_product(matrix: Floats, left: Floats, right: Floats, scale: float) -> N
     weights = as_tensor(right.T)
     rows = max(_PIECE_VALUES // matrix.shape[1], 1)
     for start in range(0, len(matrix), rows):
-        matrix[start : start + rows] += nb.matmul(left[start : start + rows] * np.float32(scale), weights)
+        with THREAD_POOL:
+            matrix[start : start + rows] += nb.matmul(left[start : start + rows] * np.float32(scale), weights)

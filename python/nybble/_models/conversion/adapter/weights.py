@@ -9,8 +9,11 @@ from nybble._models.conversion.adapter.update import Floats, Update
 from nybble._models.conversion.architectures.base import EMBEDDING, POSITIONS, ROUTER, TensorSpec
 from nybble._models.conversion.shards import StoredTensor
 
-Change = Callable[[Floats], None]
-"""A function that changes a tensor in place. The tensor has its GGUF shape, and its rows in the checkpoint's order."""
+Change = Callable[[Floats, range], None]
+"""A function that changes in place a whole matrix, or the experts of a stack that the range names.
+
+They have their GGUF shape, and their rows in the checkpoint's order.
+"""
 
 _WRAPPERS = "base_model.model."
 
@@ -56,7 +59,7 @@ class AdapterWeights:
         if update is None:
             return []
         self._check_targeted(update, [module], name)
-        return [update.apply]
+        return [lambda matrix, _: update.apply(matrix)]
 
     def refuse_unused(self) -> None:
         for tensor in self._unused.values():
@@ -78,7 +81,7 @@ class AdapterWeights:
                 update = self._update(prefix, spec.parameter, (rows, depth), experts=experts, parts=parts)
                 assert update is not None
                 self._check_targeted(update, own_modules, spec.parameter)
-                return [partial(update.apply_to_stack, first_row=(spec.half or 0) * spec.shape[1])]
+                return [partial(update.apply_to_stack, experts=experts, first_row=(spec.half or 0) * spec.shape[1])]
         return []
 
     def _expert_changes(self, parameters: str, shape: tuple[int, ...]) -> list[Change]:
@@ -90,7 +93,7 @@ class AdapterWeights:
                 for key in ("use_rslora", "rank_pattern", "alpha_pattern"):
                     self._settings.fields.absent(key, "transformers 4 and 5 scale an expert's adapter differently")
                 self._check_targeted(update, [module], module)
-                changes.append(partial(update.apply, expert=expert))
+                changes.append(partial(update.apply_to_expert, expert=expert))
         return changes
 
     def _update(
