@@ -63,6 +63,12 @@ def _parser() -> argparse.ArgumentParser:
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
     )
     quantize.add_argument(
+        "--requantize",
+        action="store_true",
+        default=None,
+        help="take a source that is quantized already, though that adds to its error",
+    )
+    quantize.add_argument(
         "--force", action="store_true", help="replace a file that is not an earlier conversion of this model"
     )
 

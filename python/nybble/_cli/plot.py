@@ -2,6 +2,7 @@
 
 import heapq
 import io
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nybble._conversion.report import TensorReport
-from nybble._models.conversion.mixes import IN_LAYER, is_weight_matrix
+from nybble._models.conversion.floats import weight_matrices
 from nybble._models.conversion.outputs import check_output, refuse_overwriting, writing
 
 if find_spec("matplotlib") is None:
@@ -24,6 +25,7 @@ _MARK = "nybble compare --plot"
 _LARGEST_PLOT_BYTES = 16 << 20
 _MOST_LINES = 20
 _LONGEST_LABEL = 32
+_IN_LAYER = re.compile(r"(.+?)\.([0-9]{1,9})\.(.+\.weight)")
 
 
 class Plot:
@@ -42,9 +44,10 @@ class Plot:
         figure = Figure(figsize=(9, 5), layout="constrained")
         axes = figure.subplots()
         roles: dict[str, list[tuple[int, float]]] = {}
-        for tensor in (tensor for tensor in tensors if is_weight_matrix(tensor.name, tensor.shape)):
-            match = IN_LAYER.fullmatch(tensor.name)
-            role, layer = (match[2], int(match[1])) if match else (tensor.name, -1)
+        matrices = set(weight_matrices("", {tensor.name: tensor.shape for tensor in tensors}))
+        for tensor in (tensor for tensor in tensors if tensor.name in matrices):
+            match = _IN_LAYER.fullmatch(tensor.name)
+            role, layer = (f"{match[1]}.{match[3]}".removeprefix("blk."), int(match[2])) if match else (tensor.name, -1)
             roles.setdefault(role, []).append((layer, tensor.error))
         worst = heapq.nlargest(_MOST_LINES, roles, key=lambda role: max(error for _, error in roles[role]))
         roles = {role: points for role, points in roles.items() if role in worst}

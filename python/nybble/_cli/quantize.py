@@ -14,7 +14,9 @@ from nybble._models.convert import Conversion
 from nybble._text import counted, printable
 
 # These are the arguments of `convert` that may turn out to have no effect, each with its name on the command line.
-_FLAGS = {name: f"--{name}" for name in ("type", "method", "imatrix", "calibrate")} | {"calibration_tokens": "--tokens"}
+_FLAGS = {name: f"--{name}" for name in ("type", "method", "imatrix", "calibrate", "requantize")} | {
+    "calibration_tokens": "--tokens"
+}
 
 
 def main(model: str, out: str, force: bool, **options: Any) -> None:

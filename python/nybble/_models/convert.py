@@ -49,6 +49,7 @@ def convert(
     calibration_tokens: int = CALIBRATION_TOKENS,
     size: int | str | None = None,
     overwrite: bool = False,
+    requantize: bool = False,
 ) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
@@ -57,7 +58,7 @@ def convert(
     that had no effect.
 
     Args:
-        model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file with float weights.
+        model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file of any architecture.
         out: The file to write.
         type: A llama.cpp mix such as "q4_k_m", or one format for every weight matrix, such as "q4_k" or "f16".
             Below 2.5 bits it needs `imatrix` or `calibrate`, unless the weights are ternary or binary already.
@@ -70,6 +71,7 @@ def convert(
         size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
             gets its format from its measured effect on the output, and not from `type`.
         overwrite: Whether to replace a file that is not an earlier conversion of this model.
+        requantize: Whether a tensor that is quantized already may get another format, which adds to its error.
 
     Raises:
         FileExistsError: `out` is such a file.
@@ -82,10 +84,11 @@ def convert(
         "imatrix": imatrix is not None,
         "calibrate": calibrate is not None,
         "calibration_tokens": calibration_tokens != CALIBRATION_TOKENS,
+        "requantize": requantize,
     }
     given = {name: name for name in chosen if chosen[name]}
     options = (type, method, overrides, imatrix, calibrate, calibration_tokens, size)
-    return Conversion(model, out, *options, overwrite=overwrite, given=given).run()
+    return Conversion(model, out, *options, overwrite=overwrite, requantize=requantize, given=given).run()
 
 
 class Conversion:
@@ -107,10 +110,12 @@ class Conversion:
         size: int | str | None = None,
         *,
         overwrite: bool = False,
+        requantize: bool = False,
         given: Mapping[str, str] | None = None,
     ) -> None:
-        if not isinstance(overwrite, bool):
-            raise TypeError(f"overwrite is {overwrite!r}; expected True or False")
+        for name, value in (("overwrite", overwrite), ("requantize", requantize)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} is {value!r}; expected True or False")
         self._model, self._overwrite, self._given = os.fspath(model), overwrite, given or {}
         self._type = _accepted_type("type", type, list(mixes.mixes()))
         self._method = _accepted("method", method, list(METHODS.names))
@@ -137,7 +142,7 @@ class Conversion:
         self._patterns = list(chosen)
         refuse_overwriting((*source.files, *extras), self._out)
         has_importance = bool(extras)
-        self._items = plan(source, mixes.mixes()[self._type], chosen, has_importance)
+        self._items = plan(source, mixes.mixes()[self._type], chosen, has_importance, requantize)
         if not has_importance:
             refuse_blind_rounding(item for item in self._items if size is None or not item.is_free)
         if size is not None:
@@ -192,15 +197,22 @@ class Conversion:
                 progress((done := done + writing[item.info.name]) / total, item.info.name)
             if not self._overwrite:
                 around_commit.enter_context(overwriting.claimed(self._out, self._model, self._fingerprint))
+        inherited = effects.quantized_source_notes(self._items)
         idle = effects.idle_notes(self._items, self._given, self._patterns, weighted, sized=budget is not None)
         return ConversionReport(
             path=self._out,
-            architecture=self._source.metadata.text("general.architecture"),
+            architecture=self._source.architecture,
             type=self._type,
             source_bytes=source_bytes,
             output_bytes=self._out.stat().st_size,
             tensors=tuple(reports),
-            notes=(*self._source.notes, *(study.notes if study else ()), *effects.version_notes(self._items), *idle),
+            notes=(
+                *self._source.notes,
+                *(study.notes if study else ()),
+                *effects.version_notes(self._items),
+                *inherited,
+                *idle,
+            ),
         )
 
     def _metadata(self) -> dict[str, Any]:
@@ -214,7 +226,8 @@ class Conversion:
     def _write(self, item: Item, result: Scaled | None, write: Callable[[Any], None]) -> list[TensorReport]:
         """Reads, quantizes and writes one tensor with its scale, so that its memory is free before the next is read."""
         info, weights = item.info, item.source.read()
-        if isinstance(weights, np.ndarray) and item.source.format in FLOAT_FORMATS:
+        if item.source.format in FLOAT_FORMATS or not item.keeps_format:
+            weights = weights if isinstance(weights, np.ndarray) else item.source.floats()
             if result is None:
                 importance = self._importance.get(info.name) if item.rounds else None
                 method = method_for(self._method, item.fallback_from) if item.rounds else self._method

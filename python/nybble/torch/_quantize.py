@@ -85,9 +85,7 @@ def quantize_(
 
 
 def _mix_named(type: str) -> mixes.Mix:
-    known = mixes.mixes() | {
-        info.name: mixes.Mix(info.name, info.name) for info in formats() if info.family == "groups"
-    }
+    known = mixes.mixes() | {info.name: mixes.Mix(info.name) for info in formats() if info.family == "groups"}
     if not isinstance(type, str) or type.lower() not in known:
         raise ValueError(f"type is {type!r}; expected one of {', '.join(sorted(known))}")
     return known[type.lower()]

@@ -7,7 +7,7 @@ from torch import nn
 
 from nybble._models.conversion.architectures import ARCHITECTURES
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
-from nybble._models.conversion.mixes import Outline
+from nybble._models.conversion.outline import Outline
 from nybble.torch._layers import Use
 
 # Patterns for the end of a module's name, for each of the roles that some mix gives a format of its own.

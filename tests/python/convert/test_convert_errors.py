@@ -218,19 +218,6 @@ def test_a_gguf_file_that_is_already_quantized(converted, refused):
     refused(converted("llama", "q8_0"), "token_embd.weight", "already quantized (q8_0)", "f16")
 
 
-@pytest.mark.parametrize(
-    ("metadata", "words"),
-    [
-        ({"general.architecture": "mamba"}, ["'mamba'", "llama"]),
-        ({}, ["general.architecture", "missing"]),
-        ({"general.architecture": "llama", "llama.expert_count": 8}, ["expert_count", "8"]),
-    ],
-)
-def test_a_gguf_file_of_another_architecture(refused, tmp_path, metadata, words):
-    nb.save(tmp_path / "other.gguf", {"token_embd.weight": np.ones((4, 32), np.float32)}, metadata)
-    refused(tmp_path / "other.gguf", "other.gguf", *words)
-
-
 def test_a_cut_off_gguf_file(converted, refused, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(converted("llama", "f32").read_bytes()[:-1000])
     refused(tmp_path / "cut.gguf", "cut.gguf")

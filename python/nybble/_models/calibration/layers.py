@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from nybble._gguf import tensor_info
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, TensorSpec
-from nybble._models.conversion.mixes import is_weight_matrix
+from nybble._models.conversion.floats import is_weight_matrix
 from nybble._models.conversion.source import Source
 from nybble.torch._model import assign
 from nybble.torch._skeleton import empty_model

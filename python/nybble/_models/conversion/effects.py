@@ -1,10 +1,11 @@
-"""Notes on a conversion's file: the options that made no difference to it, and the llama.cpp that it needs."""
+"""Notes on a conversion's file: the llama.cpp that it needs, what it inherits, and the options that had no effect."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from nybble._models.conversion.mixes import is_weight_matrix
-from nybble._models.conversion.plan import Item
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._models.conversion.plan import Item, is_mxfp4_experts
+from nybble._text import counted
 
 
 def version_notes(items: Sequence[Item]) -> Iterator[str]:
@@ -18,6 +19,19 @@ def version_notes(items: Sequence[Item]) -> Iterator[str]:
         )
 
 
+def quantized_source_notes(items: Sequence[Item]) -> Iterator[str]:
+    """Yields a note on what became of the matrices that were quantized already."""
+    quantized = [item for item in items if item.is_matrix and item.source.format not in FLOAT_FORMATS]
+    if changed := [item for item in quantized if not item.keeps_format]:
+        formats = ", ".join(sorted({item.source.format for item in changed}))
+        yield (
+            f"the source had {counted(len(changed), 'tensor')} in {formats}; the errors are measured against those, "
+            "and come on top of what they had lost"
+        )
+    if any(item.keeps_format and not item.is_free and is_mxfp4_experts(item.source) for item in quantized):
+        yield "the experts are mxfp4 in the source, and keep their bytes"
+
+
 def idle_notes(
     items: Sequence[Item], given: Mapping[str, str], patterns: Sequence[str], weighted: Collection[str], *, sized: bool
 ) -> Iterator[str]:
@@ -25,7 +39,7 @@ def idle_notes(
 
     `weighted` has the tensors of the importance file, and `sized` says whether formats were chosen to fit a size.
     """
-    matrices = [item for item in items if is_weight_matrix(item.info.name, item.info.shape)]
+    matrices = [item for item in items if item.is_matrix]
     winners = [next((each for each in patterns if fnmatchcase(item.info.name, each)), None) for item in matrices]
     unfixed = [item for item, pattern in zip(matrices, winners, strict=True) if pattern is None]
     rounded = {item.info.name for item in items if item.rounds}
@@ -41,6 +55,8 @@ def idle_notes(
         reasons["method"] = "with an importance, both methods do the same search"
     elif rounded.isdisjoint(weighted):
         reasons["imatrix"] = "it has none of the tensors that were rounded to a block format"
+    if all(item.keeps_format or item.source.format in FLOAT_FORMATS for item in items):
+        reasons["requantize"] = "no quantized tensor changed its format"
     if not sized and "calibrate" not in given:
         reasons["calibration_tokens"] = "the model is run only to calibrate or to fit a size"
     yield from (f"{name} had no effect: {reasons[option]}" for option, name in given.items() if option in reasons)

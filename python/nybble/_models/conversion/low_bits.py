@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 import nybble as nb
 from nybble._arrays.operands import Array
 from nybble._formats import format_info
-from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
+from nybble._models.conversion.architectures.base import OUTPUT
+from nybble._models.conversion.outline import EMBEDDINGS
 from nybble._models.conversion.plan import Item
 from nybble._ops.quantize import relative_error
 from nybble._text import blaming
@@ -42,7 +41,7 @@ def refuse_blind_rounding(items: Iterable[Item]) -> None:
     """For a conversion with no importance. As in llama.cpp, the embedding and the output layer need none."""
     for item in items:
         format = item.info.format
-        if not item.rounds or not is_low(format) or item.info.name in (EMBEDDING, OUTPUT):
+        if not item.rounds or not is_low(format) or item.info.name in (*EMBEDDINGS, OUTPUT):
             continue
         could_be_exact = format in _TERNARY_OR_BINARY
         if not (could_be_exact and _exact_formats(item, [format])):
@@ -57,7 +56,7 @@ def exact_formats(items: Sequence[Item]) -> dict[str, list[str]]:
     """The formats that hold each free matrix of a ternary or binary model. Of any other model, this reads one."""
     found = {}
     for item in sorted(
-        (item for item in items if item.is_free), key=lambda item: item.info.name in (EMBEDDING, OUTPUT)
+        (item for item in items if item.is_free), key=lambda item: item.info.name in (*EMBEDDINGS, OUTPUT)
     ):
         if fitting := [each for each in _TERNARY_OR_BINARY if item.info.shape[-1] % format_info(each).block_size == 0]:
             found[item.info.name] = _exact_formats(item, fitting)
@@ -67,6 +66,6 @@ def exact_formats(items: Sequence[Item]) -> dict[str, list[str]]:
 
 
 def _exact_formats(item: Item, formats: Iterable[str]) -> list[str]:
-    weights = np.asarray(item.source.read())
+    weights = item.source.floats()
     with blaming(item.source.origin):
         return [format for format in formats if holds_exactly(format, weights)]

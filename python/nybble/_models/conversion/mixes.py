@@ -1,103 +1,98 @@
 """Which format each weight matrix of a model gets."""
 
-import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
 from gguf import LlamaFileType
 
 from nybble._formats import format_info, formats
-from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, ROUTER
-from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.floats import matches
+from nybble._models.conversion.outline import Outline, Place, Role
 
+_VALUES = (Role.VALUES,)
+_KEYS = (Role.KEYS,)
+_QUERIES = (Role.QUERIES,)
+_FUSED = (Role.QUERIES_KEYS_AND_VALUES,)
+_ATTENTION_OUTPUT = (Role.ATTENTION_OUTPUT,)
+_DOWN = (Role.DOWN,)
+_GATE_AND_UP = (Role.GATE, Role.UP)
 
-@dataclass(frozen=True)
-class Outline:
-    """What the mixes need to know about a model."""
+EXPERTS = ("*_exps", "*_chexps")
+"""Glob patterns for the stacks of experts."""
 
-    architecture: str
-    layers: int
-    tied: bool
-    heads: int
-    kv_heads: int
-    experts: int
-    has_importance: bool = False
-    """Whether the conversion has an importance file or calibrates."""
+# The architectures that have a 70B model, each with that model's layers.
+_70B_LAYERS = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+# Small matrices that every mix leaves at q8_0, by architecture.
+_ALWAYS_8_BITS = {
+    "glm5-next": ("*attn_q_[ab]*", "*nextn.eh_proj*"),
+    "muse-spark": ("*ffn_latent*", "*attn_gate"),
+}
 
-    @classmethod
-    def of(cls, metadata: Fields, names: Collection[str], has_importance: bool) -> "Outline":
-        architecture = metadata.get("general.architecture")
-        layers = len({match[1] for match in map(IN_LAYER.fullmatch, names) if match})
-        heads = metadata.count(f"{architecture}.attention.head_count", 1)
-        kv_heads = metadata.count(f"{architecture}.attention.head_count_kv", heads)
-        experts_key = f"{architecture}.expert_count"
-        experts = 0 if np.array_equal(metadata.get(experts_key, 0), 0) else metadata.count(experts_key)
-        return cls(architecture, layers, OUTPUT not in names, heads, kv_heads, experts, has_importance)
-
-
-IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.weight")
-_VALUES = ("attn_v", "attn_qkv")
-_KEYS = ("attn_k",)
-_QUERIES = ("attn_q",)
-_ATTENTION_OUTPUT = ("attn_output",)
-_DOWN = ("ffn_down", "ffn_down_exps")
-_GATE_AND_UP = ("ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps")
-_EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-
-_Condition = Callable[[int, Outline], bool]
-"""A function of a layer's number and its model."""
+_Condition = Callable[[Place, Outline], bool]
 
 
 @dataclass(frozen=True)
 class _Rule:
-    """Gives some layers' tensors of the named roles another format."""
+    """Gives some of the matrices of these roles another format."""
 
-    roles: tuple[str, ...]
+    roles: tuple[Role, ...]
     format: str
-    applies: _Condition = lambda layer, model: True
+    applies: _Condition = lambda place, model: True
 
 
-def _first_eighth(layer: int, model: Outline) -> bool:
-    return layer < model.layers // 8
+def _first(count: int) -> _Condition:
+    return lambda place, _: place.index < count
 
 
-def _between_the_ends(layer: int, model: Outline) -> bool:
-    return model.layers // 8 <= layer < 7 * model.layers // 8
+def _first_sixteenth(place: Place, _: Outline) -> bool:
+    return place.index < place.count // 16
 
 
-def _ends_and_every_third(layer: int, model: Outline) -> bool:
-    return not _between_the_ends(layer, model) or (layer - model.layers // 8) % 3 == 2
+def _first_eighth(place: Place, _: Outline) -> bool:
+    return place.index < place.count // 8
 
 
-def _shares_values(_: int, model: Outline) -> bool:
-    return model.heads >= 4 * model.kv_heads
+def _between_the_ends(place: Place, _: Outline) -> bool:
+    return place.count // 8 <= place.index < 7 * place.count // 8
 
 
-def _is_70b(_: int, model: Outline) -> bool:
+def _ends_and_every_third(place: Place, model: Outline) -> bool:
+    return not _between_the_ends(place, model) or (place.index - place.count // 8) % 3 == 2
+
+
+def _shares_values(_: Place, model: Outline) -> bool:
+    return model.heads >= 4 * model.kv_heads > 0
+
+
+def _is_70b(_: Place, model: Outline) -> bool:
     """Whether llama.cpp takes it for a 70B model, whose value projections are small enough to get more bits."""
-    is_grouped_llama = model.architecture == "llama" and model.kv_heads != model.heads
-    return model.layers == 80 and (model.architecture == "qwen2" or is_grouped_llama)
+    is_65b = model.architecture.startswith("llama") and model.kv_heads == model.heads
+    return model.layers == _70B_LAYERS.get(model.architecture) and not is_65b
 
 
-def _has_8_experts(_: int, model: Outline) -> bool:
+def _has_8_experts(_: Place, model: Outline) -> bool:
     """This is how llama.cpp tells Mixtral, whose attention is small beside its experts. No other count passes."""
     return model.experts == 8
 
 
-def _lacks_importance(_: int, model: Outline) -> bool:
+def _is_falcon(_: Place, model: Outline) -> bool:
+    return model.architecture == "falcon"
+
+
+def _lacks_importance(_: Place, model: Outline) -> bool:
     return not model.has_importance
 
 
 def _both(first: _Condition, second: _Condition) -> _Condition:
-    return lambda layer, model: first(layer, model) and second(layer, model)
+    return lambda place, model: first(place, model) and second(place, model)
+
+
+def _not(condition: _Condition) -> _Condition:
+    return lambda place, model: not condition(place, model)
 
 
 _SENSITIVE_LAYERS = _Rule(_VALUES + _DOWN, "q6_k", _ends_and_every_third)
-_FIRST_VALUES = _Rule(_VALUES, "q5_k", lambda layer, _: layer < 4)
-_FIRST_DOWN = _Rule(_DOWN, "q5_k", _first_eighth)
 _70B_VALUES = _Rule(_VALUES, "q5_k", _is_70b)
-_SHARED_VALUES = _Rule(_VALUES, "q5_k", _shares_values)
 _8_EXPERT_OUTPUT = _Rule(_ATTENTION_OUTPUT, "q5_k", _has_8_experts)
 _8_EXPERT_KEYS_AND_VALUES = _Rule(_KEYS + _VALUES, "q8_0", _has_8_experts)
 
@@ -105,20 +100,37 @@ _Q2_K = (
     _70B_VALUES,
     _8_EXPERT_OUTPUT,
     _Rule(_VALUES, "q4_k", _shares_values),
-    _Rule(_VALUES + _ATTENTION_OUTPUT + _DOWN, "q3_k"),
+    _Rule(_VALUES + _DOWN, "q3_k"),
+    _Rule(_ATTENTION_OUTPUT, "q3_k", _not(_is_falcon)),
 )
 _Q3_K_M = (
     _70B_VALUES,
     _8_EXPERT_OUTPUT,
-    _Rule(_VALUES, "q5_k", lambda layer, _: layer < 2),
-    _Rule(_DOWN, "q5_k", lambda layer, model: layer < model.layers // 16),
-    _Rule(_VALUES + _ATTENTION_OUTPUT + _DOWN, "q4_k"),
+    _Rule(_VALUES, "q5_k", _first(2)),
+    _Rule(_DOWN, "q5_k", _first_sixteenth),
+    _Rule(_VALUES, "q4_k"),
+    _Rule(_DOWN, "q4_k", _ends_and_every_third),
+    _Rule(_ATTENTION_OUTPUT + _DOWN, "q4_k", _not(_is_falcon)),
 )
 _Q3_K_L = (
+    _Rule(_ATTENTION_OUTPUT + _DOWN, "q4_k", _is_falcon),
     _Rule(_VALUES + _DOWN, "q5_k"),
-    _Rule(_ATTENTION_OUTPUT, "q5_k", lambda layer, model: not _has_8_experts(layer, model)),
+    _Rule(_ATTENTION_OUTPUT, "q5_k", _not(_has_8_experts)),
 )
-_IQ4 = (_SHARED_VALUES, _FIRST_DOWN, _8_EXPERT_OUTPUT)
+_Q4_K_S = (
+    _70B_VALUES,
+    _8_EXPERT_OUTPUT,
+    _Rule(_VALUES, "q5_k", _first(4)),
+    _Rule(_DOWN, "q5_k", _both(_first_eighth, _not(_is_falcon))),
+)
+_Q4_K_M = (
+    _Rule(_DOWN, "q6_k", _first_sixteenth),
+    _Rule(_DOWN, "q5_k", _both(_is_falcon, _ends_and_every_third)),
+    _SENSITIVE_LAYERS,
+    _70B_VALUES,
+    _8_EXPERT_OUTPUT,
+)
+_IQ4 = (_Rule(_VALUES, "q5_k", _shares_values), _Rule(_DOWN, "q5_k", _first_eighth), _8_EXPERT_OUTPUT)
 _SHARED_VALUES_IN_4_BITS = (
     _Rule(_VALUES, "q5_k", _both(_shares_values, _is_70b)),
     _Rule(_VALUES, "q4_k", _shares_values),
@@ -129,7 +141,7 @@ _IQ3_XXS = (
     _8_EXPERT_KEYS_AND_VALUES,
     *_IQ3_S,
     _Rule(_QUERIES + _KEYS, "iq2_s"),
-    _Rule(_ATTENTION_OUTPUT, "iq3_s"),
+    _Rule(_ATTENTION_OUTPUT, "iq3_s", _not(_is_falcon)),
     _Rule(_VALUES, "iq3_s", _lacks_importance),
     _Rule(_DOWN, "q4_k", _both(_lacks_importance, _first_eighth)),
     _Rule(_DOWN, "q3_k", _lacks_importance),
@@ -138,39 +150,59 @@ _IQ3_XS = (*_IQ3_S, _Rule(_QUERIES + _KEYS, "iq3_xxs"), _Rule(_GATE_AND_UP, "iq3
 _IQ3_M = (
     _70B_VALUES,
     _8_EXPERT_OUTPUT,
-    _Rule(_VALUES + _ATTENTION_OUTPUT, "q4_k"),
+    _Rule(_VALUES, "q4_k"),
+    _Rule(_ATTENTION_OUTPUT, "q4_k", _not(_is_falcon)),
     _Rule(_DOWN, "q4_k", _first_eighth),
     _Rule(_DOWN, "q4_k", _both(_has_8_experts, _ends_and_every_third)),
 )
+# These make the choices of ComfyUI-GGUF's quantizer. Any other mix gives a diffusion model its default throughout.
+_DIFFUSION_RULES: Mapping[str, tuple[_Rule, ...]] = {
+    "q2_k": (_Rule(_VALUES, "q3_k"),),
+    "q3_k_m": (_Rule(_VALUES, "q5_k", _first(2)), _Rule(_VALUES + _FUSED + _DOWN, "q4_k")),
+    "q3_k_l": (_Rule(_VALUES + _DOWN, "q5_k"), _Rule(_FUSED, "q4_k")),
+    "q4_0": (_Rule(_DOWN, "q4_1"),),
+    "q4_k_s": (_Rule(_VALUES, "q5_k", _first(4)), _Rule(_DOWN, "q5_k")),
+    "q4_k_m": (_Rule(_VALUES + _DOWN, "q6_k"), _Rule(_FUSED, "q5_k")),
+    "q5_0": (_Rule(_DOWN, "q5_1"),),
+    "q5_k_m": (_Rule(_VALUES + _FUSED + _DOWN, "q6_k"),),
+}
 
 
 @dataclass(frozen=True)
 class Mix:
     default: str
-    output: str
-    """The format of the output layer, or of the token embedding when the two are tied."""
+    output: str | None = None
+    """The format of the output layer, or of a token embedding that is tied to it. A format alone has none."""
     rules: tuple[_Rule, ...] = ()
     """The first that applies wins."""
     embedding: str | None = None
     """The format of a token embedding that is not tied, if that is not the default."""
     output_fallback: str | None = None
     """What the output layer gets in place of its format's own fallback."""
+    experts: str | None = None
+    """The format of every stack of experts, if the rules do not choose it."""
+    diffusion_rules: tuple[_Rule, ...] = ()
 
     def formats_for(self, name: str, model: Outline, row_length: int) -> tuple[str, str]:
         """The format that a weight matrix should have, and the one that its rows allow."""
-        if name != (EMBEDDING if model.tied else OUTPUT):
-            return (wanted := self._wanted(name, model)), fit(wanted, row_length)
-        fits = row_length % format_info(self.output).block_size == 0
-        return self.output, self.output if fits else fit(self.output_fallback or self.output, row_length)
+        if self.output is None:
+            return self.default, fit(self.default, row_length)
+        place = model.place(name)
+        if place.role is not (Role.EMBEDDING if model.tied else Role.OUTPUT):
+            return (wanted := self._wanted(name, place, model)), fit(wanted, row_length)
+        wanted = "q8_0" if _is_falcon(place, model) else self.output
+        fits = row_length % format_info(wanted).block_size == 0
+        return wanted, wanted if fits else fit(self.output_fallback or wanted, row_length)
 
-    def _wanted(self, name: str, model: Outline) -> str:
-        if name == EMBEDDING:
+    def _wanted(self, name: str, place: Place, model: Outline) -> str:
+        if place.role is Role.EMBEDDING:
             return self.embedding or self.default
-        if match := IN_LAYER.fullmatch(name):
-            for rule in self.rules:
-                if match[2] in rule.roles and rule.applies(int(match[1]), model):
-                    return rule.format
-        return self.default
+        if self.experts and matches(name, EXPERTS):
+            return self.experts
+        if matches(name, _ALWAYS_8_BITS.get(model.architecture, ())):
+            return "q8_0"
+        rules = self.diffusion_rules if model.is_diffusion else self.rules
+        return next((r.format for r in rules if place.role in r.roles and r.applies(place, model)), self.default)
 
 
 def _usual(default: str, *rules: _Rule, embedding: str | None = None) -> Mix:
@@ -180,10 +212,10 @@ def _usual(default: str, *rules: _Rule, embedding: str | None = None) -> Mix:
 
 def _iq1_or_iq2(default: str, sensitive: str, attention_output: str) -> Mix:
     rules = (
-        _Rule(_VALUES, "q4_k", lambda layer, model: _shares_values(layer, model) or model.experts >= 4),
+        _Rule(_VALUES, "q4_k", lambda place, model: _shares_values(place, model) or model.experts >= 4),
         _Rule(_VALUES, sensitive),
         _Rule(_KEYS, "q4_k", _has_8_experts),
-        _Rule(_DOWN, sensitive, _first_eighth),
+        _Rule(_DOWN, sensitive, lambda place, _: place.turn < place.count // 8),
         _8_EXPERT_OUTPUT,
         _Rule(_ATTENTION_OUTPUT, attention_output),
     )
@@ -215,15 +247,15 @@ _MIXES: Mapping[str, Mix] = {
     "iq4_nl": _usual("iq4_nl", *_IQ4),
     "q4_0": _usual("q4_0"),
     "q4_1": _usual("q4_1"),
-    "q4_k_s": _usual("q4_k", _FIRST_VALUES, _FIRST_DOWN, _70B_VALUES, _8_EXPERT_OUTPUT),
-    "q4_k_m": _usual("q4_k", _SENSITIVE_LAYERS, _70B_VALUES, _8_EXPERT_OUTPUT),
+    "q4_k_s": _usual("q4_k", *_Q4_K_S),
+    "q4_k_m": _usual("q4_k", *_Q4_K_M),
     "q5_0": _usual("q5_0"),
     "q5_1": _usual("q5_1"),
     "q5_k_s": _usual("q5_k"),
     "q5_k_m": _usual("q5_k", _SENSITIVE_LAYERS),
     "q6_k": _usual("q6_k"),
     "q8_0": Mix("q8_0", "q8_0"),
-    "mxfp4_moe": Mix("q8_0", "q8_0", (_Rule(_EXPERTS, "mxfp4"),)),
+    "mxfp4_moe": Mix("q8_0", "q8_0", experts="mxfp4"),
 }
 
 # Rows that a format's blocks do not divide get a format with smaller blocks and no more error, or at last f16.
@@ -246,7 +278,8 @@ def format_names() -> list[str]:
 
 def mixes() -> dict[str, Mix]:
     """Every `type`: llama.cpp's mixes, then each other format as a mix of itself alone."""
-    return {**_MIXES, **{name: Mix(name, name) for name in format_names() if name not in _MIXES}}
+    known = {name: replace(mix, diffusion_rules=_DIFFUSION_RULES.get(name, ())) for name, mix in _MIXES.items()}
+    return known | {name: Mix(name) for name in format_names() if name not in known}
 
 
 def file_type(type_name: str) -> int | None:
@@ -254,12 +287,6 @@ def file_type(type_name: str) -> int | None:
     names = (pattern.format(type_name.upper()) for pattern in ("MOSTLY_{}", "MOSTLY_{}_S", "MOSTLY_{}_MOE", "ALL_{}"))
     known = (int(LlamaFileType[name]) for name in names if name in LlamaFileType.__members__)
     return next(known, _NEWEST_FILE_TYPES.get(type_name))
-
-
-def is_weight_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether a mix applies. Norms, biases, routers and the table of positions keep their precision."""
-    exact = name.endswith(("_norm.weight", f".{ROUTER}.weight")) or name == POSITIONS
-    return len(shape) >= 2 and name.endswith(".weight") and not exact
 
 
 def fit(format: str, row_length: int) -> str:

@@ -1,13 +1,15 @@
 """Which tensors a conversion writes, and in which formats."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from nybble._dtypes import FLOAT_FORMATS
+from nybble._dtypes import FLOAT_FORMATS, PLAIN_FORMATS
+from nybble._formats import format_info
 from nybble._gguf import TensorInfo, tensor_info
-from nybble._models.conversion import mixes
-from nybble._models.conversion.scales import SCALED_FORMATS, llama_cpp_scales, scale_info
+from nybble._models.conversion import floats, mixes
+from nybble._models.conversion.outline import Outline
+from nybble._models.conversion.scales import SCALED_ARCHITECTURES, SCALED_FORMATS, llama_cpp_scales, scale_info
 from nybble._models.conversion.source import Source, SourceTensor
 
 
@@ -17,20 +19,29 @@ class Item:
 
     source: SourceTensor
     info: TensorInfo
-    fallback_from: str | None
-    is_free: bool
-    """Whether it is a float weight matrix whose format no override has fixed."""
+    fallback_from: str | None = None
+    is_matrix: bool = False
+    is_free: bool = False
+    """Whether it is a weight matrix that may take any format: no override has fixed it, and it may be rounded."""
+    takes_scale: bool = False
+    """Whether llama.cpp would apply a scale that is written for it."""
+
+    @property
+    def keeps_format(self) -> bool:
+        """Whether the tensor is written with the bytes that it has."""
+        return self.source.format == self.info.format
 
     @property
     def rounds(self) -> bool:
-        """Whether the tensor is rounded from floats to a block format."""
-        return self.source.format in FLOAT_FORMATS and self.info.format not in FLOAT_FORMATS
+        """Whether the tensor is rounded to a block format."""
+        return not self.keeps_format and self.info.format not in FLOAT_FORMATS
 
     @property
     def is_scaled(self) -> bool:
         """Whether a scale is written after the tensor."""
-        gets_one = self.rounds and self.info.format in SCALED_FORMATS and llama_cpp_scales(self.info.name)
-        return gets_one or self.source.scale is not None
+        if self.keeps_format:
+            return self.source.scale is not None
+        return self.info.format in SCALED_FORMATS and self.takes_scale
 
     @property
     def infos(self) -> tuple[TensorInfo, ...]:
@@ -41,42 +52,79 @@ class Item:
         return replace(self, info=tensor_info(self.info.name, format, self.info.shape), fallback_from=None)
 
 
-def plan(source: Source, mix: mixes.Mix, overrides: Mapping[str, str], has_importance: bool) -> list[Item]:
-    outline = mixes.Outline.of(source.metadata, {tensor.name for tensor in source.tensors}, has_importance)
-    matrices = [tensor.name for tensor in source.tensors if mixes.is_weight_matrix(tensor.name, tensor.shape)]
-    fixed: dict[str, str] = {}
-    for pattern, format in reversed(list(overrides.items())):
-        matched = [name for name in matrices if fnmatchcase(name, pattern)]
-        if not matched:
-            raise ValueError(
-                f"the override {pattern!r} matches no weight matrix; "
-                "expected a GGUF name or a glob pattern, such as 'blk.*.ffn_down.weight'"
-            )
-        fixed.update(dict.fromkeys(matched, format))
+def plan(
+    source: Source, mix: mixes.Mix, overrides: Mapping[str, str], has_importance: bool, requantize: bool = False
+) -> list[Item]:
+    weights = (each for each in source.tensors if each.format in FLOAT_FORMATS or each.format not in PLAIN_FORMATS)
+    matrices = floats.weight_matrices(source.architecture, {tensor.name: tensor.shape for tensor in weights})
+    if not matrices:
+        raise ValueError(
+            f"{source.metadata.origin} has no weight matrix to quantize; expected a model, "
+            "with matrices whose names end in .weight"
+        )
+    outline = Outline.of(source.architecture, source.metadata, matrices, has_importance)
+    fixed = _overridden(source, matrices, overrides)
 
-    items = []
+    items, chosen = [], set(matrices)
     for tensor in source.tensors:
-        is_matrix = mixes.is_weight_matrix(tensor.name, tensor.shape)
+        if tensor.name not in chosen:
+            items.append(Item(tensor, tensor_info(tensor.name, tensor.format, tensor.shape)))
+            continue
+        takes_scale = source.architecture in SCALED_ARCHITECTURES and llama_cpp_scales(tensor.name)
         if tensor.name in fixed:
             wanted, format = fixed[tensor.name], mixes.fit(fixed[tensor.name], tensor.shape[-1])
-        elif is_matrix:
-            wanted, format = _by_mix(mix, tensor, outline)
-        else:
+        elif is_mxfp4_experts(tensor) and not requantize:
             wanted = format = tensor.format
+        else:
+            wanted, format = _by_mix(mix, tensor, outline, takes_scale)
         if tensor.format not in (*FLOAT_FORMATS, format):
-            raise ValueError(
-                f"{tensor.origin} is already quantized ({tensor.format}), and converting it to {format} would add to "
-                f"its error; expected the original weights: {', '.join(FLOAT_FORMATS)}"
-            )
-        fallback_from = wanted if wanted != format else None
-        is_free = is_matrix and tensor.name not in fixed and tensor.format in FLOAT_FORMATS
-        items.append(Item(tensor, tensor_info(tensor.name, format, tensor.shape), fallback_from, is_free))
+            _check_requantizing(tensor, format, requantize)
+        may_round = tensor.format in FLOAT_FORMATS or requantize
+        info, fallback_from = tensor_info(tensor.name, format, tensor.shape), wanted if wanted != format else None
+        items.append(Item(tensor, info, fallback_from, True, may_round and tensor.name not in fixed, takes_scale))
     return items
 
 
-def _by_mix(mix: mixes.Mix, tensor: SourceTensor, outline: mixes.Outline) -> tuple[str, str]:
-    """As `Mix.formats_for`, but a table that can have no scale is kept out of the formats that need one."""
+def is_mxfp4_experts(tensor: SourceTensor) -> bool:
+    """Models such as gpt-oss are published with their experts in mxfp4, so those are the original weights."""
+    return tensor.format == "mxfp4" and floats.matches(tensor.name, mixes.EXPERTS)
+
+
+def _overridden(source: Source, matrices: Collection[str], overrides: Mapping[str, str]) -> dict[str, str]:
+    """The format of each weight matrix that an override matches."""
+    fixed: dict[str, str] = {}
+    for pattern, format in reversed(list(overrides.items())):
+        if not (matched := [name for name in matrices if fnmatchcase(name, pattern)]):
+            others = [tensor.name for tensor in source.tensors if fnmatchcase(tensor.name, pattern)]
+            kept = f", only tensors that no type changes, such as {others[0]}" if others else ""
+            example = max(matrices, key=lambda name: "ffn_down" in name)
+            raise ValueError(
+                f"the override {pattern!r} matches no weight matrix{kept}; "
+                f"expected a GGUF name or a glob pattern, such as {example.replace('.0.', '.*.', 1)!r}"
+            )
+        fixed.update(dict.fromkeys(matched, format))
+    return fixed
+
+
+def _by_mix(mix: mixes.Mix, tensor: SourceTensor, outline: Outline, takes_scale: bool) -> tuple[str, str]:
+    """As `Mix.formats_for`, but a matrix that can have no scale is kept out of the formats that need one."""
     wanted, format = mix.formats_for(tensor.name, outline, tensor.shape[-1])
-    if wanted in SCALED_FORMATS and not llama_cpp_scales(tensor.name) and tensor.format != format:
-        return "q8_0", mixes.fit("q8_0", tensor.shape[-1])
-    return wanted, format
+    if wanted not in SCALED_FORMATS or takes_scale or tensor.format == format:
+        return wanted, format
+    if outline.architecture not in SCALED_ARCHITECTURES:
+        raise ValueError(
+            f"{tensor.origin} would be {wanted}, which needs a scale beside each matrix, and llama.cpp is not known to "
+            f"apply those in the architecture {outline.architecture!r}; choose another type, such as q4_k_m or q8_0"
+        )
+    return "q8_0", mixes.fit("q8_0", tensor.shape[-1])
+
+
+def _check_requantizing(tensor: SourceTensor, format: str, requantize: bool) -> None:
+    if not format_info(tensor.format).computable:
+        raise ValueError(f"{tensor.origin} is {tensor.format}, a format that nybble cannot decode")
+    if not requantize:
+        raise ValueError(
+            f"{tensor.origin} is already quantized ({tensor.format}), and converting it to {format} would add to "
+            f"its error; expected the original weights ({', '.join(FLOAT_FORMATS)}), or --requantize "
+            "(in Python, requantize=True)"
+        )

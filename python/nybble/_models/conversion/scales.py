@@ -13,8 +13,8 @@ import nybble as nb
 from nybble._arrays.operands import Array, Operand
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._gguf import GgufFile, TensorInfo, tensor_info
-from nybble._models.conversion.architectures.base import EMBEDDING
-from nybble._models.conversion.mixes import is_weight_matrix
+from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
+from nybble._models.conversion.floats import is_weight_matrix
 from nybble._ops.quantize import relative_error
 from nybble._tensor import as_tensor
 
@@ -23,6 +23,8 @@ Scale = NDArray[np.float32]
 
 SCALED_FORMATS = {"nvfp4": 6 * 448, "f8_e4m3": 448}
 """The formats that are written with a scale, each with the largest value that it holds."""
+SCALED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt2")
+"""Those in which llama.cpp applies every matrix's scale. In others, such as gemma2, it loads some and ignores them."""
 
 # These say how to round a layer's input, or the cache of keys and values, to FP8. llama.cpp computes the same without
 # them, unless it is asked for such a cache.
@@ -79,9 +81,10 @@ def scale_info(name: str, shape: tuple[int, ...]) -> TensorInfo:
 
 
 def read_scales(file: GgufFile, origin: object) -> dict[str, Scale]:
-    """The file's scales, by the names of their weight matrices."""
+    """The file's scales, by the names of their weight matrices. Beside other names, NAME.scale is any tensor."""
     scales = {}
-    for weight in (info for info in file.infos.values() if is_weight_matrix(info.name, info.shape)):
+    in_llama_cpp = (info for name, info in file.infos.items() if name.startswith(("blk.", EMBEDDING, OUTPUT)))
+    for weight in (info for info in in_llama_cpp if is_weight_matrix(info.name, info.shape)):
         if (info := file.infos.get(weight.name.removesuffix("weight") + "scale")) is None:
             continue
         shape = weight.shape[:-2] or (1,)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._gguf import GgufFile, require_known_types
-from nybble._models.conversion.architectures import architecture_of_metadata
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
@@ -48,6 +47,11 @@ class Source:
     """The file that describes the model, if there is one."""
 
     @property
+    def architecture(self) -> str:
+        """The name that the file gives itself. Those of stable-diffusion.cpp give none."""
+        return self.metadata.text("general.architecture") if "general.architecture" in self.metadata else "unknown"
+
+    @property
     def files(self) -> list[Path]:
         """All the files that were read."""
         return [*self.weight_files, *self.other_files, *([self.card] if self.card else [])]
@@ -56,12 +60,11 @@ class Source:
 def open_gguf(path: Path) -> Source:
     file = nb.load(path)
     require_known_types(file)
-    architecture_of_metadata(metadata := Fields(file.metadata, path))
     if not file.infos:
         raise ValueError(f"{path} holds no tensors; expected a model's weights")
     scales = read_scales(file, path)
     tensors = [_tensor_of(file, path, name, scales.get(name)) for name in without_scales(file.infos, scales)]
-    return Source(metadata, tensors, list(file.paths), [], [])
+    return Source(Fields(file.metadata, path), tensors, list(file.paths), [], [])
 
 
 def _tensor_of(file: GgufFile, path: Path, name: str, scale: Scale | None) -> SourceTensor:
