@@ -11,13 +11,18 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from nybble._models.conversion.tokenizer import stored
+from nybble._models.conversion.tokenizer import byte_level, stored
 from nybble._models.conversion.tokenizer.templates import stored_templates
 from nybble.torch._vocabulary import Vocabulary
 
 _BRACKETED = re.compile(r"\s*[^\w\s].*[^\W\d].*[^\w\s]\s*", re.DOTALL)
 _WORD_OR_SIGN = re.compile(r"\s*([A-Z]?[a-z]+|[!-~]?)\s*")
 """Matches the words and signs that any template's source contains without meaning a token by them."""
+_HTML_TAG = re.compile(
+    "</?(html|body|div|span|footer|iframe|img|a|b|i|u|em|strong|sub|sup|code|blockquote|ul|li|h[1-6]"
+    "|table|caption|thead|tbody|tfoot|tr|th|td)>"
+)
+"""Matches the tags that Gemma has as added tokens, and reads as the ordinary text of a web page."""
 _PRIVATE_USE = range(0x10FFFD, 0xEFFFF, -1)
 
 
@@ -68,11 +73,13 @@ class PlainText:
 
     def _is_marker(self, index: int) -> bool:
         vocabulary, text = self._vocabulary, self._vocabulary.tokens[index]
-        if vocabulary.is_byte_level and re.fullmatch("[!-~]", text):
+        if vocabulary.family == byte_level.MODEL and re.fullmatch("[!-~]", text):
             return False  # Some models pad with "!", and no other token can spell that.
         if vocabulary.added[index].special or vocabulary.types[index] in stored.SPECIAL_TYPES:
             return True
-        return bool(_BRACKETED.fullmatch(text)) or (text in self._source and not _WORD_OR_SIGN.fullmatch(text))
+        if text in self._source and not _WORD_OR_SIGN.fullmatch(text):
+            return True
+        return bool(_BRACKETED.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
 
     def _find_markers(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """The id and the place of each marker in a text. The place may take in spaces beside the marker."""

@@ -11,9 +11,9 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 import nybble as nb
 from nybble._models.conversion import generation
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer import ends, settings, stored
+from nybble._models.conversion.tokenizer import classes, ends, settings, stored, wordpiece
 from nybble._models.conversion.tokenizer.description import CLEAN_SPACES_KEY, EXTRAS_KEY
-from nybble._models.conversion.tokenizer.special import Template, pair_template
+from nybble._models.conversion.tokenizer.special import Template, bert_pair_template, pair_template
 from nybble._models.conversion.tokenizer.templates import stored_templates
 from nybble._text import blaming
 from nybble.torch._vocabulary import Vocabulary
@@ -35,6 +35,8 @@ def tokenizer_of(vocabulary: Vocabulary) -> PreTrainedTokenizerFast:
     context_key = f"{metadata.get('general.architecture')}.context_length"
     if EXTRAS_KEY not in metadata and context_key in metadata:  # Such a file does not record the original's limit.
         options["model_max_length"] = metadata.count(context_key)
+    if _is_foreign_wordpiece(vocabulary):
+        options["model_input_names"] = classes.BERT.defaults["model_input_names"]
     cleans = metadata.flag(CLEAN_SPACES_KEY, False)
     options |= {"clean_up_tokenization_spaces": cleans} | ({settings.FORCED_CLEAN_UP: True} if cleans else {})
 
@@ -65,8 +67,15 @@ def generation_config_of(metadata: Fields, size: int) -> GenerationConfig:
         return GenerationConfig(**given)  # type: ignore[no-untyped-call]
 
 
+def _is_foreign_wordpiece(vocabulary: Vocabulary) -> bool:
+    """Such a file does not record its original's settings, so BERT's are assumed."""
+    return bool(vocabulary.family == wordpiece.MODEL and EXTRAS_KEY not in vocabulary.metadata)
+
+
 def _named_tokens(vocabulary: Vocabulary) -> dict[str, int]:
     named: dict[str, int | None] = {f"{role}_token": index for role, index in vocabulary.roles.items()}
+    if _is_foreign_wordpiece(vocabulary):
+        named |= {"cls_token": named["bos_token"], "bos_token": None, "eos_token": None}
     others = vocabulary.extras.section("named_tokens")
     for name in others.values:
         settings.check_token_name(name, others.origin)
@@ -89,6 +98,8 @@ def _post_processor(vocabulary: Vocabulary) -> processors.PostProcessor:
 
 
 def _pair_template(vocabulary: Vocabulary, single: Template) -> Template:
+    if _is_foreign_wordpiece(vocabulary):
+        return bert_pair_template(vocabulary.before[0], vocabulary.after[0])
     if vocabulary.metadata.flag(Keys.Tokenizer.ADD_SEP, False) and "sep" in vocabulary.roles:
         # This is how llama-server joins a query and a document.
         return [*single, (vocabulary.roles["sep"], 0), ("B", 1), *((index, 1) for index in vocabulary.after)]

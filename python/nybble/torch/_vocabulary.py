@@ -6,9 +6,10 @@ from gguf import Keys, TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer import byte_level, sentencepiece, stored
+from nybble._models.conversion.tokenizer import byte_level, sentencepiece, stored, wordpiece
 from nybble._models.conversion.tokenizer.definition import check_merges
 from nybble._models.conversion.tokenizer.description import EXTRAS_KEY
+from nybble._models.conversion.tokenizer.pre_tokenizers import BY_NAME, PreTokenizer
 
 _SPELLING_TYPES = (TokenType.NORMAL, TokenType.BYTE)
 """The types of the tokens in which ordinary text is spelled."""
@@ -17,11 +18,17 @@ _SPELLING_TYPES = (TokenType.NORMAL, TokenType.BYTE)
 class Vocabulary:
     def __init__(self, metadata: Fields) -> None:
         self.metadata = metadata
-        kind = metadata.choice(Keys.Tokenizer.MODEL, byte_level.MODEL, sentencepiece.MODEL, required=True)
+        families = (byte_level.MODEL, sentencepiece.MODEL, wordpiece.MODEL)
+        self.family = metadata.choice(Keys.Tokenizer.MODEL, *families, required=True)
         self.tokens = stored.token_texts(metadata)
         if not self.tokens:
             raise metadata.invalid(Keys.Tokenizer.LIST, "a list of strings")
         self.types = stored.token_types(metadata, len(self.tokens))
+        if self.family == wordpiece.MODEL:
+            self.tokens = [
+                wordpiece.original_text(text) if kind == TokenType.NORMAL else text
+                for text, kind in zip(self.tokens, self.types, strict=True)
+            ]
         self.extras = stored.extras_of(metadata)
         self.roles = stored.role_ids(metadata, len(self.tokens))
         self.added = self._added_tokens()
@@ -31,14 +38,14 @@ class Vocabulary:
             for index, text in enumerate(self.tokens)
             if self.types[index] in _SPELLING_TYPES or index in self.added
         }
-        self._splitter = self._named_pre_tokenizer() if kind == byte_level.MODEL else None
+        self._splitter = self._named_pre_tokenizer() if self.family == byte_level.MODEL else None
+        if self.family == wordpiece.MODEL:  # llama.cpp adds these two whatever the file says.
+            self._merges, self.before, self.after = [], [self._role("bos")], [self._role("sep")]
+            return
         self._merges = self._stored_merges() if self._splitter else self._sentencepiece_merges()
-        self.before = self._wrapping("bos", Keys.Tokenizer.ADD_BOS, self._splitter is None or self._splitter.adds_bos)
-        self.after = self._wrapping("eos", Keys.Tokenizer.ADD_EOS, False)
-
-    @property
-    def is_byte_level(self) -> bool:
-        return self._splitter is not None
+        adds_bos = metadata.flag(Keys.Tokenizer.ADD_BOS, self._splitter is None or self._splitter.adds_bos)
+        self.before = [self._role("bos")] if adds_bos else stored.id_list(self.extras, "before", len(self.tokens))
+        self.after = [self._role("eos")] if metadata.flag(Keys.Tokenizer.ADD_EOS, False) else []
 
     def pipeline(self, hidden: Collection[int] = (), aliases: Mapping[str, int] | None = None) -> Tokenizer:
         """Builds a pipeline that adds no token before or after a text.
@@ -58,6 +65,8 @@ class Vocabulary:
         if self._splitter:
             backend = Tokenizer(models.BPE(ids, merges, ignore_merges=self._splitter.ignore_merges))
             self._complete_byte_level(backend, self._splitter)
+        elif self.family == wordpiece.MODEL:
+            backend = self._wordpiece(ids)
         else:
             backend = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
             self._complete_sentencepiece(backend)
@@ -65,8 +74,9 @@ class Vocabulary:
         return backend
 
     def _added_tokens(self) -> dict[int, AddedToken]:
-        added, special, normalized = (
-            set(stored.id_list(self.extras, key, len(self.tokens))) for key in ("added", "special", "normalized")
+        added, special, normalized, lstrip, rstrip = (
+            set(stored.id_list(self.extras, key, len(self.tokens)))
+            for key in ("added", "special", "normalized", "lstrip", "rstrip")
         )
         # llama.cpp has no key for tokens that swallow the spaces beside them, and knows two models' by the file's name.
         is_foreign = EXTRAS_KEY not in self.metadata and Keys.General.NAME in self.metadata
@@ -77,23 +87,20 @@ class Vocabulary:
                 text,
                 special=(kind in stored.SPECIAL_TYPES) != (index in special),
                 normalized=index in normalized,
-                lstrip="modern-bert" in name and text == "[MASK]",
-                rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+                lstrip=index in lstrip or ("modern-bert" in name and text == "[MASK]"),
+                rstrip=index in rstrip or (is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")),
             )
             for index, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
             if text and (kind in stored.ADDED_TYPES or index in added)
         }
 
-    def _wrapping(self, role: str, key: str, default: bool) -> list[int]:
-        if not self.metadata.flag(key, default):
-            return []
+    def _role(self, role: str) -> int:
         if role not in self.roles:
-            raise self.metadata.invalid(stored.ROLE_KEYS[role], "the id of the token that is added to every text")
-        return [self.roles[role]]
+            raise self.metadata.invalid(stored.ROLE_KEYS[role], "the id of a token, which this tokenizer needs")
+        return self.roles[role]
 
-    def _named_pre_tokenizer(self) -> byte_level.PreTokenizer:
-        by_name = {name: known for known in byte_level.PRE_TOKENIZERS for name in known.names}
-        return by_name[self.metadata.choice(Keys.Tokenizer.PRE, *by_name, required=True)]
+    def _named_pre_tokenizer(self) -> PreTokenizer:
+        return BY_NAME[self.metadata.choice(Keys.Tokenizer.PRE, *BY_NAME, required=True)]
 
     def _stored_merges(self) -> list[tuple[str, str]]:
         """Reads the file's merges. If one is listed twice, its first place counts, as in llama.cpp."""
@@ -111,7 +118,7 @@ class Vocabulary:
                 return self._stored_merges()
         return sentencepiece.implied_merges(self.tokens, self.types, scores, metadata.origin)
 
-    def _complete_byte_level(self, backend: Tokenizer, splitter: byte_level.PreTokenizer) -> None:
+    def _complete_byte_level(self, backend: Tokenizer, splitter: PreTokenizer) -> None:
         self.metadata.choice(sentencepiece.PREPEND_SCHEME_KEY, "never")
         if self.metadata.flag(byte_level.NFC_KEY, splitter.nfc):
             backend.normalizer = normalizers.NFC()
@@ -126,7 +133,7 @@ class Vocabulary:
         }
         # The longest go first, so that what one becomes is not taken for another.
         misread = sorted(filter(byte_level.is_misread, texts), key=lambda text: (-len(text), text))
-        decoding = [*(_whole(text, byte_level.as_bytes(text)) for text in misread), decoders.ByteLevel()]
+        decoding = [*(_whole(text, byte_level.spell_bytes(text.encode())) for text in misread), decoders.ByteLevel()]
         if self.metadata.flag(Keys.Tokenizer.ADD_PREFIX, False):  # In this family, llama.cpp only takes it off.
             decoding.append(decoders.Strip(" ", left=1))
         backend.decoder = decoders.Sequence(decoding) if decoding[1:] else decoding[0]
@@ -147,6 +154,18 @@ class Vocabulary:
         if self.extras.flag("strips_prefix", prefix):
             decoding.append(decoders.Strip(" ", left=1))
         backend.decoder = decoders.Sequence(decoding)
+
+    def _wordpiece(self, ids: dict[str, int]) -> Tokenizer:
+        unknown = self.tokens[self._role("unk")]
+        longest = self.extras.count(wordpiece.LONGEST_WORD, wordpiece.USUAL_LONGEST_WORD)
+        ids[unknown] = self._role("unk")  # Even where it is hidden, it stands for a word that has no spelling.
+        backend = Tokenizer(models.WordPiece(ids, unk_token=unknown, max_input_chars_per_word=longest))
+        lowercase = self.metadata.flag(wordpiece.LOWERCASE_KEY, True)
+        strips_accents = self.metadata.flag(wordpiece.STRIP_ACCENTS_KEY, lowercase)
+        backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strips_accents)
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        backend.decoder = decoders.WordPiece(wordpiece.CONTINUES)
+        return backend
 
     def _literal_tokens(self) -> list[AddedToken]:
         """The tokens that stand for their own text, which tokenizers would decode like any other."""

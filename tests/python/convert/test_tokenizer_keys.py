@@ -128,7 +128,7 @@ def test_keys_that_change_the_text(files, changed, name, key, value, text, decod
     assert after.decode(after.encode(text, add_special_tokens=False)) == decoded
 
 
-@pytest.mark.parametrize(("key", "value"), [("model", "t5"), ("pre", "tekken"), ("metaspace.prepend_scheme", "first")])
+@pytest.mark.parametrize(("key", "value"), [("model", "t5"), ("pre", "falcon"), ("metaspace.prepend_scheme", "first")])
 def test_the_others_are_refused_by_name(changed, key, value):
     with pytest.raises(ValueError, match=f"{PREFIX}{key} is '{value}'"):
         nybble_torch.load_tokenizer(changed("gpt2", {key: value}))

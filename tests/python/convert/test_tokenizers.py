@@ -190,7 +190,7 @@ def _pre_tokenizers(tokenizer):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("qwen2", lambda t: t["model"].update(type="WordPiece"), "'WordPiece'; expected 'BPE'"),
+        ("qwen2", lambda t: t["model"].update(type="Unigram"), "'Unigram'; expected one of 'BPE', 'WordPiece'"),
         ("qwen2", lambda t: t["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
         ("qwen2", lambda t: t["model"].update(ignore_merges=True, merges=[]), "ignore_merges true"),
         ("qwen2", lambda t: t["model"]["merges"].append("a b c"), "'a b c' is not a pair"),
@@ -200,14 +200,14 @@ def _pre_tokenizers(tokenizer):
         ("qwen2", lambda t: _pre_tokenizers(t)[0].update(pattern={"Regex": "[a-z]+"}), r"splits text by \[a-z\]\+"),
         ("qwen2", lambda t: _pre_tokenizers(t)[0].update(behavior="Contiguous"), "Contiguous"),
         ("qwen2", lambda t: _pre_tokenizers(t)[1].update(add_prefix_space=True), "add_prefix_space"),
-        ("qwen2", lambda t: t["added_tokens"][-1].update(rstrip=True), "rstrip is True.*<think>"),
+        ("qwen2", lambda t: t["added_tokens"][-1].update(single_word=True), "single_word is True.*<think>"),
         ("qwen2", lambda t: t["model"]["vocab"].update(a=VOCABULARY), "'a' has id 640.*vocab_size is 640"),
         ("qwen2", lambda t: t["model"]["vocab"].update(a="7"), "'a' has id '7'; expected an integer"),
         ("qwen2", lambda t: t["model"]["vocab"].update(a=0), "share id 0"),
         ("qwen2", lambda t: t["added_tokens"][-1].update(content="[PAD639]"), "has two ids"),
         ("llama", lambda t: t["model"]["vocab"].update(FF=t["model"]["vocab"].pop("<0xFF>")), "no token <0xFF>"),
         ("llama", lambda t: t["model"]["merges"].pop(0), "no merge of"),
-        ("llama", lambda t: t["post_processor"]["single"].insert(0, {"SpecialToken": {"id": "<s>"}}), "adds"),
+        ("llama", lambda t: t["post_processor"]["single"].extend([{"SpecialToken": {"id": "<s>"}}] * 2), "adds"),
         ("llama", lambda t: t["post_processor"]["special_tokens"].clear(), "special_tokens: <s> is missing"),
         ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "without splitting"),
     ],
@@ -222,7 +222,7 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(editable, tmp_pat
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"tokenizer.ggml.model": "bert"}, "'bert'; expected one of 'gpt2', 'llama'"),
+        ({"tokenizer.ggml.model": "t5"}, "'t5'; expected one of 'gpt2', 'llama'"),
         ({"tokenizer.ggml.pre": "falcon"}, "'falcon'; expected one of 'gpt-2'"),
         ({"tokenizer.ggml.merges": ["ab absent"]}, "'ab absent'"),
         ({"tokenizer.ggml.token_type": np.ones(3, np.int32)}, "each of the 640 tokens"),

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 import nybble as nb
+from family_tokenizers import FAMILIES, save_family_tokenizer
 
 try:
     import tokenizers
@@ -97,6 +98,9 @@ def _sentencepiece(style):
 
 
 def save_tokenizer(folder, style):
+    if style in FAMILIES:
+        save_family_tokenizer(folder, style, TEXTS)
+        return
     tokenizer = _byte_level(style) if style in BYTE_LEVEL_STYLES else _sentencepiece(style)
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])

@@ -65,5 +65,5 @@ def read_windows(
     windows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
     windows = thinned(windows, count * length) if spread else windows[:count]
     if start:
-        windows[:, 0] = start[0]
+        windows[:, : len(start)] = torch.tensor(start)
     return windows

@@ -1,14 +1,14 @@
-"""Byte-level BPE, as in GPT-2, SmolLM, Qwen and Llama 3. A file names how text is split before the merges apply."""
-
-from dataclasses import dataclass
+"""Byte-level BPE, as in GPT-2, SmolLM, Qwen and Llama 3."""
 
 from gguf import Keys, TokenType
 from gguf.vocab import bytes_to_unicode
 
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer.definition import Definition
+from nybble._models.conversion.tokenizer import pre_tokenizers
+from nybble._models.conversion.tokenizer.definition import BY_WAY_OF_LLAMA_CPP, Definition
 from nybble._models.conversion.tokenizer.description import Description
-from nybble._models.conversion.tokenizer.settings import GPT2_CLASS, QWEN2_CLASS, Settings
+from nybble._models.conversion.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from nybble._models.conversion.tokenizer.settings import Settings
 from nybble._models.conversion.tokenizer.table import Table
 
 MODEL = "gpt2"
@@ -17,44 +17,10 @@ NFC_KEY = "tokenizer.ggml.normalizer.nfc"
 _ALPHABET = bytes_to_unicode()
 """The visible character that stands for each byte in a byte-level vocabulary."""
 
-_DIGIT = r"\p{N}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    """What llama.cpp does for a value of `tokenizer.ggml.pre`."""
-
-    names: tuple[str, ...]
-    """The values of that key that select this pre-tokenizer. The first is the one written."""
-    patterns: tuple[str, ...]
-    """Regular expressions, each of which splits the pieces that the one before left."""
-    ignore_merges: bool = False
-    """Whether a piece that is a token is taken whole."""
-    adds_bos: bool = False
-    nfc: bool = False
-    """This and `adds_bos` are the defaults for a file that does not say."""
-
-
-PRE_TOKENIZERS = (
-    PreTokenizer(("gpt-2", "phi-2", "olmo"), (_GPT2,)),
-    PreTokenizer(("smollm", "starcoder", "refact"), (_DIGIT, _GPT2)),
-    PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_QWEN2,), nfc=True),
-    PreTokenizer(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3,), ignore_merges=True, adds_bos=True),
-    PreTokenizer(("smaug-bpe", "dbrx"), (_LLAMA3,)),
-)
-
-
-_CLASS_PRE_TOKENIZERS = {GPT2_CLASS: "gpt-2", QWEN2_CLASS: "qwen2"}
-
-
-def as_bytes(text: str) -> str:
-    """`text` as the vocabulary spells it."""
-    return "".join(_ALPHABET[byte] for byte in text.encode())
+def spell_bytes(data: bytes) -> str:
+    """`data` as the vocabulary spells it."""
+    return "".join(_ALPHABET[byte] for byte in data)
 
 
 def is_misread(text: str) -> bool:
@@ -71,10 +37,15 @@ def describe(definition: Definition, settings: Settings, table: Table, result: D
     if (decoders := [step.get("type") for step in definition.decoders]) not in ([], ["ByteLevel"]):
         raise definition.refuse(f"its decoder is {decoders}; expected ByteLevel")
     _check_missing_bytes(definition)
-    if built := _CLASS_PRE_TOKENIZERS.get(settings.tokenizer_class):
+    if name := settings.tokenizer_class.pre_tokenizer:
         settings.fields.choice("add_prefix_space", False)
-        if (built, built == "qwen2") != (pre_tokenizer.names[0], nfc):
+        built = pre_tokenizers.BY_NAME[name]
+        if (built, built.nfc) != (pre_tokenizer, nfc):
             result.notes.append(settings.contradiction("splits text in its own way"))
+    elif settings.tokenizer_class.rebuilds:
+        result.notes.append(settings.contradiction("does not take it for byte-level BPE"))
+    if pre_tokenizer.note:
+        result.notes.append(pre_tokenizer.note)
 
     for index, token in table.added.items():
         reached = len(token.text) == 1 or pre_tokenizer.ignore_merges
@@ -114,14 +85,19 @@ def _check_missing_bytes(definition: Definition) -> None:
 def _pre_tokenizer(definition: Definition, table: Table) -> PreTokenizer:
     patterns = _patterns(definition)
     ignore_merges = definition.model.flag("ignore_merges", False)
-    alike = {known.ignore_merges: known for known in PRE_TOKENIZERS if known.patterns == patterns}
+    alike = {known.ignore_merges: known for known in reversed(PRE_TOKENIZERS) if known.patterns == patterns}
     if ignore_merges in alike:
         return alike[ignore_merges]
     if alike and definition.merges_spell([text for text, index in table.ids.items() if index not in table.added]):
         return alike[not ignore_merges]
-    raise definition.refuse(
-        f"its pre_tokenizer splits text by {' then '.join(patterns) or 'nothing'} with ignore_merges "
-        f"{str(ignore_merges).lower()}; expected that of {', '.join(known.names[0] for known in PRE_TOKENIZERS)}"
+    if alike:
+        raise definition.refuse(
+            f"it has ignore_merges {str(ignore_merges).lower()}, and llama.cpp's pre_tokenizer "
+            f"{alike[not ignore_merges].names[0]} has the opposite, which gives other tokens with these merges"
+        )
+    raise ValueError(
+        f"{definition.path}: its pre_tokenizer splits text by {' then '.join(patterns) or 'nothing'}; expected that of "
+        f"{', '.join(known.names[0] for known in PRE_TOKENIZERS)}. llama.cpp knows more: {BY_WAY_OF_LLAMA_CPP}"
     )
 
 
@@ -134,9 +110,9 @@ def _patterns(definition: Definition) -> tuple[str, ...]:
     for step in splits:
         match step.values:
             case {"type": "Digits", "individual_digits": True}:
-                patterns.append(_DIGIT)
+                patterns.append(pre_tokenizers.DIGIT)
             case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
-                patterns.append(pattern)
+                patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
             case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _acts_as_isolated(step, pattern):
                 patterns.append(pattern)
             case _:
@@ -146,7 +122,7 @@ def _patterns(definition: Definition) -> tuple[str, ...]:
     if to_bytes.flag("add_prefix_space", True):
         raise definition.refuse("its pre_tokenizer has add_prefix_space true; expected false")
     if to_bytes.flag("use_regex", True):
-        patterns.append(_GPT2)
+        patterns.append(pre_tokenizers.GPT2)
     return tuple(patterns)
 
 
@@ -156,4 +132,4 @@ def _acts_as_isolated(split: Fields, pattern: str) -> bool:
     is_harmless = behavior in ("MergedWithPrevious", "MergedWithNext") or (
         behavior == "Removed" and split.get("invert")
     )
-    return pattern in (_GPT2, _QWEN2, _LLAMA3) and bool(is_harmless)
+    return pattern in pre_tokenizers.MATCH_ALL_TEXT and bool(is_harmless)

@@ -1,7 +1,7 @@
 """Reads and checks the parts of a tokenizer.json."""
 
 import reprlib
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -9,19 +9,24 @@ from pathlib import Path
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields, is_unicode
 
+BY_WAY_OF_LLAMA_CPP = "`convert_hf_to_gguf.py FOLDER --outtype bf16` writes a file that `nybble quantize` takes"
+
 
 class Definition:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.file = file = Fields.read(path, limits.TOKENIZER_BYTES)
+    def __init__(self, file: Fields) -> None:
+        self.path = file.origin
+        self.file = file
         self.model = model = file.section("model")
-        model.choice("type", "BPE")
-        model.choice("dropout", 0)
-        model.choice("continuing_subword_prefix", "")
-        model.choice("end_of_word_suffix", "")
+        # Early files have no type, and tokenizers tells the models apart by their members.
+        kinds = ("WordPiece", "BPE") if "max_input_chars_per_word" in model else ("BPE", "WordPiece")
+        self.is_wordpiece = model.choice("type", *kinds) == "WordPiece"
+        if not self.is_wordpiece:
+            model.choice("dropout", 0)
+            model.choice("continuing_subword_prefix", "")
+            model.choice("end_of_word_suffix", "")
         self.vocabulary: Mapping[str, int] = model.section("vocab").values
-        check_tokens(self.vocabulary, path)
-        self.merges = _merges(model)
+        check_tokens(self.vocabulary, self.path)
+        self.merges = [] if self.is_wordpiece else _merges(model)
         self.normalizers = _steps(file.section("normalizer"), "normalizers")
         self.pre_tokenizers = _steps(file.section("pre_tokenizer"), "pretokenizers")
         self.post_processors = _steps(file.section("post_processor"), "processors")
@@ -29,7 +34,7 @@ class Definition:
 
     @property
     def is_byte_level(self) -> bool:
-        """Whether the tokenizer is byte-level BPE. Otherwise it is in SentencePiece's style."""
+        """Whether BPE is byte-level. Otherwise it is in SentencePiece's style."""
         to_bytes = any(step.get("type") == "ByteLevel" for step in self.pre_tokenizers)
         return to_bytes or not self.model.flag("byte_fallback", False)
 
@@ -72,6 +77,20 @@ def check_merges(merges: Iterable[tuple[str, str]], tokens: Container[str], orig
     for left, right in merges:
         if not (left in tokens and right in tokens and left + right in tokens):
             raise ValueError(f"{origin}: merges has {f'{left} {right}'!r}, which does not join two tokens into a third")
+
+
+def spellings(tokens: Collection[str], origin: str | Path) -> Iterator[tuple[str, str]]:
+    """Every way to spell each token from two others."""
+    characters = 0
+    for token in tokens:
+        for cut in range(1, len(token)):
+            if token[:cut] in tokens and token[cut:] in tokens:
+                if (characters := characters + len(token)) > limits.SPELLING_CHARACTERS:
+                    raise ValueError(
+                        f"{origin}: the merges that its tokens imply have more than "
+                        f"{limits.SPELLING_CHARACTERS} characters in all, the limit"
+                    )
+                yield token[:cut], token[cut:]
 
 
 def _steps(stage: Fields, children: str) -> list[Fields]:

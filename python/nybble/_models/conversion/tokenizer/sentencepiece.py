@@ -1,19 +1,18 @@
-"""SentencePiece-style BPE, as in Llama 2 and Mistral.
+"""SentencePiece-style BPE, as in Llama 2, Mistral, Phi-3 and Gemma.
 
 tokenizer.json ranks pairs to merge. llama.cpp instead joins any two neighbours that spell a token, the token with the
 highest score first. The two agree when every way of spelling a token from two others is a merge.
 """
 
-from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 from gguf import Keys, TokenType
 
-from nybble._models.conversion import limits
-from nybble._models.conversion.tokenizer.definition import Definition
+from nybble._models.conversion.tokenizer import classes
+from nybble._models.conversion.tokenizer.definition import Definition, spellings
 from nybble._models.conversion.tokenizer.description import Description
-from nybble._models.conversion.tokenizer.settings import GPT2_CLASS, LLAMA_CLASS, QWEN2_CLASS, Settings
+from nybble._models.conversion.tokenizer.settings import Settings
 from nybble._models.conversion.tokenizer.table import Table
 
 MODEL = "llama"
@@ -22,26 +21,14 @@ SPACE = "\u2581"
 
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+"""Gemma's pre-tokenizer. It finds no space to split at, since the normalizer has replaced them all."""
 _DECODERS = [
     {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
     {"type": "ByteFallback"},
     {"type": "Fuse"},
 ]
 _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-
-
-def _spellings(tokens: Collection[str], origin: str | Path) -> Iterator[tuple[str, str]]:
-    """Every way to spell each token from two others."""
-    characters = 0
-    for token in tokens:
-        for cut in range(1, len(token)):
-            if token[:cut] in tokens and token[cut:] in tokens:
-                if (characters := characters + len(token)) > limits.SPELLING_CHARACTERS:
-                    raise ValueError(
-                        f"{origin}: the merges that its tokens imply have more than "
-                        f"{limits.SPELLING_CHARACTERS} characters in all, the limit"
-                    )
-                yield token[:cut], token[cut:]
 
 
 def implied_merges(
@@ -52,7 +39,7 @@ def implied_merges(
         text: score for text, score, kind in zip(tokens, scores, types, strict=True) if kind == TokenType.NORMAL
     }
     # Among equal scores, which runs of spaces have, SentencePiece merges leftmost first: the left part grows.
-    return sorted(_spellings(ordinary, origin), key=lambda pair: (-ordinary["".join(pair)], -len(pair[0])))
+    return sorted(spellings(ordinary, origin), key=lambda pair: (-ordinary["".join(pair)], -len(pair[0])))
 
 
 def scores_of(merges: list[tuple[str, str]], tokens: list[str]) -> list[float]:
@@ -66,14 +53,16 @@ def scores_of(merges: list[tuple[str, str]], tokens: list[str]) -> list[float]:
 def describe(definition: Definition, settings: Settings, table: Table, result: Description) -> None:
     """Adds this family's keys to `result`, and corrects the types and texts in `table`."""
     prefix, scheme = _space_handling(definition)
-    if settings.tokenizer_class == LLAMA_CLASS:  # That class builds its pipeline from these two settings alone.
+    if settings.tokenizer_class is classes.LLAMA:  # That class builds its pipeline from these two settings alone.
         prefix = strips = settings.fields.flag("add_prefix_space", True)
         scheme = "never" if not prefix else "always" if settings.fields.flag("legacy", False) else "first"
+    elif settings.tokenizer_class is classes.GEMMA:  # That one always builds the same.
+        prefix, strips, scheme = False, False, None
     else:
         strips = _strips_prefix(definition) if definition.decoders else prefix
         _check_whole_pieces(definition, table, all_prefixed=prefix and scheme != "first")
-        if settings.tokenizer_class in (GPT2_CLASS, QWEN2_CLASS):
-            result.notes.append(settings.contradiction("takes it for byte-level BPE"))
+        if settings.tokenizer_class.rebuilds:
+            result.notes.append(settings.contradiction("takes it for another kind of tokenizer"))
     _correct_table(definition, settings, table, normalizes_spaces=scheme is None)
     _check_spellings(definition, table)
 
@@ -102,7 +91,11 @@ def _space_handling(definition: Definition) -> tuple[bool, str | None]:
     """Whether a space goes before the text, and the scheme if a Metaspace step turns spaces into their mark."""
     normalizers = [step.values for step in definition.normalizers]
     pre_tokenizers = [step.values for step in definition.pre_tokenizers]
-    if not pre_tokenizers and normalizers in ([_PREPEND, _REPLACE], [_REPLACE, _PREPEND], [_REPLACE]):
+    if pre_tokenizers in ([], [_IDLE_SPLIT]) and normalizers in (
+        [_PREPEND, _REPLACE],
+        [_REPLACE, _PREPEND],
+        [_REPLACE],
+    ):
         return _PREPEND in normalizers, None
     match normalizers, pre_tokenizers:
         case [], [{"type": "Metaspace", "replacement": "\u2581", "split": False}]:
@@ -140,9 +133,10 @@ def _correct_table(definition: Definition, settings: Settings, table: Table, nor
             table.types[index] = TokenType.UNKNOWN
     for byte in range(256):
         text = f"<0x{byte:02X}>"
-        if text not in definition.vocabulary:
+        if text in definition.vocabulary:
+            table.types[definition.vocabulary[text]] = TokenType.BYTE
+        elif not (byte < 0x80 and chr(byte) in definition.vocabulary):  # Gemma has a tab in the place of its byte.
             raise definition.refuse(f"it has byte_fallback but its vocab has no token {text}; expected all 256 bytes")
-        table.types[definition.vocabulary[text]] = TokenType.BYTE
 
 
 def _check_spellings(definition: Definition, table: Table) -> None:
@@ -156,7 +150,7 @@ def _check_spellings(definition: Definition, table: Table) -> None:
     pieces = dict.fromkeys(sorted(joinable | set("".join(joinable))))
     merges = set(definition.merges)
     cut_out = {token.text for token in table.added.values() if SPACE not in token.text}
-    for left, right in _spellings(pieces, definition.path):
+    for left, right in spellings(pieces, definition.path):
         if (left, right) not in merges and cut_out.isdisjoint((left, right)):
             raise definition.refuse(
                 f"it has the token {left + right!r} but no merge of {left!r} and {right!r}, which llama.cpp would "

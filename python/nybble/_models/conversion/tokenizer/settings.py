@@ -8,31 +8,16 @@ from typing import Any
 
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.tokenizer import classes
 from nybble._models.conversion.tokenizer.definition import Definition
 
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
-# transformers' classes for the supported models. Each builds a pipeline of its own around tokenizer.json's vocabulary,
-# whereas the generic class takes tokenizer.json as it is.
-GENERIC_CLASS = "TokenizersBackend"
-GPT2_CLASS = "GPT2Tokenizer"
-LLAMA_CLASS = "LlamaTokenizer"
-QWEN2_CLASS = "Qwen2Tokenizer"
-_CLASS_DEFAULTS: dict[str, Mapping[str, str | None]] = {
-    GENERIC_CLASS: {},
-    GPT2_CLASS: dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | {"pad_token": None},
-    LLAMA_CLASS: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    QWEN2_CLASS: dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-}
-_MODEL_CLASSES = {"gpt2": GPT2_CLASS, "qwen2": QWEN2_CLASS, "qwen3": QWEN2_CLASS, "qwen3_moe": QWEN2_CLASS}
-_GENERIC_ALIASES = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 _REPLACING_KEYS = (
     *("fast_tokenizer_files", "gguf_file", "init_inputs", "post_processor", "tokenizer_object"),
     *("tokenizer_padding", "tokenizer_truncation", "_json_padding", "_json_truncation"),
 )
-_TEKKEN_TOKENS = 100_000
-"""transformers takes a larger vocabulary of Mistral's for the kind whose regular expression it can replace."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +28,28 @@ class AddedToken:
     special: bool
     normalized: bool
     """Whether it is looked for after the normalizer has run."""
-    unsupported: tuple[str, ...] = ()
-    """The options that are set on this token and that llama.cpp lacks."""
+    lstrip: bool = False
+    rstrip: bool = False
+    """This and `lstrip` say whether it swallows the spaces on that side."""
+    single_word: bool = False
     origin: str = field(default="", compare=False)
 
     @classmethod
     def read(cls, entry: Fields, special: bool = False) -> "AddedToken":
         special = entry.flag("special", special)
-        unsupported = tuple(option for option in ("lstrip", "rstrip", "single_word") if entry.flag(option, False))
-        return cls(entry.text("content"), special, entry.flag("normalized", not special), unsupported, entry.origin)
+        options = {option: entry.flag(option, False) for option in ("lstrip", "rstrip", "single_word")}
+        return cls(
+            entry.text("content"), special, entry.flag("normalized", not special), **options, origin=entry.origin
+        )
 
 
 class Settings:
-    def __init__(self, folder: Path, config: Fields, definition: Definition) -> None:
+    def __init__(self, folder: Path, config: Fields, definition: Definition, assumed: Mapping[str, str]) -> None:
+        """`assumed` has the names of special tokens that count where the files give none."""
         fields = Fields.read(folder / "tokenizer_config.json", limits.TOKENIZER_BYTES, optional=True)
-        self.tokenizer_class = _class_of(fields, config, definition)
-        _check_supported(fields, config, definition)
+        self.tokenizer_class = classes.class_of(fields, config, definition)
+        for key in _REPLACING_KEYS:
+            fields.absent(key, "it would replace tokenizer.json or a part of it")
         values = dict(fields.values)
         self.listed: dict[int, AddedToken] | None = None
         """The tokens of `added_tokens_decoder`. If it exists, transformers does not read the older files of tokens."""
@@ -73,41 +64,36 @@ class Settings:
                 values["extra_special_tokens"] = mine + theirs
             fields = Fields(values, f"{fields.origin} with special_tokens_map.json")
 
-        defaults = dict(_CLASS_DEFAULTS.get(self.tokenizer_class, {}))
+        defaults = {**assumed, **self.tokenizer_class.defaults}
         if padding := definition.file.section("padding").values:
             defaults = {"pad_token": padding.get("pad_token", "")} | defaults
+        for stage in ("padding", "truncation"):  # transformers sets both anew for each call, except for their sides.
+            if stage in definition.file:
+                defaults[f"{stage}_side"] = definition.file.section(stage).choice("direction", "Right", "Left").lower()
+        defaults["model_max_length"] = values.get("max_len")
         self.fields = Fields(defaults | values, fields.origin)
         self.named, self.unnamed = _named_tokens(self.fields), _unnamed_tokens(self.fields)
 
-    @property
-    def rebuilds(self) -> bool:
-        """Whether the class builds a pipeline of its own."""
-        return self.tokenizer_class in (GPT2_CLASS, LLAMA_CLASS, QWEN2_CLASS)
+    def required(self, name: str) -> str:
+        """The text of a special token without which the class does not work."""
+        if name not in self.named:
+            raise self.fields.invalid(name, f"a token, which {self.tokenizer_class.name} needs")
+        return self.named[name].text
 
     def mentions(self, text: str) -> bool:
         return any(token.text == text for token in (*self.named.values(), *self.unnamed, *(self.listed or {}).values()))
 
     def contradiction(self, what_it_does: str) -> str:
         """A note on a class that departs from tokenizer.json, which is what the model was trained with."""
-        name = self.tokenizer_class
+        name = self.tokenizer_class.name
         return f"the file follows tokenizer.json, whereas transformers' tokenizer_class {name} {what_it_does}"
 
     def class_notes(self) -> list[str]:
-        return [] if self.tokenizer_class in _CLASS_DEFAULTS else [self.contradiction("may have rules of its own")]
-
-    def options(self, definition: Definition) -> dict[str, Any]:
-        """The options that only transformers acts on."""
-        defaults = {"padding_side": "left"} if self.tokenizer_class == LLAMA_CLASS else {}
-        for stage in ("padding", "truncation"):  # transformers sets both anew for each call, except for their sides.
-            if stage in definition.file:
-                defaults[f"{stage}_side"] = definition.file.section(stage).choice("direction", "Right", "Left").lower()
-        if "model_max_length" not in self.fields.values:
-            defaults["model_max_length"] = self.fields.get("max_len")
-        return read_options(Fields(defaults | dict(self.fields.values), self.fields.origin))
+        return [] if self.tokenizer_class.name in classes.KNOWN else [self.contradiction("may have rules of its own")]
 
 
 def read_options(fields: Fields) -> dict[str, Any]:
-    """Checked arguments for a transformers tokenizer, without those that have their default."""
+    """The options that only transformers acts on, checked, and without those that have their default."""
     options: dict[str, Any] = {}
     for key in ("padding_side", "truncation_side"):
         if fields.choice(key, "right", "left") == "left":
@@ -128,26 +114,6 @@ def check_token_name(name: str, origin: str) -> None:
     """Checks a special token's name, which becomes an attribute of the tokenizer and a variable of its template."""
     if not re.fullmatch(r"(?!add_[be]os_token)[A-Za-z]\w{0,63}_token", name, re.ASCII):
         raise ValueError(f"{origin}: a special token is named {name!r}; expected a name such as image_token")
-
-
-def _class_of(fields: Fields, config: Fields, definition: Definition) -> str:
-    naming = fields if fields.get("tokenizer_class") else config
-    name = naming.text("tokenizer_class").removesuffix("Fast") if naming.get("tokenizer_class") else None
-    model_type = config.text("model_type")
-    # For these two, transformers does not believe the class that a checkpoint names, unless it comes with code.
-    if name is None or (model_type in ("qwen2", "mistral") and "auto_map" not in fields):
-        name = _MODEL_CLASSES.get(model_type, GENERIC_CLASS)
-    steps = (*definition.pre_tokenizers, *definition.post_processors, *definition.decoders)
-    if name in _GENERIC_ALIASES or (name == LLAMA_CLASS and any(step.get("type") == "ByteLevel" for step in steps)):
-        return GENERIC_CLASS
-    return name
-
-
-def _check_supported(fields: Fields, config: Fields, definition: Definition) -> None:
-    for key in _REPLACING_KEYS:
-        fields.absent(key, "it would replace tokenizer.json or a part of it")
-    if config.get("model_type") == "mistral" and len(definition.vocabulary) > _TEKKEN_TOKENS:
-        fields.choice("fix_mistral_regex", False)
 
 
 def _listed_tokens(decoder: Fields) -> dict[int, AddedToken]:

@@ -1,11 +1,13 @@
 """Writes the keys of the tokens that have a role, such as starting a text."""
 
+import re
+
 import numpy as np
 from gguf import Keys
 
 from nybble._models.conversion import generation
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer import ends, stored
+from nybble._models.conversion.tokenizer import classes, ends, stored
 from nybble._models.conversion.tokenizer.definition import Definition
 from nybble._models.conversion.tokenizer.description import Description
 from nybble._models.conversion.tokenizer.settings import Settings
@@ -18,6 +20,10 @@ Template = list[tuple[str | int, int]]
 def pair_template(single: Template) -> Template:
     """How transformers joins two texts by default: it treats the second as the first, with type id 1."""
     return single + [("B" if piece == "A" else piece, 1) for piece, _ in single]
+
+
+def bert_pair_template(first: int, separator: int) -> Template:
+    return [(first, 0), ("A", 0), (separator, 0), ("B", 1), (separator, 1)]
 
 
 def describe(
@@ -33,15 +39,25 @@ def describe(
             roles.setdefault(role, configured[0])
 
     # llama.cpp can add only its bos before a text and its eos after it, so whatever the tokenizer adds gets that role.
-    single, pair = _templates(definition, table, "token_type_ids" in result.extras.get("model_input_names", ()))
+    single, pair = _templates(
+        definition, settings, table, "token_type_ids" in result.extras.get("model_input_names", ())
+    )
+    if len(before := single[: single.index(("A", 0))]) > 1:
+        result.extras["before"] = ids = [int(piece) for piece, _ in before]
+        result.notes.append(
+            f"the tokenizer puts {''.join(table.tokens[index] for index in ids)} before every text, and llama.cpp "
+            "can add only one token: write them into a prompt that does not go through the chat template"
+        )
     for role, key, (piece, _) in (
-        ("bos", Keys.Tokenizer.ADD_BOS, single[0]),
+        ("bos", Keys.Tokenizer.ADD_BOS, single[0] if len(before) == 1 else ("A", 0)),
         ("eos", Keys.Tokenizer.ADD_EOS, single[-1]),
     ):
         result.keys[key] = isinstance(piece, int)
         if isinstance(piece, int):
             roles[role] = piece
-    result.keys |= {stored.ROLE_KEYS[role]: np.uint32(index) for role, index in roles.items()}
+    if definition.is_wordpiece:  # In this family, llama.cpp appends its sep.
+        roles["sep"] = roles["eos"]
+    result.keys |= {stored.ROLE_KEYS[role]: np.uint32(index) for role, index in (roles | result.roles).items()}
     ends.describe(end_ids, named.get("eos_token"), table.tokens, result)
 
     implied = {f"{role}_token": index for role, index in stored.role_ids(Fields(result.keys, ""), size).items()}
@@ -56,22 +72,45 @@ def describe(
         result.extras["pair"] = pair
 
 
-def _templates(definition: Definition, table: Table, gives_type_ids: bool) -> tuple[Template, Template]:
-    """What the post-processor makes of one text, and of two."""
-    steps = [step for step in definition.post_processors if step.get("type") != "ByteLevel"]  # That only trims offsets.
-    if not steps:
-        return [("A", 0)], pair_template([("A", 0)])
-    if (kinds := [step.get("type") for step in steps]) != ["TemplateProcessing"]:
-        raise definition.refuse(f"its post_processor is {kinds}; expected ByteLevel or one TemplateProcessing")
-    single, pair = (_template(steps[0], key, len(table.tokens)) for key in ("single", "pair"))
+def _templates(
+    definition: Definition, settings: Settings, table: Table, gives_type_ids: bool
+) -> tuple[Template, Template]:
+    """What the tokenizer makes of one text, and of two."""
+    single, pair = _post_processed(definition, settings, table)
     if not gives_type_ids:
         single = [(piece, 0) for piece, _ in single]
-    match single:
-        case [("A", 0)] | [(int(), 0), ("A", 0)] | [("A", 0), (int(), 0)] | [(int(), 0), ("A", 0), (int(), 0)]:
-            return single, pair
+    shape = "".join("?" if type_id else piece if isinstance(piece, str) else "t" for piece, type_id in single)
+    if re.fullmatch("tAt" if definition.is_wordpiece else "t{0,8}At?", shape):
+        return single, pair
+    expected = "one token on each side" if definition.is_wordpiece else "at most eight tokens before it and one after"
     raise definition.refuse(
         f"its post_processor adds tokens so that a single text A becomes {single}, as (id, type_id); "
-        "expected at most one token on each side, and type_id 0"
+        f"expected {expected}, and type_id 0"
+    )
+
+
+def _post_processed(definition: Definition, settings: Settings, table: Table) -> tuple[Template, Template]:
+    if settings.tokenizer_class is classes.BERT and definition.is_wordpiece:  # That class ignores the post-processor.
+        texts = {name: settings.required(name) for name in ("cls_token", "sep_token")}
+        for name in (name for name, text in texts.items() if text not in table.ids):
+            raise settings.fields.invalid(name, "a token for which the embedding has a row")
+        pair = bert_pair_template(*(table.ids[text] for text in texts.values()))
+        return pair[:3], pair
+    steps = [step for step in definition.post_processors if step.get("type") != "ByteLevel"]  # That only trims offsets.
+    size = len(table.tokens)
+    match [step.values for step in steps]:
+        case []:
+            return [("A", 0)], pair_template([("A", 0)])
+        case [{"type": "TemplateProcessing"}]:
+            return _template(steps[0], "single", size), _template(steps[0], "pair", size)
+        case [{"type": "BertProcessing", "cls": [_, int(first)], "sep": [_, int(last)]}] if {first, last} <= {
+            *range(size)
+        }:
+            pair = bert_pair_template(first, last)
+            return pair[:3], pair
+    raise definition.refuse(
+        f"its post_processor is {[step.get('type') for step in steps]}; "
+        "expected ByteLevel, or one TemplateProcessing or BertProcessing"
     )
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer import sentencepiece
+from nybble._models.conversion.tokenizer import sentencepiece, wordpiece
 from nybble._models.conversion.tokenizer.definition import check_tokens
 from nybble._models.conversion.tokenizer.description import EXTRAS_KEY
 from nybble._models.conversion.tokenizer.table import filler
@@ -24,7 +24,10 @@ ROLE_KEYS = {
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)
 
-_SENTENCEPIECE_ROLES = {"unk": 0, "bos": 1, "eos": 2}
+_DEFAULT_ROLES = {
+    sentencepiece.MODEL: {"unk": 0, "bos": 1, "eos": 2},
+    wordpiece.MODEL: {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
+}
 
 
 def token_texts(metadata: Fields) -> list[str]:
@@ -62,8 +65,8 @@ def token_id(metadata: Fields, key: str, size: int) -> int | None:
 
 def role_ids(metadata: Fields, size: int) -> dict[str, int]:
     """The ids of the tokens of `ROLE_KEYS`, where the file has them."""
-    kind = metadata.text(Keys.Tokenizer.MODEL) if Keys.Tokenizer.MODEL in metadata else None
-    defaults = _SENTENCEPIECE_ROLES if kind == sentencepiece.MODEL else {}
+    kind = metadata.text(Keys.Tokenizer.MODEL) if Keys.Tokenizer.MODEL in metadata else ""
+    defaults = _DEFAULT_ROLES.get(kind, {})
     ids = {role: index for role, key in ROLE_KEYS.items() if (index := token_id(metadata, key, size)) is not None}
     return {role: index for role, index in defaults.items() if index < size} | ids
 

@@ -8,8 +8,9 @@ from gguf import TokenType
 
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.tokenizer import classes
 from nybble._models.conversion.tokenizer.definition import Definition, check_tokens
-from nybble._models.conversion.tokenizer.settings import QWEN2_CLASS, AddedToken, Settings
+from nybble._models.conversion.tokenizer.settings import STANDARD_NAMES, AddedToken, Settings
 
 # llama.cpp's converter makes such a token a control token even if the tokenizer does not call it special.
 _LOOKS_SPECIAL = re.compile(r"<\|(.*\|)?>|<\uff5c(.*\uff5c)?>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
@@ -40,8 +41,8 @@ class Table:
                 next_id += 1
             if index >= size and text not in listed:
                 continue  # The model has no row for it. Such tokens are classes' defaults, and often harmless.
-            if index >= size and _is_padding(text, settings):  # It is often added without resizing the embedding.
-                self.notes.append(f"the padding token {text!r} was left out: the embedding has no row for it")
+            if index >= size and (purpose := _optional_purpose(text, settings)):
+                self.notes.append(f"the {purpose} token {text!r} was left out: the embedding has no row for it")
                 continue
             _check(token)
             is_control = token.special or _LOOKS_SPECIAL.fullmatch(text)
@@ -73,13 +74,14 @@ class Table:
         """The added tokens of all the files, by text, in the order in which transformers adds them."""
         entries = self._definition.file.objects("added_tokens")
         own = [(entry.typed("id", int, "a token's id"), AddedToken.read(entry)) for entry in entries]
+        rebuilds = settings.tokenizer_class.rebuilds
         if settings.listed is None:
             by_id = _older_added_tokens(folder, settings) | dict(own)
         else:
-            by_id = dict(own) | settings.listed if settings.rebuilds else settings.listed
+            by_id = dict(own) | settings.listed if rebuilds else settings.listed
             if len(by_id) > len(settings.listed):
                 self.notes.append(settings.contradiction("loses the tokens that added_tokens_decoder does not list"))
-        tokens = {} if settings.rebuilds else {token.text: token for _, token in own}
+        tokens = {} if rebuilds else {token.text: token for _, token in own}
         named = {token.text for token in settings.named.values()}
         for _, token in sorted(by_id.items()):
             tokens[token.text] = replace(token, special=token.special or token.text in named)
@@ -98,23 +100,28 @@ def _with_special_tokens(listed: dict[str, AddedToken], settings: Settings) -> d
     """Adds the tokens that the settings only name."""
     tokens = dict(listed)
     for token in (*(replace(token, special=True) for token in settings.named.values()), *settings.unnamed):
-        if settings.tokenizer_class == QWEN2_CLASS:  # It adds them all again, without their options.
+        if settings.tokenizer_class is classes.QWEN2:  # It adds them all again, without their options.
             tokens[token.text] = AddedToken(token.text, special=True, normalized=False, origin=token.origin)
         else:
             tokens.setdefault(token.text, token)
     return tokens
 
 
-def _is_padding(text: str, settings: Settings) -> bool:
-    """Whether a token is for padding and has no other role."""
+def _optional_purpose(text: str, settings: Settings) -> str | None:
+    """What a token is for, if no text needs it. Such a token is often added without resizing the embedding.
+
+    That is so for padding, and for the like of `image_token`, which Gemma 3's models without vision share.
+    """
     roles = [name for name, token in settings.named.items() if token.text == text]
-    return roles == ["pad_token"] if roles else bool(_LOOKS_LIKE_PADDING.fullmatch(text))
+    if roles == ["pad_token"] or (not roles and _LOOKS_LIKE_PADDING.fullmatch(text)):
+        return "padding"
+    return roles[0].removesuffix("_token") if roles and set(roles).isdisjoint(STANDARD_NAMES) else None
 
 
 def _check(token: AddedToken) -> None:
     check_tokens([token.text], token.origin)
-    for option in token.unsupported:
+    if token.single_word:
         raise ValueError(
-            f"{token.origin}: {option} is True; expected false, "
-            f"since llama.cpp matches the token {token.text!r} exactly as it is written"
+            f"{token.origin}: single_word is True; expected false, "
+            f"since llama.cpp finds the token {token.text!r} inside a word too"
         )

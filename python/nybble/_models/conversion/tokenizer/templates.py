@@ -15,7 +15,12 @@ from nybble._text import blaming
 
 
 def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
-    """The keys of a folder's templates. As in transformers, template files win over tokenizer_config.json."""
+    """The keys of a folder's templates. As in transformers, template files win over tokenizer_config.json.
+
+    A model with a vision tower may have only its processor's template, in chat_template.json.
+    """
+    if "chat_template" not in settings:
+        settings = Fields.read(folder / "chat_template.json", optional=True)
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
