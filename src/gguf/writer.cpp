@@ -9,6 +9,7 @@ namespace nyb::gguf {
 namespace {
 
 constexpr size_t kLongestName = 63;  // ggml's limit
+constexpr size_t kBytesBeforeKeys = 24;
 
 template <class Number>
 void put(std::string& out, Number value) {
@@ -61,6 +62,7 @@ void Writer::require_stage(Stage latest) const {
 }
 
 void Writer::add(const Entry& entry) {
+  if (stage_ == Stage::kTensors && keys_.contains(std::string(entry.key))) return replace_value(entry);
   require_stage(Stage::kHeader);
   if (entry.key.size() > kLongestKey)
     fail("key ", quote(entry.key), " has ", entry.key.size(), " bytes; GGUF allows ", kLongestKey);
@@ -69,16 +71,28 @@ void Writer::add(const Entry& entry) {
   if (keys_.contains(key)) fail("key ", quote(key), " is given twice");
   if (keys_.size() == kMostKeys) fail("a file holds at most ", kMostKeys, " keys");
   check_string_count(entry.strings.size(), strings_);
-  if (key == "split.count" && count_of(entry) > 1) fail("'split.count' would mark this whole file as one shard");
+  if (key == "split.count" && count_of(entry) > 1 && !keys_.contains("split.no"))
+    fail("'split.count' would mark this whole file as one shard; a shard gives 'split.no' first");
   const int64_t alignment = key == kAlignmentKey ? portable_alignment_of(entry) : alignment_;
   const std::string encoded =
       within([&] { return "key " + quote(key); }, [&] { return encode(entry, encoded_entries_.size()); });
   stage_ = Stage::kClosed;  // if memory runs out between these lines, the header's parts no longer agree
+  keys_.emplace(std::move(key), Place{encoded_entries_.size(), encoded.size()});
   encoded_entries_ += encoded;
   alignment_ = alignment;
   strings_ += entry.strings.size();
-  keys_.insert(std::move(key));
   stage_ = Stage::kHeader;
+}
+
+void Writer::replace_value(const Entry& entry) {
+  const Place place = keys_.at(std::string(entry.key));
+  const std::string encoded = within([&] { return "key " + quote(entry.key); }, [&] { return encode(entry, 0); });
+  if (entry.type != NYB_VALUE_STRING || entry.is_array || encoded.size() != place.bytes) {
+    fail("key ", quote(entry.key), " is already written; only a string of the same size can replace its value");
+  }
+  stage_ = Stage::kClosed;
+  file_.write_at(kBytesBeforeKeys + place.offset_bytes, std::as_bytes(std::span(encoded)));
+  stage_ = Stage::kTensors;
 }
 
 void Writer::declare(std::string_view name, const TensorDesc& desc) {
@@ -108,13 +122,23 @@ void Writer::write(const Tensor& tensor) {
   require_stage(Stage::kTensors);
   if (written_ == declared_.size()) fail("all ", written_, " declared tensors are already written");
   const auto& [name, desc] = declared_[written_];
-  if (tensor.desc().format != desc.format || tensor.desc().shape != desc.shape) {
+  const Shape& shape = tensor.desc().shape;
+  const bool is_part = shape.columns() == desc.shape.columns() && shape.elements() < desc.shape.elements();
+  if (tensor.desc().format != desc.format || (shape != desc.shape && !is_part)) {
     fail("tensor ", quote(name), " was declared as ", desc, ", but is ", tensor.desc());
+  }
+  if (const int64_t left = desc.shape.elements() - written_elements_; shape.elements() > left) {
+    fail("tensor ", quote(name), " lacks only ", left / shape.columns(), " of its rows, and is given ", tensor.desc());
   }
   const Tensor on_host = tensor.device() == NYB_CPU ? tensor : on_cpu(tensor, Threads());
   begin_write();
   write_data(on_host);
-  ++written_;
+  written_elements_ += shape.elements();
+  if (written_elements_ == desc.shape.elements()) {
+    pad(desc.bytes);
+    written_elements_ = 0;
+    ++written_;
+  }
   stage_ = Stage::kTensors;
 }
 
@@ -161,7 +185,6 @@ void Writer::write_data(const Tensor& tensor) {
       file_.write(unpacked);
     }
   });
-  pad(blocks.end * format.block_bytes);
 }
 
 void Writer::pad(int64_t bytes) { file_.write(std::vector<std::byte>(round_up(bytes, alignment_) - bytes)); }

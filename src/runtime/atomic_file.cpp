@@ -59,6 +59,12 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
+void AtomicFile::write_at(size_t offset_bytes, std::span<const std::byte> bytes) {
+  if (lseek(file_.get(), static_cast<off_t>(offset_bytes), SEEK_SET) < 0) fail_to_write(errno);
+  write(bytes);
+  if (lseek(file_.get(), 0, SEEK_END) < 0) fail_to_write(errno);
+}
+
 void AtomicFile::commit() {
   if (fsync(file_.get()) != 0) fail_to_write(errno);
   if (!has_temporary_name_) {

@@ -18,6 +18,8 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::span<const std::byte> bytes);
+  // Replaces bytes that were written before.
+  void write_at(size_t offset_bytes, std::span<const std::byte> bytes);
   void commit();
 
  private:
