@@ -35,7 +35,7 @@ def busy_programs(count: int) -> Iterator[None]:
 
 def rate_of_run(path: str) -> float:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as report:
-        run.main(path, PROMPT, NEW_TOKENS, raw=False)
+        run.main(path, None, prompt=PROMPT, max_tokens=NEW_TOKENS, raw=False, seed=None)
     return float(re.findall(r"([0-9.]+) tokens/s", report.getvalue())[-1])
 
 

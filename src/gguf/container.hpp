@@ -27,8 +27,8 @@ constexpr uint64_t kMostKeys = 1 << 16;
 constexpr uint64_t kMostTensors = 1 << 17;  // over all of a model's shards
 constexpr uint64_t kMostStrings = 1 << 21;  // over all of a file's values
 constexpr uint64_t kMostStringsInArray = 1 << 20;
-constexpr uint64_t kLongestKey = 65535;     // this limit is the format's own
-constexpr uint64_t kLongestNameRead = 255;  // the format allows 64, but diffusion models' files have longer names
+constexpr uint64_t kLongestKey = 65535;  // this limit is the format's own
+constexpr uint64_t kLongestName = 255;   // the format allows 64, but diffusion models' files have longer names
 constexpr int64_t kMostShards = 4096;
 constexpr uint32_t kLargestAlignment = 1 << 20;
 

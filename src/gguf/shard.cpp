@@ -165,7 +165,7 @@ void parse(Shard& shard) {
     if (!keys.insert(key).second) fail("key ", quote(key), " appears twice");
   }
   for (uint64_t i = 0; i < tensor_count; ++i) {
-    const std::string_view name = cursor.name("tensor name", kLongestNameRead);
+    const std::string_view name = cursor.name("tensor name", kLongestName);
     shard.tensors.push_back(
         within([&] { return "tensor " + quote(name); }, [&] { return read_record(cursor, name, shard); }));
   }

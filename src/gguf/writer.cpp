@@ -8,7 +8,6 @@
 namespace nyb::gguf {
 namespace {
 
-constexpr size_t kLongestName = 63;  // ggml's limit
 constexpr size_t kBytesBeforeKeys = 24;
 
 template <class Number>
@@ -98,7 +97,7 @@ void Writer::replace_value(const Entry& entry) {
 void Writer::declare(std::string_view name, const TensorDesc& desc) {
   require_stage(Stage::kHeader);
   if (name.size() > kLongestName) {
-    fail("tensor name ", quote(name), " has ", name.size(), " bytes; GGUF allows ", kLongestName);
+    fail("tensor name ", quote(name), " has ", name.size(), " bytes; the limit is ", kLongestName);
   }
   if (name.find('\0') != std::string_view::npos) fail("tensor name ", quote(name), " has a null character");
   if (!desc.format->in_gguf()) {

@@ -1,7 +1,7 @@
 """The commands and their options."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import nybble as nb
@@ -12,7 +12,10 @@ from nybble._models.defaults import CALIBRATION_TOKENS, COMPARISON_TOKENS, METHO
 _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "quantize": {"tokens": ("calibrate", "size")},
     "compare": {"tokens": ("text",), "activations": ("text",)},
+    "run": {"seed": ("temperature", "top_k", "top_p", "min_p")},
 }
+_MODEL = "a Hugging Face id, a model folder or a GGUF file"
+_FILE = "a GGUF file or the first of its shards; on Hugging Face, OWNER/REPO/FILE.gguf"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,12 +30,35 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^63 - 1")
+    return int(text)
+
+
+def _number_up_to(most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {most}")
+        return float(text)
+
+    return number
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, an equals sign and a value")
+    return name, value
+
+
 def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
     parser = _parser()
     arguments = vars(parser.parse_args(argv))
     for option, others in _NEEDS.get(arguments["command"], {}).items():
         if arguments[option] is not None and all(arguments[other] is None for other in others):
-            parser.error(f"--{option} has no effect without {' or '.join(f'--{other}' for other in others)}")
+            flags = " or ".join(f"--{other.replace('_', '-')}" for other in others)
+            parser.error(f"--{option} has no effect without {flags}")
     return arguments
 
 
@@ -45,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
     quantize = command("quantize", "convert a model to a quantized GGUF file")
-    quantize.add_argument("model", metavar="MODEL", help="a Hugging Face id, a model folder or a GGUF file")
+    quantize.add_argument("model", metavar="MODEL", help=_MODEL)
     quantize.add_argument("out", metavar="OUT.gguf", help="the file to write")
     quantize.add_argument(
         "--type", help=f"a llama.cpp mix, a format or f16; 'nybble info' lists them (default: {TYPE})"
@@ -71,9 +97,30 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--force", action="store_true", help="replace a file that is not an earlier conversion of this model"
     )
+    quantize.add_argument(
+        "--override",
+        dest="overrides",
+        type=_pair,
+        action="append",
+        metavar="PATTERN=FORMAT",
+        help="a format for the matching matrices, as in 'blk.*.ffn_down.weight=q8_0'; of several, the first wins",
+    )
+    quantize.add_argument(
+        "--set",
+        dest="metadata",
+        type=_pair,
+        action="append",
+        metavar="KEY=VALUE",
+        help="set a key of the metadata, which keeps its type if it has one; may be repeated",
+    )
+    quantize.add_argument("--split-size", metavar="BYTES", help="write shards of at most this size, such as 40GB")
+    quantize.add_argument("--dry-run", action="store_true", help="show the plan and the exact size, and write nothing")
+    style = quantize.add_mutually_exclusive_group()
+    style.add_argument("--verbose", action="store_true", help="list every tensor and file")
+    style.add_argument("--json", dest="as_json", action="store_true", help="print the whole report as JSON")
 
     compare = command("compare", "measure what a quantized file has lost")
-    compare.add_argument("original", metavar="ORIGINAL", help="a Hugging Face id, a model folder or a GGUF file")
+    compare.add_argument("original", metavar="ORIGINAL", help=_MODEL)
     compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
     compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
     compare.add_argument(
@@ -88,11 +135,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
     inspect = command("inspect", "list a GGUF file's metadata and tensors")
-    inspect.add_argument("path", metavar="FILE", help="a GGUF file, or the first of its shards")
+    inspect.add_argument("path", metavar="FILE", help=_FILE)
     inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON, with nothing abridged")
 
-    run = command("run", "generate text from a GGUF model, greedily")
-    run.add_argument("path", metavar="MODEL.gguf", help="a GGUF file, or the first of its shards")
+    run = command("run", "generate text from a model")
+    run.add_argument("path", metavar="MODEL.gguf", help=f"{_FILE}; or a model's id or folder, which is converted first")
     run.add_argument("prompt", metavar="PROMPT", help="a message to a chat model, or text for any other to continue")
     run.add_argument(
         "--max-tokens", type=_positive, default=128, metavar="N", help="the most to generate (default: %(default)s)"
@@ -100,6 +147,25 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--raw", action="store_true", help="continue the prompt without the chat template, and read its special tokens"
     )
+    sampling = run.add_argument_group(
+        "sampling", "Any of the first four turns sampling on, with the model's own settings for the others."
+    )
+    sampling.add_argument("--temperature", type=_number_up_to(100), metavar="T", help="0 is greedy, as by default")
+    sampling.add_argument("--top-k", type=_whole, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    sampling.add_argument(
+        "--top-p", type=_number_up_to(1), metavar="P", help="keep the fewest tokens whose probabilities add up to P"
+    )
+    sampling.add_argument(
+        "--min-p", type=_number_up_to(1), metavar="P", help="keep the tokens at least P times as likely as the first"
+    )
+    sampling.add_argument(
+        "--seed", type=_whole, metavar="N", help="repeat a run (default: a random one, which is shown)"
+    )
+
+    for each in (quantize, compare, inspect, run):
+        each.add_argument(
+            "--revision", metavar="REV", help="the branch, tag or commit, if the first argument is on Hugging Face"
+        )
 
     bench = command("bench", "measure this machine's speed beside its ceilings, in a minute or two")
     bench.add_argument(

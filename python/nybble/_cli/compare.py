@@ -20,8 +20,9 @@ def main(
     activations: str | None,
     plot: str | None,
     as_json: bool,
+    revision: str | None,
 ) -> None:
-    comparison = Comparison(original, quantized)
+    comparison = Comparison(original, quantized, revision)
     if plot is not None:
         from nybble._cli.plot import Plot
 

@@ -15,8 +15,8 @@ _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 72
 
 
-def main(path: str, as_json: bool) -> None:
-    file = nb.load(path)
+def main(path: str, as_json: bool, revision: str | None) -> None:
+    file = nb.load(path, revision=revision)
     infos = list(file.infos.values())
     nbytes = sum(shard.stat().st_size for shard in file.paths)
     if as_json:

@@ -1,7 +1,10 @@
-"""`nybble run`: generates text from a GGUF model with transformers, taking the likeliest token each time."""
+"""`nybble run`: generates text from a model with transformers."""
 
+import os
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from nybble.torch import from_pretrained  # This comes first, since its error says which extra is missing.
@@ -15,8 +18,13 @@ from transformers.generation.streamers import BaseStreamer
 import nybble as nb
 from nybble._cli.chat import as_chat
 from nybble._cli.notes import print_note
+from nybble._cli.progress import progress_bar
+from nybble._cli.sampling import start_sampling
+from nybble._gguf.hub import local_path
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.locate import is_hub_id
 from nybble._models.conversion.tokenizer import ends
+from nybble._models.convert import Conversion
 from nybble._text import counted, printable
 from nybble.torch._generating import generating
 from nybble.torch._markers import PlainText
@@ -32,15 +40,29 @@ _GREEDY_SETTINGS = (
     *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"),
     *("guidance_scale", "remove_invalid_values"),
 )
+_CONVERTED_TYPE = "q8_0"
 
 
-def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
-    metadata = Fields(nb.load(path).metadata, path)
+def main(path: str, revision: str | None, **options: Any) -> None:
+    if not (os.path.isdir(path) or is_hub_id(path)):
+        _generate(local_path(path, revision), path, **options)
+        return
+    with tempfile.TemporaryDirectory(prefix="nybble-") as folder:
+        conversion = Conversion(path, Path(folder, "model.gguf"), _CONVERTED_TYPE, "fast", revision=revision)
+        print_note(f"converting {path} to {_CONVERTED_TYPE} for this run; 'nybble quantize' makes a file to keep")
+        with progress_bar() as show:
+            file = conversion.run(show).path
+        _generate(str(file), path, **options)
+
+
+def _generate(file: str, path: str, prompt: str, max_tokens: int, raw: bool, seed: int | None, **sampling: Any) -> None:
+    """`file` is the GGUF file on this machine, and `path` the name by which the user knows the model."""
+    metadata = Fields(nb.load(file).metadata, path)
     _check_generates(metadata)
     vocabulary = Vocabulary(metadata)
     tokenizer = tokenizer_of(vocabulary)
     ids = _encode(vocabulary, tokenizer, prompt, raw)
-    model: Any = from_pretrained(path, map_experts="auto")
+    model: Any = from_pretrained(file, map_experts="auto")
     context = model.config.max_position_embeddings
     if len(ids) >= context:
         raise ValueError(f"the prompt has {len(ids)} tokens; expected fewer than {path}'s context of {context}")
@@ -58,7 +80,8 @@ def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
         turn_ends = [*(index for index in known if index in ids), tokenizer.eos_token_id]
         end_ids += [index for index in turn_ends if index in vocabulary.added]
     settings["eos_token_id"] = end_ids or None
-    model.generation_config = GenerationConfig(**settings)  # type: ignore[no-untyped-call]
+    drawing, drawn_with = start_sampling(sampling, seed, model.generation_config)
+    model.generation_config = GenerationConfig(**settings, **drawing)  # type: ignore[no-untyped-call]
     prompt_ids = torch.tensor([ids])
     streamer = _Streamer(vocabulary, tokenizer)
     with generating(model):
@@ -77,7 +100,7 @@ def main(path: str, prompt: str, max_tokens: int, raw: bool) -> None:
             cut = f"; the context of {context} is full"
         elif len(output) - len(ids) == max_tokens:
             cut = f"; --max-tokens {max_tokens} cut the answer"
-    print(_statistics(len(ids), streamer.times) + cut, file=sys.stderr)
+    print(_statistics(len(ids), streamer.times) + drawn_with + cut, file=sys.stderr)
 
 
 def _check_generates(metadata: Fields) -> None:

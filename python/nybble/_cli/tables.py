@@ -30,14 +30,24 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Se
         print(line.rstrip())
 
 
-def print_tensor_errors(tensors: Iterable[TensorReport]) -> None:
+def error_text(error: float) -> str:
+    return "0" if error == 0 else f"{100 * error:#.3g}%"
+
+
+def print_tensor_errors(tensors: Iterable[TensorReport], *, is_measured: bool = True) -> None:
     def row(tensor: TensorReport) -> list[str]:
         format = f"{tensor.format} (for {tensor.fallback_from})" if tensor.fallback_from else tensor.format
-        error = "0" if tensor.error == 0 else f"{100 * tensor.error:#.3g}%"
-        return [tensor.name, shape_text(tensor.shape), format, filesize.decimal(tensor.nbytes), error]
+        return [
+            tensor.name,
+            shape_text(tensor.shape),
+            format,
+            filesize.decimal(tensor.nbytes),
+            error_text(tensor.error),
+        ]
 
     headers = ("tensor", "shape", "format", "size", "RMS error")
-    print_table(headers, map(row, tensors), right=("shape", "size", "RMS error"))
+    shown = slice(None if is_measured else -1)
+    print_table(headers[shown], (row(tensor)[shown] for tensor in tensors), right=("shape", "size", "RMS error"))
 
 
 def print_format_totals(infos: Sequence[TensorInfo | TensorReport]) -> None:

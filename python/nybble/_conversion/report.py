@@ -13,7 +13,7 @@ class TensorReport:
     format: str
     nbytes: int
     error: float
-    """RMS(stored - original) / RMS(original)."""
+    """RMS(stored - original) / RMS(original). It is NaN after a dry run, which does not measure it."""
     fallback_from: str | None
     """The format that was wanted, if its blocks do not divide this tensor's rows."""
 
@@ -23,14 +23,18 @@ class ConversionReport:
     """The result of `convert`."""
 
     path: Path
+    """The file to open: the output, or its first shard."""
     architecture: str
     type: str
     source_bytes: int
     """The size of the files that held the original weights."""
     output_bytes: int
+    """The size of the output, over all its shards."""
     tensors: tuple[TensorReport, ...] = field(repr=False)
     notes: tuple[str, ...]
     """Ways in which the file, or llama.cpp's reading of it, departs from the original model."""
+    shards: tuple[Path, ...] = ()
+    """All the files of a split output, and otherwise none. A pickle from before this field gets the default."""
 
     @property
     def fallbacks(self) -> tuple[TensorReport, ...]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,11 +15,14 @@ from nybble._arguments import describe, extents
 from nybble._arrays.operands import Array, Operand
 from nybble._dtypes import PLAIN_FORMATS, dtype_of, format_of
 from nybble._formats import format_id, format_info, formats
+from nybble._gguf.hub import local_path
 from nybble._gguf.metadata import add_metadata, encode_text, read_metadata
 from nybble._tensor import Tensor, as_tensor
 from nybble._text import blaming
 
 PathLike: TypeAlias = str | os.PathLike[str]
+_LONGEST_PORTABLE_NAME = 63
+"""llama.cpp reads no longer name of a tensor. Files of diffusion models have them, and a conversion keeps those."""
 
 
 def _checked(path: PathLike) -> str:
@@ -101,24 +104,39 @@ def _stored_form(name: str, value: Tensor | Array) -> tuple[str, Tensor | NDArra
     return format, array
 
 
+def start_file(path: PathLike, metadata: Mapping[str, object], infos: Iterable[TensorInfo]) -> _core.GgufWriter:
+    """A writer that waits for the tensors of `infos`. Only its `commit` touches `path`, and the caller closes it."""
+    with ExitStack() as on_failure:
+        writer = on_failure.enter_context(closing(_core.GgufWriter(_checked(path))))
+        for key, value in metadata.items():
+            add_metadata(writer, key, value)
+        for info in infos:
+            writer.declare(encode_text(info.name, "a tensor's name"), format_id(info.format), info.shape)
+        on_failure.pop_all()
+    return writer
+
+
+def without_split_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys that mark a file as a shard."""
+    return {key: metadata[key] for key in metadata if key not in ("split.no", "split.count", "split.tensors.count")}
+
+
 @contextmanager
 def write_tensors(
     path: PathLike, metadata: Mapping[str, object], infos: Iterable[TensorInfo]
 ) -> Iterator[Callable[[Tensor | NDArray[Any]], None]]:
     """Gives a function to call with each tensor of `infos` in turn. Only leaving the block cleanly touches `path`."""
-    with closing(_core.GgufWriter(_checked(path))) as writer:
-        for key, value in metadata.items():
-            if key not in ("split.no", "split.count", "split.tensors.count"):  # The output is not a shard.
-                add_metadata(writer, key, value)
-        for info in infos:
-            writer.declare(encode_text(info.name, "a tensor's name"), format_id(info.format), info.shape)
+    with closing(start_file(path, without_split_keys(metadata), infos)) as writer:
         yield lambda values: writer.write(as_tensor(values)._handle)
         writer.commit()
 
 
-def load(path: PathLike) -> GgufFile:
-    """Maps a GGUF file. Given one shard of a split model, it opens them all."""
-    return GgufFile(path)
+def load(path: PathLike, *, revision: str | None = None) -> GgufFile:
+    """Maps a GGUF file. Given one shard of a split model, it opens them all.
+
+    A string OWNER/REPO/FILE.gguf names a file on Hugging Face, at the branch, tag or commit `revision`.
+    """
+    return GgufFile(local_path(path, revision))
 
 
 def save(path: PathLike, tensors: Mapping[str, Tensor | Array], metadata: Mapping[str, object] | None = None) -> None:
@@ -127,6 +145,9 @@ def save(path: PathLike, tensors: Mapping[str, Tensor | Array], metadata: Mappin
     In `metadata`, NumPy scalars and arrays choose a type, and plain numbers become u32, i32 or f32.
     """
     stored = {name: _stored_form(f"tensor {name!r}", value) for name, value in tensors.items()}
+    for name in stored:
+        if (size := len(encode_text(name, "a tensor's name"))) > _LONGEST_PORTABLE_NAME:
+            raise ValueError(f"tensor name {name!r} has {size} bytes; GGUF allows {_LONGEST_PORTABLE_NAME}")
     infos = [tensor_info(name, format, value.shape) for name, (format, value) in stored.items()]
     with write_tensors(path, metadata or {}, infos) as write:
         for _, value in stored.values():

@@ -1,7 +1,7 @@
 """GGUF's typed metadata as Python values, and back."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,13 @@ _NUMBER_TYPES: dict[int, np.dtype[Any]] = {
     }.items()
 }  # fmt: skip
 _TYPE_NUMBERS = {dtype: number for number, dtype in _NUMBER_TYPES.items()}
+
+
+class KeyTaker(Protocol):
+    """What encoded keys are given to: a writer, or a count of their bytes."""
+
+    def add_numbers(self, key: bytes, type: int, is_array: bool, count: int, data: bytes, /) -> None: ...
+    def add_strings(self, key: bytes, is_array: bool, strings: list[bytes], /) -> None: ...
 
 
 def encode_text(text: str, name: str) -> bytes:
@@ -33,7 +40,7 @@ def read_metadata(file: _core.GgufFile) -> dict[str, Any]:
     return metadata
 
 
-def add_metadata(writer: _core.GgufWriter, key: str, value: object) -> None:
+def add_metadata(writer: KeyTaker, key: str, value: object) -> None:
     encoded_key = encode_text(key, "a metadata key")
     if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
         value = value.tolist()

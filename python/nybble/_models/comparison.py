@@ -42,10 +42,10 @@ class Predictions:
 class Comparison:
     """An original model and a quantized file. The constructor checks that the two are the same model."""
 
-    def __init__(self, original: PathLike, quantized: PathLike) -> None:
+    def __init__(self, original: PathLike, quantized: PathLike, revision: str | None = None) -> None:
         self.file = nb.load(quantized)
         require_known_types(self.file)
-        self.original = open_source(original)
+        self.original = open_source(original, revision)
         other = f"{quantized} was not made from {original}"
         self._scales = read_scales(self.file, quantized)
         infos = without_scales(self.file.infos, self._scales)

@@ -3,30 +3,29 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION
 
-import nybble as nb
 from nybble._conversion.report import ConversionReport, TensorReport
-from nybble._dtypes import FLOAT_FORMATS
-from nybble._formats import METHODS, formats
-from nybble._gguf import PathLike, write_tensors
-from nybble._models.conversion import effects, mixes, overwriting
-from nybble._models.conversion.budget import Budget, parse_size
-from nybble._models.conversion.importance import output_importance, read_importance
+from nybble._gguf import PathLike, without_split_keys
+from nybble._gguf.hub import is_file_id, local_path
+from nybble._models.conversion import effects, importance, mixes, overwriting, splitting
+from nybble._models.conversion.budget import Budget
+from nybble._models.conversion.description import size_label
+from nybble._models.conversion.destination import Destination
 from nybble._models.conversion.locate import is_hub_id, open_source
-from nybble._models.conversion.low_bits import method_for, refuse_blind_rounding
-from nybble._models.conversion.outputs import check_output, refuse_overwriting
-from nybble._models.conversion.plan import Item, plan
-from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble._models.conversion.low_bits import refuse_blind_rounding
+from nybble._models.conversion.options import Options
+from nybble._models.conversion.plan import plan
+from nybble._models.conversion.scales import Scaled
+from nybble._models.conversion.streaming import Quantizing, reports_of, stream
+from nybble._models.conversion.user_keys import typed_keys
 from nybble._models.defaults import CALIBRATION_TOKENS, METHOD, TYPE
 from nybble._models.waiting import interruptible
-from nybble._text import blaming
 
 if TYPE_CHECKING:
     from nybble._models.calibration.study import Study
@@ -50,15 +49,20 @@ def convert(
     size: int | str | None = None,
     overwrite: bool = False,
     requantize: bool = False,
+    metadata: Mapping[str, object] | None = None,
+    dry_run: bool = False,
+    split_size: int | str | None = None,
+    revision: str | None = None,
 ) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
-    Memory holds one tensor at a time, or with `calibrate` or `size` one layer and its activations. Those two need the
-    `models` extra. `out` is replaced only when the whole file has been written. The report's notes name any argument
-    that had no effect.
+    Memory holds a few matrices, or with `calibrate` or `size` one layer and its activations. Those two need the
+    `models` extra. An old output is replaced only when all of the new one has been written. The report's notes name any
+    argument that had no effect.
 
     Args:
         model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file of any architecture.
+            A GGUF file on Hugging Face is "OWNER/REPO/FILE.gguf".
         out: The file to write.
         type: A llama.cpp mix such as "q4_k_m", or one format for every weight matrix, such as "q4_k" or "f16".
             Below 2.5 bits it needs `imatrix` or `calibrate`, unless the weights are ternary or binary already.
@@ -72,6 +76,11 @@ def convert(
             gets its format from its measured effect on the output, and not from `type`.
         overwrite: Whether to replace a file that is not an earlier conversion of this model.
         requantize: Whether a tensor that is quantized already may get another format, which adds to its error.
+        metadata: Keys to set in the output. One that the model has keeps its type; others are typed as by `save`.
+        dry_run: Whether to write nothing. The report has the formats and the exact sizes, and no errors.
+        split_size: The most bytes of one file, as for `size`. A larger output becomes shards, OUT-00001-of-00003.gguf
+            and so on, which replace an earlier conversion in any number of files.
+        revision: The branch, tag or commit of a model on Hugging Face.
 
     Raises:
         FileExistsError: `out` is such a file.
@@ -87,177 +96,191 @@ def convert(
         "requantize": requantize,
     }
     given = {name: name for name in chosen if chosen[name]}
-    options = (type, method, overrides, imatrix, calibrate, calibration_tokens, size)
-    return Conversion(model, out, *options, overwrite=overwrite, requantize=requantize, given=given).run()
+    return Conversion(
+        model,
+        out,
+        type,
+        method,
+        overrides,
+        imatrix,
+        calibrate=calibrate,
+        calibration_tokens=calibration_tokens,
+        size=size,
+        overwrite=overwrite,
+        requantize=requantize,
+        metadata=metadata,
+        dry_run=dry_run,
+        split_size=split_size,
+        revision=revision,
+        given=given,
+    ).run()
 
 
 class Conversion:
     """A conversion, planned and checked. Any fault that shows without reading the weights is refused before `run`.
 
-    `given` has the arguments that the user chose, each with the name by which the user knows it.
+    It takes the arguments of `convert`. `given` has those that the user chose, each with the name that the user knows.
     """
 
     def __init__(
-        self,
-        model: PathLike,
-        out: PathLike,
-        type: str = TYPE,
-        method: str = METHOD,
-        overrides: Mapping[str, str] | None = None,
-        imatrix: PathLike | None = None,
-        calibrate: PathLike | None = None,
-        calibration_tokens: int = CALIBRATION_TOKENS,
-        size: int | str | None = None,
-        *,
-        overwrite: bool = False,
-        requantize: bool = False,
-        given: Mapping[str, str] | None = None,
+        self, model: PathLike, out: PathLike, *arguments: Any, given: Mapping[str, str] | None = None, **keywords: Any
     ) -> None:
-        for name, value in (("overwrite", overwrite), ("requantize", requantize)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} is {value!r}; expected True or False")
-        self._model, self._overwrite, self._given = os.fspath(model), overwrite, given or {}
-        self._type = _accepted_type("type", type, list(mixes.mixes()))
-        self._method = _accepted("method", method, list(METHODS.names))
-        if overrides is not None and not isinstance(overrides, Mapping):
-            raise TypeError(f"overrides is {overrides!r}; expected a mapping from tensor names to formats")
-        chosen = {
-            pattern: _accepted_type(f"the override for {pattern!r}", format, mixes.format_names())
-            for pattern, format in (overrides or {}).items()
-        }
-        if calibrate is not None and imatrix is not None:
-            raise ValueError("calibration measures the importance itself; give a text or an importance file, not both")
-        if calibrate is not None and self._method != "best":
-            raise ValueError(f"the method is {method!r}; calibration is a search, and needs 'best'")
-        most_bytes = None if size is None else parse_size(size)
-        self._out = check_output(out)
-        extras = [path for path in (imatrix, calibrate) if path is not None]
+        self._options = options = Options(*arguments, **keywords)
+        self._given, self._type = given or {}, options.type if options.most_bytes is None else _MIXED
+        splits = options.split_bytes is not None
+        self._destination = Destination(out, os.fspath(model), splits=splits, overwrite=options.overwrite)
+        imatrix = None if options.imatrix is None else local_path(options.imatrix)
+        extras = [path for path in (imatrix, options.calibrate) if path is not None]
         for path in extras:
             Path(path).stat()  # A mistyped name should not wait for a download.
-        if not overwrite and is_hub_id(model):  # Nor should the refusal to replace a file.
-            overwriting.check_replaceable(self._out, self._model)
+        if not options.dry_run and (is_hub_id(model) or is_file_id(model)):  # Nor should the refusal to replace a file.
+            self._destination.check_replaceable()
 
-        self._source = source = open_source(model)
-        self._fingerprint = overwriting.UNKNOWN_FINGERPRINT
-        self._patterns = list(chosen)
-        refuse_overwriting((*source.files, *extras), self._out)
-        has_importance = bool(extras)
-        self._items = plan(source, mixes.mixes()[self._type], chosen, has_importance, requantize)
-        if not has_importance:
-            refuse_blind_rounding(item for item in self._items if size is None or not item.is_free)
-        if size is not None:
-            self._type = _MIXED
-        self._budget = None if most_bytes is None else Budget(most_bytes, self._items, self._metadata(), has_importance)
-        self._importance = {}
+        self._source = source = open_source(model, options.revision)
+        self._destination.check_inputs((*source.files, *extras))
+        self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
+        is_sized = options.most_bytes is not None
+        if not extras:
+            refuse_blind_rounding(item for item in self._items if not (is_sized and item.is_free))
+        self._importance: dict[str, importance.Importance] = {}
+        self._importance_keys: dict[str, object] = {}
         if imatrix is not None:
-            needed = [item.info.name for item in self._items if item.rounds or (self._budget and item.is_free)]
+            needed = [item.info.name for item in self._items if item.rounds or (is_sized and item.is_free)]
             shapes = {tensor.name: tensor.shape for tensor in source.tensors}
-            self._importance = read_importance(imatrix, shapes, needed)
+            self._importance = importance.read_importance(imatrix, shapes, needed)
+            if not self._importance.keys().isdisjoint(needed):
+                self._importance_keys = importance.importance_keys(imatrix)
+        self._metadata = self._output_metadata()
+        self._budget = None
+        if options.most_bytes is not None:
+            self._budget = Budget(options.most_bytes, self._items, self._metadata, bool(extras), options.split_bytes)
         self._study: Study | None = None
-        if size is not None or (calibrate is not None and any(item.rounds for item in self._items)):
+        if is_sized or (options.calibrate is not None and any(item.rounds for item in self._items)):
             from nybble._models.calibration import study  # torch takes seconds to import.
 
-            self._study = study.Study(source, calibrate, calibration_tokens)
-        if not overwrite:
-            overwriting.check_replaceable(self._out, self._model)
+            self._study = study.Study(source, options.calibrate, options.calibration_tokens)
+        if not options.dry_run:
+            self._destination.check_replaceable()
+        self.files: list[splitting.PlannedFile] = []
+        """The files of the output, once it has run."""
 
     def run(self, progress: Progress = lambda done, what: None) -> ConversionReport:
-        source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
-        study, budget = self._study, self._budget
-        progress(0, "taking the model's fingerprint")
-        self._fingerprint = overwriting.fingerprint(self._source)
-        if not self._overwrite:
-            overwriting.check_replaceable(self._out, self._model, self._fingerprint)
-        weighted = list(self._importance)
-        if self._method == "best":
-            self._importance = output_importance(self._source) | self._importance
-        measuring, writing = {}, {item.info.name: float(math.prod(item.info.shape)) for item in self._items}
-        if study and budget:
-            measuring = study.measuring_work()
-        if study and study.calibrates:
-            writing |= study.calibrating_work()
-        done, total = 0.0, sum(measuring.values()) + sum(writing.values()) or 1
-
-        if study and budget:
-            harms = {}
-            for name, harms[name] in interruptible(study.measure(budget.formats(), self._importance, self._method)):
-                progress((done := done + measuring[name]) / total, f"measuring {name}")
-            self._items = budget.choose(harms)
-        calibrated: Iterator[Scaled] = iter(())
-        ranks = {name: rank for rank, name in enumerate(study.order())} if study and study.calibrates else {}
-        if study and ranks:  # The file takes its tensors as they become ready.
-            self._items.sort(key=lambda item: ranks.get(item.info.name, -1))
-            calibrated = interruptible(study.calibrate({item.info.name: item.info.format for item in self._items}))
-
-        reports: list[TensorReport] = []
-        infos = [info for item in self._items for info in item.infos]
-        with ExitStack() as around_commit, write_tensors(self._out, self._metadata(), infos) as write:
-            for item in self._items:
-                reports += self._write(item, next(calibrated) if item.info.name in ranks else None, write)
-                progress((done := done + writing[item.info.name]) / total, item.info.name)
-            if not self._overwrite:
-                around_commit.enter_context(overwriting.claimed(self._out, self._model, self._fingerprint))
-        inherited = effects.quantized_source_notes(self._items)
-        idle = effects.idle_notes(self._items, self._given, self._patterns, weighted, sized=budget is not None)
+        options, weighted = self._options, list(self._importance)
+        if options.method == "best":
+            self._importance = importance.output_importance(self._source) | self._importance
+        if options.dry_run:
+            tensors, notes = self._rehearse(progress)
+        else:
+            with closing(overwriting.Fingerprint(self._source)) as fingerprint:
+                tensors, notes = self._write(fingerprint, progress), []
+        is_sized = self._budget is not None
         return ConversionReport(
-            path=self._out,
+            path=self.files[0].path,
             architecture=self._source.architecture,
             type=self._type,
-            source_bytes=source_bytes,
-            output_bytes=self._out.stat().st_size,
-            tensors=tuple(reports),
+            source_bytes=sum(path.stat().st_size for path in self._source.weight_files),
+            output_bytes=sum(file.nbytes for file in self.files),
+            tensors=tuple(tensors),
             notes=(
                 *self._source.notes,
-                *(study.notes if study else ()),
+                *(self._study.notes if self._study else ()),
                 *effects.version_notes(self._items),
-                *inherited,
-                *idle,
+                *effects.quantized_source_notes(self._items),
+                *effects.idle_notes(self._items, self._given, list(options.overrides), weighted, sized=is_sized),
+                *splitting.oversize_notes(self.files, options.split_bytes),
+                *self._destination.notes(),
+                *notes,
             ),
+            shards=tuple(file.path for file in self.files) if len(self.files) > 1 else (),
         )
 
-    def _metadata(self) -> dict[str, Any]:
-        metadata = {**self._source.metadata.values, "general.quantization_version": np.uint32(GGML_QUANT_VERSION)}
-        metadata[overwriting.FINGERPRINT_KEY] = self._fingerprint
+    def _output_metadata(self) -> dict[str, Any]:
+        metadata = without_split_keys(self._source.metadata.values)
+        if "general.size_label" not in metadata:
+            metadata["general.size_label"] = size_label(self._source.tensors)
+        metadata["general.quantization_version"] = np.uint32(GGML_QUANT_VERSION)
+        metadata[overwriting.FINGERPRINT_KEY] = overwriting.UNKNOWN_FINGERPRINT
         metadata.pop("general.file_type", None)
         if self._type != _MIXED and (file_type := mixes.file_type(self._type)) is not None:
             metadata["general.file_type"] = np.uint32(file_type)
-        return metadata
+        if self._importance_keys:
+            metadata = {key: value for key, value in metadata.items() if not key.startswith(importance.KEYS_PREFIX)}
+            metadata |= self._importance_keys
+        return metadata | typed_keys(self._options.metadata, metadata)
 
-    def _write(self, item: Item, result: Scaled | None, write: Callable[[Any], None]) -> list[TensorReport]:
-        """Reads, quantizes and writes one tensor with its scale, so that its memory is free before the next is read."""
-        info, weights = item.info, item.source.read()
-        if item.source.format in FLOAT_FORMATS or not item.keeps_format:
-            weights = weights if isinstance(weights, np.ndarray) else item.source.floats()
-            if result is None:
-                importance = self._importance.get(info.name) if item.rounds else None
-                method = method_for(self._method, item.fallback_from) if item.rounds else self._method
-                quantize = partial(nb.quantize, format=info.format, method=method, importance=importance)
-                with blaming(item.source.origin):
-                    result = quantize_scaled(weights, info.format, quantize, item.is_scaled)
-            error, scale = result.error(weights), result.scale
-            write(result.stored)
-        else:
-            error, scale = 0.0, item.source.scale
-            write(weights)
-        reports = [TensorReport(info.name, info.shape, info.format, info.nbytes, error, item.fallback_from)]
-        if scale is not None:
-            _, own = item.infos
-            write(scale.reshape(own.shape))
-            reports.append(TensorReport(own.name, own.shape, own.format, own.nbytes, 0.0, None))
-        return reports
+    def _rehearse(self, progress: Progress) -> tuple[list[TensorReport], list[str]]:
+        """Does all that comes before the first tensor is written. Gives the tensors, and what would stop a real run."""
+        self._settle_files(_Work(progress, self._measuring_work(), {}))
+        with ExitStack() as stack:
+            splitting.OpenFiles(self.files, stack)
+        tensors = [report for item in self._items for report in reports_of(item, math.nan)]
+        try:
+            self._destination.check_replaceable()
+        except FileExistsError as error:
+            return tensors, [f"a real run would be refused: {error}"]
+        return tensors, []
+
+    def _write(self, fingerprint: overwriting.Fingerprint, progress: Progress) -> list[TensorReport]:
+        is_checked = False
+
+        def check_and_show(done: float, what: str) -> None:
+            """Refuses to replace another model's conversion as soon as that can be known, and not after the work."""
+            nonlocal is_checked
+            if not is_checked and (is_checked := fingerprint.is_ready()):
+                self._destination.check_replaceable(fingerprint.wait())
+            progress(done, what)
+
+        study, ranks = self._study, self._ranks()
+        writing = {item.info.name: float(math.prod(item.info.shape)) for item in self._items}
+        writing |= study.calibrating_work() if study and ranks else {}
+        work = _Work(check_and_show, self._measuring_work(), writing)
+        self._settle_files(work)
+        finished: Iterator[Scaled] = iter(())
+        if study and ranks:
+            finished = interruptible(study.calibrate({item.info.name: item.info.format for item in self._items}))
+        how = Quantizing(self._options.method, self._importance, lambda name: next(finished) if name in ranks else None)
+        with ExitStack() as stack:
+            opened = splitting.OpenFiles(self.files, stack)
+            tensors = stream(self._items, how, opened.write, work.wrote)
+            self._destination.commit(opened, fingerprint.wait())
+        return tensors
+
+    def _settle_files(self, work: "_Work") -> None:
+        """Chooses the formats that were left to a size, puts the tensors in order, and deals them out to the files."""
+        if self._study and self._budget:
+            harms = {}
+            measured = self._study.measure(self._budget.formats(), self._importance, self._options.method)
+            for name, harms[name] in interruptible(measured):
+                work.measured(name)
+            self._items = self._budget.choose(harms)
+        ranks = self._ranks()
+        self._items.sort(key=lambda item: ranks.get(item.info.name, -1))  # A file takes tensors as they become ready.
+        infos = [info for item in self._items for info in item.infos]
+        self.files = splitting.plan_files(self._destination.path, self._metadata, infos, self._options.split_bytes)
+
+    def _ranks(self) -> dict[str, int]:
+        """The matrices that calibration makes, each with its place in their order."""
+        names = self._study.order() if self._study and self._study.calibrates else []
+        return {name: rank for rank, name in enumerate(names)}
+
+    def _measuring_work(self) -> dict[str, float]:
+        return self._study.measuring_work() if self._study and self._budget else {}
 
 
-def _accepted(what: str, value: object, choices: list[str]) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{what} is {value!r}; expected a string, one of {', '.join(choices)}")
-    if value.lower() not in choices:
-        raise ValueError(f"{what} is {value!r}; expected one of {', '.join(choices)}")
-    return value.lower()
+class _Work:
+    """Turns finished steps into progress. Each tensor has a cost of being measured, and one of being written."""
 
+    def __init__(self, progress: Progress, measuring: Mapping[str, float], writing: Mapping[str, float]) -> None:
+        self._progress, self._measuring, self._writing = progress, measuring, writing
+        self._done, self._total = 0.0, sum(measuring.values()) + sum(writing.values()) or 1
+        progress(0, "starting")
 
-def _accepted_type(what: str, value: object, choices: list[str]) -> str:
-    for info in formats():
-        if isinstance(value, str) and info.name == value.lower() and info.name not in choices:
-            cause = "nybble cannot quantize to" if info.in_gguf else "GGUF cannot hold"
-            raise ValueError(f"{what} is {value!r}, a format that {cause}; expected one of {', '.join(choices)}")
-    return _accepted(what, value, choices)
+    def measured(self, name: str) -> None:
+        self._advance(self._measuring[name], f"measuring {name}")
+
+    def wrote(self, name: str, share: float) -> None:
+        self._advance(share * self._writing[name], name)
+
+    def _advance(self, cost: float, what: str) -> None:
+        self._done += cost
+        self._progress(min(self._done / self._total, 1), what)

@@ -1,8 +1,9 @@
-"""Lets Ctrl-C end the wait for work that cannot itself be interrupted, such as a long call into torch."""
+"""Work on other threads: to overlap it with this one's, or to let Ctrl-C end the wait for a long call into torch."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -19,3 +20,30 @@ def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
             yield item
     finally:
         worker.shutdown(wait=False)
+
+
+def one_ahead(items: Iterator[_Item]) -> Generator[_Item, None, None]:
+    """As `interruptible`, but each item is made while the one before it is in use."""
+    worker = ThreadPoolExecutor(1)
+    try:
+        coming = worker.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = worker.submit(lambda: next(items, None))
+            yield item
+    finally:
+        worker.shutdown(wait=False)
+
+
+@contextmanager
+def in_background(use: Callable[[_Item], None]) -> Iterator[Callable[[_Item], None]]:
+    """Gives a function that starts `use` on another thread, once the last call has ended without an error."""
+    with ThreadPoolExecutor(1) as worker:
+        last = worker.submit(lambda: None)
+
+        def start(item: _Item) -> None:
+            nonlocal last
+            last.result()
+            last = worker.submit(use, item)
+
+        yield start
+        last.result()

@@ -32,7 +32,7 @@ def with_metadata(path, tmp_path, changes):
 
 def test_quantize_reports_each_tensor_and_the_sizes(nybble, tmp_path):
     folder, out = save_model(tmp_path / "model", "llama", intermediate_size=96), tmp_path / "out.gguf"
-    status, output, errors = nybble("quantize", folder, out)
+    status, output, errors = nybble("quantize", folder, out, "--verbose")
     assert (status, errors) == (0, "")
     exact = {t.name: t.data for t in gguf.GGUFReader(nb.convert(folder, tmp_path / "f32.gguf", "f32").path).tensors}
     for tensor in gguf.GGUFReader(out).tensors:

@@ -82,7 +82,7 @@ def test_of_two_that_finish_together_one_gets_the_name(checkpoint, tmp_path):
     out = tmp_path / "out.gguf"
 
     def first():
-        with overwriting.claimed(out, "first", "1" * 64):
+        with overwriting.claimed(out, pytest.fail):
             assert_kept(checkpoint("llama"), out)
             raise OSError("the disk is full")
 

@@ -5,6 +5,7 @@ wait for torch, and `make gpu-check` needs fewer packages.
 """
 
 import functools
+import hashlib
 import http.client
 import json
 import re
@@ -77,20 +78,25 @@ def text(tiny_models, tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands in for the Hub: a table of folders by id, of which only the files that are asked for arrive."""
+    """Stands in for the Hub: a table of folders by ID or ID@REVISION, of which only the files asked for arrive."""
     folders = {}
 
-    def download(model, allow_patterns):
-        snapshot = tmp_path / "cache" / model / ("0" * 40)
-        for path in (path for path in folders[model].rglob("*") if path.is_file()):
-            name = path.relative_to(folders[model])
+    def download(model, allow_patterns, revision=None):
+        by_commit = {hashlib.sha1(key.encode()).hexdigest(): key for key in folders}
+        key = by_commit.get(revision, f"{model}@{revision}" if revision else model)
+        (snapshot := tmp_path / "cache" / model / hashlib.sha1(key.encode()).hexdigest()).mkdir(0o777, True, True)
+        for path in (path for path in folders[key].rglob("*") if path.is_file()):
+            name = path.relative_to(folders[key])
             if any(fnmatch(name, pattern) for pattern in allow_patterns):
                 (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, snapshot / name)
         return snapshot
 
+    def download_one(model, name, revision):
+        return download(model, [name], revision) / name
+
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda model, name, revision: download(model, [name]) / name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_one)
     return folders
 
 

@@ -1,22 +1,20 @@
 """Choosing formats so that a file fits a size."""
 
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
 
-import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import format_info
+from nybble._gguf.sizes import FileSize
 from nybble._models.conversion import mixes
 from nybble._models.conversion.low_bits import bits_of, exact_formats, is_low
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import SCALED_FORMATS
+from nybble._models.conversion.splitting import most_added_bytes
 
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # The spare bytes are counted in this many units, and each tensor can waste part of one.
@@ -27,13 +25,13 @@ _BITS_WORTH_TRYING = 2
 _CODEBOOKS = ("iq1_", "iq2_", "iq3_")
 
 
-def parse_size(size: object) -> int:
+def parse_size(size: object, what: str = "size") -> int:
     """A count of bytes, from a number or from text such as "90MB" or "4.5GiB"."""
     if isinstance(size, bool) or not isinstance(size, str | int | np.integer):
-        raise TypeError(f"size is {size!r}; expected a whole number of bytes, or text such as '90MB' or '4.5GiB'")
+        raise TypeError(f"{what} is {size!r}; expected a whole number of bytes, or text such as '90MB' or '4.5GiB'")
     match = _SIZE.fullmatch(str(size))
     if not match or (not match[2] and "." in match[1]):
-        raise ValueError(f"size is {size!r}; expected a number of bytes, or a size such as 90MB or 4.5GiB")
+        raise ValueError(f"{what} is {size!r}; expected a number of bytes, or a size such as 90MB or 4.5GiB")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(Fraction(match[1]) * (1024 if match[3] else 1000) ** power)
 
@@ -41,11 +39,20 @@ def parse_size(size: object) -> int:
 class Budget:
     """The formats from which each tensor may choose. The constructor refuses a size that no choice can meet."""
 
-    def __init__(self, size: int, items: Sequence[Item], metadata: Mapping[str, Any], has_importance: bool) -> None:
-        self._alignment = int(metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT))
+    def __init__(
+        self,
+        size: int,
+        items: Sequence[Item],
+        metadata: Mapping[str, Any],
+        has_importance: bool,
+        split_bytes: int | None,
+    ) -> None:
         self._exact = exact_formats(items)
         self._options = [self._candidates(item, has_importance) for item in items]
-        header = _header_bytes([options[0] for options in self._options], metadata)
+        infos = [info for options in self._options for info in options[0].infos]
+        file = FileSize(metadata, infos)
+        self._alignment = file.alignment
+        header = file.nbytes - file.data_bytes + most_added_bytes(metadata, size, split_bytes, len(infos))
         self._room = size - header
         if size < (least := header + sum(min(map(self._bytes, options)) for options in self._options)):
             lowest = sum(min(map(self._bytes, self._candidates(item, True))) for item in items)
@@ -104,14 +111,6 @@ def _widest(options: Sequence[Item], bits: float) -> Item:
     """The largest option of at most so many bits, or else the smallest of all."""
     ordered = sorted(options, key=lambda item: item.info.nbytes)
     return next((item for item in ordered[:0:-1] if bits_of(item.info.format) <= bits), ordered[0])
-
-
-def _header_bytes(items: Sequence[Item], metadata: Mapping[str, Any]) -> int:
-    """Measures the header by writing the same file with no rows in its tensors."""
-    with tempfile.TemporaryDirectory() as folder:
-        empty = {info.name: nb.zeros((0,) * len(info.shape), "f32") for item in items for info in item.infos}
-        nb.save(path := Path(folder, "header.gguf"), empty, metadata)
-        return path.stat().st_size
 
 
 def cheapest(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> list[int]:

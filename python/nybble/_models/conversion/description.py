@@ -36,10 +36,10 @@ def describe(
     # A snapshot's folder is named after its commit, which says nothing about the model.
     name = os.fsencode(hub_id or os.path.abspath(folder)).decode(errors="replace").rpartition("/")[2]
     saved_as = {key: config.get(key) for key in ["_name_or_path"] if _is_text(config.get(key))}
-    counts = _parameter_counts(tensors)
-    described = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, saved_as, Path(name), counts[0])
+    total = _parameter_counts(tensors)[0]
+    described = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, saved_as, Path(name), total)
     described.name = hub_id or described.name or name
-    described.size_label = described.size_label or gguf.size_label(*counts)
+    described.size_label = described.size_label or size_label(tensors)
 
     writer = gguf.GGUFWriter(None, "")
     writer.add_type(gguf.GGUFType.MODEL)
@@ -48,9 +48,14 @@ def describe(
     return {key: np.uint32(value) if isinstance(value, int) else value for key, value in keys.items()}, notes
 
 
+def size_label(tensors: Sequence[SourceTensor]) -> str:
+    """The count of parameters as model names have it, such as 7B, or 8x7B for a mixture of experts."""
+    return gguf.size_label(*_parameter_counts(tensors))
+
+
 def _parameter_counts(tensors: Sequence[SourceTensor]) -> tuple[int, int, int, int]:
     """Counts all parameters, those outside the experts and those of one expert, and then the experts."""
-    stacks = [tensor.shape for tensor in tensors if len(tensor.shape) == 3]
+    stacks = [tensor.shape for tensor in tensors if "_exps." in tensor.name and len(tensor.shape) > 1]
     total = sum(math.prod(tensor.shape) for tensor in tensors)
     in_one = sum(math.prod(shape[1:]) for shape in stacks)
     return total, total - sum(map(math.prod, stacks)), in_one, stacks[0][0] if stacks else 0

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,10 @@ from nybble._models.conversion.inputs import check_model_file
 from nybble._models.conversion.source import Source
 
 Importance = NDArray[np.float32]
+KEYS_PREFIX = "quantize.imatrix."
+_DATASETS_KEY = "imatrix.datasets"
+_CHUNKS_KEY = "imatrix.chunk_count"
+_LONGEST_PATH = 4096
 _EXPECTED = "expected a file from llama-imatrix"
 
 
@@ -27,11 +32,9 @@ def read_importance(
     The embedding and the output layer may be missing, as they are unless llama-imatrix is asked for them.
     """
     check_model_file(path := Path(path))
-    with path.open("rb") as file:
-        is_gguf = file.read(4) == b"GGUF"
     found: dict[str, Importance] = {}
     # The values come mapped, so they take no memory before their count is checked.
-    for stored_name, values in _gguf_entries(path) if is_gguf else _binary_entries(path):
+    for stored_name, values in _gguf_entries(path) if _is_gguf(path) else _binary_entries(path, {}):
         name = EMBEDDING if stored_name == OUTPUT and OUTPUT not in shapes else stored_name
         if name not in shapes:
             raise ValueError(f"{path} is for another model: it has tensor {name}, which this one lacks")
@@ -50,6 +53,32 @@ def read_importance(
             "make it again with llama-imatrix, from this model"
         )
     return found
+
+
+def importance_keys(path: str | os.PathLike[str]) -> dict[str, object]:
+    """The keys by which llama-quantize records an importance file. They name no folder, since models are published."""
+    if _is_gguf(path := Path(path)):
+        about, entries = nb.load(path).metadata, sum(1 for _ in _gguf_entries(path))
+    else:
+        about = {}
+        entries = sum(1 for _ in _binary_entries(path, about))
+    keys: dict[str, object] = {"file": _base_name(path.name)}
+    if isinstance(datasets := about.get(_DATASETS_KEY), list) and datasets and datasets[0]:
+        keys["dataset"] = _base_name(datasets[0])
+    keys["entries_count"] = np.uint32(entries)
+    if isinstance(chunks := about.get(_CHUNKS_KEY), int | np.integer) and 0 < chunks < 2**32:
+        keys["chunks_count"] = np.uint32(chunks)
+    return {KEYS_PREFIX + key: value for key, value in keys.items()}
+
+
+def _base_name(path: str) -> str:
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name.encode(errors="surrogateescape")[: limits.NAME_BYTES].decode(errors="replace")
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def output_importance(source: Source) -> dict[str, Importance]:
@@ -95,8 +124,11 @@ def _gguf_entries(path: Path) -> Iterator[tuple[str, Importance]]:
         yield name, sums
 
 
-def _binary_entries(path: Path) -> Iterator[tuple[str, Importance]]:
-    """Reads the older form: a count of entries, each a sized name, a number of calls and a sized array of f32."""
+def _binary_entries(path: Path, about: dict[str, object]) -> Iterator[tuple[str, Importance]]:
+    """Reads the older form: a count of entries, each a sized name, a number of calls and a sized array of f32.
+
+    A count of chunks and the sized name of the text may follow. They go into `about`, under the GGUF form's keys.
+    """
     not_one = ValueError(f"{path} is cut off, or is not an importance file; {_EXPECTED}")
     if not path.stat().st_size:
         raise not_one
@@ -120,3 +152,6 @@ def _binary_entries(path: Path) -> Iterator[tuple[str, Importance]]:
         name = take(length).tobytes().decode(errors="backslashreplace")
         number()
         yield name, take(4 * number()).view("<f4")
+    with suppress(ValueError):
+        about[_CHUNKS_KEY] = number()
+        about[_DATASETS_KEY] = [take(number())[-_LONGEST_PATH:].tobytes().decode(errors="replace")]

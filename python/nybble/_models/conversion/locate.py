@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from nybble._gguf.hub import HUB_NAME, check_revision, hub_errors, is_file_id, local_path
 from nybble._models.conversion import limits
 from nybble._models.conversion.adapter.settings import CONFIG_FILE, WEIGHTS_FILE, AdapterSettings
 from nybble._models.conversion.checkpoint import SETTINGS_FILES, open_checkpoint
 from nybble._models.conversion.description import CARD_FILE
 from nybble._models.conversion.source import Source, open_gguf
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 _ACCEPTED = "expected a model folder, a GGUF file or a Hugging Face id"
 
 
-def open_source(model: str | os.PathLike[str]) -> Source:
+def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
     if not os.fspath(model):
         raise ValueError(f"the model's name is empty; {_ACCEPTED}")
+    if is_file_id(model):
+        return open_gguf(Path(local_path(model, revision)))
+    check_revision(model, revision, is_hub_id(model))
     path = Path(model)
     if path.is_dir():
         return _open_folder(path, None)
@@ -27,7 +29,10 @@ def open_source(model: str | os.PathLike[str]) -> Source:
             raise ValueError(f"{path} holds weights alone; give its folder, which has the config and tokenizer too")
         return open_gguf(path)
     if is_hub_id(model):
-        return _open_folder(_download_settings(str(model)), str(model))
+        folder = _download_settings(str(model), revision)
+        if not any((folder / name).exists() for name in ("config.json", CONFIG_FILE)):
+            raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
+        return _open_folder(folder, str(model))
     raise FileNotFoundError(f"{path} does not exist; {_ACCEPTED}")
 
 
@@ -69,14 +74,14 @@ def _base_of(adapter: AdapterSettings, hub_id: str | None) -> tuple[Path, str | 
         raise OSError(f"{adapter.fields.origin}: {key}: {error}") from error
 
 
-def _download_settings(model: str) -> Path:
+def _download_settings(model: str, revision: str | None = None) -> Path:
     """Fetches only the small files that conversion reads, into the Hugging Face cache."""
     # Imported here because it is slow to import and a local model does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _hub_errors(model), disable_progress_bars():
-        return Path(snapshot_download(model, allow_patterns=[*SETTINGS_FILES, CARD_FILE]))
+    with hub_errors(model), disable_progress_bars():
+        return Path(snapshot_download(model, revision=revision, allow_patterns=[*SETTINGS_FILES, CARD_FILE]))
 
 
 def _download_weights(model: str, snapshot: Path, names: list[str]) -> None:
@@ -84,17 +89,8 @@ def _download_weights(model: str, snapshot: Path, names: list[str]) -> None:
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     for name in names:
-        with _hub_errors(model):
+        with hub_errors(model):
             try:
                 hf_hub_download(model, name, revision=snapshot.name)  # A snapshot's folder is named after its commit.
             except RemoteEntryNotFoundError:
                 break  # Opening the checkpoint says which file it lacks.
-
-
-@contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client passes on its HTTP library's errors, which share no base with its own.
-        cause = " ".join(str(error).split())
-        raise OSError(f"{model} is not a local path and could not be fetched from Hugging Face: {cause}") from error

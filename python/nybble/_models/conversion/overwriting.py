@@ -1,7 +1,8 @@
 """Lets a conversion replace only an earlier conversion of the same source, which it knows by a fingerprint."""
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,18 +17,33 @@ UNKNOWN_FINGERPRINT = "0" * 64
 # Converted files store their fingerprints, so changing this size would make them all unrecognizable.
 _SPAN_BYTES = 64 << 20
 _READ_BYTES = 256 << 10
+# A conversion's shard has the fingerprint right after its split keys. The 12 bytes are a string's type and length.
+_SHARD_START = re.compile(rb"GGUF.*split\.no.*%b.{12}([0-9a-f]{64})" % re.escape(FINGERPRINT_KEY.encode()), re.DOTALL)
+_SHARD_START_BYTES = 256
 _ADVICE = "choose another name, or replace it with --force (in Python, overwrite=True)"
 
 
-def fingerprint(source: Source) -> str:
-    """A SHA-256 over every byte of the source's files but its card. Paths and times do not count: a copy is the same.
+class Fingerprint:
+    """A SHA-256 over every byte of the source's files but its card, which other threads take until this is closed.
 
-    A sample of the bytes would not do: a fine-tuned model may differ from its base in a few rows.
+    Paths and times do not count: a copy is the same. A sample of the bytes would not do, since a fine-tuned model may
+    differ from its base in a few rows.
     """
-    files = (*source.weight_files, *source.other_files)
-    spans = [(path, start) for path in files for start in range(0, path.stat().st_size, _SPAN_BYTES)]
-    with ThreadPoolExecutor(nb.get_num_threads()) as pool:  # On Ctrl-C, `map` cancels the spans that have not begun.
-        return hashlib.sha256(b"".join(pool.map(_digest, spans))).hexdigest()
+
+    def __init__(self, source: Source) -> None:
+        files = (*source.weight_files, *source.other_files)
+        spans = [(path, start) for path in files for start in range(0, path.stat().st_size, _SPAN_BYTES)]
+        self._pool = ThreadPoolExecutor(nb.get_num_threads())
+        self._digests = [self._pool.submit(_digest, span) for span in spans]
+
+    def is_ready(self) -> bool:
+        return all(digest.done() for digest in reversed(self._digests))
+
+    def wait(self) -> str:
+        return hashlib.sha256(b"".join(digest.result() for digest in self._digests)).hexdigest()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 def _digest(span: tuple[Path, int]) -> bytes:
@@ -40,15 +56,13 @@ def _digest(span: tuple[Path, int]) -> bytes:
     return digest.digest()
 
 
-def check_replaceable(out: Path, origin: str, fingerprint: str | None = None) -> None:
+def check_replaceable(out: Path, origin: str, fingerprint: str | None, *, is_shard: bool) -> None:
     """Refuses a file that was not converted from the source. Without a fingerprint, any conversion passes."""
     if not out.exists():
         return
     recorded = None
     with suppress(ValueError, OSError):
-        file = nb.load(out)
-        if len(file.paths) == 1:  # Splitting copies the key, and replacing one shard would spoil the others.
-            recorded = file.metadata.get(FINGERPRINT_KEY)
+        recorded = _recorded_in_shard(out) if is_shard else _recorded_in_whole(out)
     if not isinstance(recorded, str):
         raise FileExistsError(f"{out} exists, and does not say that it was converted from {origin}; {_ADVICE}")
     if fingerprint not in (None, recorded):
@@ -57,11 +71,26 @@ def check_replaceable(out: Path, origin: str, fingerprint: str | None = None) ->
         )
 
 
+def _recorded_in_whole(path: Path) -> object:
+    file = nb.load(path)  # Splitting copies the key, and replacing one shard with a whole file would spoil the others.
+    return file.metadata.get(FINGERPRINT_KEY) if len(file.paths) == 1 else None
+
+
+def _recorded_in_shard(path: Path) -> str | None:
+    """Each shard answers for itself. The reader would need the whole set, and would give only the first one's keys."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        match = _SHARD_START.match(file.read(_SHARD_START_BYTES))
+    return match[1].decode() if match else None
+
+
 @contextmanager
-def claimed(out: Path, origin: str, fingerprint: str) -> Iterator[None]:
+def claimed(out: Path, check: Callable[[], None]) -> Iterator[None]:
     """Guards the moment when a finished file gets its name, since another file may have appeared during the work.
 
-    A free name is taken with an empty file, so that of two conversions that finish together only one gets it.
+    A free name is taken with an empty file, so that of two conversions that finish together only one gets it. For a
+    name that is taken, `check` decides.
     """
     target, is_ours = out.resolve(), False
     with suppress(FileExistsError):
@@ -69,7 +98,7 @@ def claimed(out: Path, origin: str, fingerprint: str) -> Iterator[None]:
         is_ours = True
     try:
         if not is_ours:
-            check_replaceable(out, origin, fingerprint)
+            check()
         yield
     except BaseException:
         if is_ours and not target.stat().st_size:

@@ -1,0 +1,77 @@
+"""Where a conversion goes: checks what it would replace, and gives its files their names once all are complete."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+
+from nybble._gguf import PathLike
+from nybble._gguf.shard_names import existing_shards
+from nybble._models.conversion import overwriting
+from nybble._models.conversion.outputs import check_output, refuse_overwriting
+from nybble._models.conversion.splitting import OpenFiles
+from nybble._models.conversion.switching import replace_together
+
+
+class Destination:
+    """The name `out`. If the output may be split, the names of all its shards belong to it too, of any count."""
+
+    def __init__(self, out: PathLike, origin: str, *, splits: bool, overwrite: bool) -> None:
+        self.path = check_output(out)
+        self._origin, self._splits, self._overwrite = origin, splits, overwrite
+        self.check_inputs(())
+
+    def check_inputs(self, inputs: Sequence[PathLike]) -> None:
+        for path in self._names():
+            refuse_overwriting(inputs, check_output(path))
+
+    def check_replaceable(self, fingerprint: str | None = None) -> None:
+        """Refuses to replace what was not converted from the source. Without a fingerprint, any conversion passes."""
+        self._check(self._names(), fingerprint)
+
+    def notes(self) -> Iterator[str]:
+        if not self._splits and (shards := existing_shards(self.path)):
+            yield f"{shards[0]} and its fellow shards are left as they are; only a split output replaces them"
+
+    def commit(self, opened: OpenFiles, fingerprint: str) -> None:
+        with ThreadPoolExecutor(1) as worker:  # Ctrl-C reaches only the main thread, so it cannot cut this short.
+            worker.submit(self._commit, opened, fingerprint).result()
+
+    def _commit(self, opened: OpenFiles, fingerprint: str) -> None:
+        paths = [file.path for file in opened.files]
+        outdated = [path for path in self._names() if path not in paths]
+        opened.record(fingerprint)
+        if len(paths) > 1:
+            self._commit_shards(opened, outdated, fingerprint)
+        else:
+            self._check(outdated, fingerprint)
+            with nullcontext() if self._overwrite else self._claimed(self.path, fingerprint):
+                opened.writers[0].commit()
+        for path in outdated:
+            path.unlink(missing_ok=True)
+
+    def _commit_shards(self, opened: OpenFiles, outdated: list[Path], fingerprint: str) -> None:
+        with ExitStack() as claims:
+            try:
+                for writer in reversed(opened.writers):  # Only the last may still have much to send to the disk.
+                    writer.commit()
+                self._check(outdated, fingerprint)
+                for file, new in zip(opened.files, opened.paths, strict=True):
+                    claims.enter_context(self._claimed(check_output(file.path), fingerprint))
+                    shutil.copymode(file.path, new)
+            except BaseException:
+                for new in opened.paths:
+                    new.unlink(missing_ok=True)
+                raise
+            replace_together(opened.paths, opened.targets)
+
+    def _claimed(self, path: Path, fingerprint: str) -> AbstractContextManager[None]:
+        return overwriting.claimed(path, lambda: self._check([path], fingerprint))
+
+    def _names(self) -> list[Path]:
+        return [self.path, *(existing_shards(self.path) if self._splits else ())]
+
+    def _check(self, paths: Iterable[Path], fingerprint: str | None) -> None:
+        for path in () if self._overwrite else paths:
+            overwriting.check_replaceable(path, self._origin, fingerprint, is_shard=path != self.path)

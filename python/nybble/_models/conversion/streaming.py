@@ -1,0 +1,139 @@
+"""Reads, quantizes and writes the planned tensors piece by piece, with a thread for each of the three."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nybble as nb
+from nybble._conversion.report import TensorReport
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._models.conversion.importance import Importance
+from nybble._models.conversion.low_bits import method_for
+from nybble._models.conversion.parts import InParts
+from nybble._models.conversion.plan import Item
+from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble._models.waiting import THREAD_POOL, in_background, one_ahead
+from nybble._tensor import as_tensor
+from nybble._text import blaming
+
+# A piece is whole rows or whole experts, of about this many values. Memory holds three pieces, and even 64 threads
+# search one for much longer than Python takes to hand it on.
+_PIECE_VALUES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    """How the tensors get their values."""
+
+    method: str
+    importance: Mapping[str, Importance]
+    calibrated: Callable[[str], Scaled | None]
+    """Gives the finished tensor of that name, if calibration makes it. It is asked for each name once, in order."""
+
+
+def stream(
+    items: Sequence[Item], how: Quantizing, write: Callable[[nb.Tensor], None], advance: Callable[[str, float], None]
+) -> list[TensorReport]:
+    """Calls `write` with each piece, and `advance` with its tensor's name and the share of that tensor that it is."""
+    errors = []
+    reads = (_read(item, piece) for item in items for piece in _pieces(item))
+    with closing(one_ahead(reads)) as pieces, in_background(write) as write_later:
+        for item in items:
+            errors.append(_convert(item, how, pieces, write_later, advance))
+    return [report for item, error in zip(items, errors, strict=True) for report in reports_of(item, error)]
+
+
+def reports_of(item: Item, error: float) -> list[TensorReport]:
+    """The reports of a tensor and of its scale."""
+    own, *scales = item.infos
+    return [
+        TensorReport(own.name, own.shape, own.format, own.nbytes, error, item.fallback_from),
+        *(TensorReport(info.name, info.shape, info.format, info.nbytes, 0.0, None) for info in scales),
+    ]
+
+
+def _pieces(item: Item) -> list[range]:
+    """Cuts the first axis. A matrix that gets a scale stays whole, since that depends on all of its values."""
+    count, *inner = item.info.shape
+    if not isinstance(item.source.read, InParts) or not inner or (item.is_scaled and len(inner) == 1):
+        return [range(count)]
+    wanted = -(-count * math.prod(inner) // _PIECE_VALUES)
+    if wanted <= 1:
+        return [range(count)]
+    step = -(-count // wanted)
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _read(item: Item, piece: range) -> NDArray[Any] | nb.Tensor:
+    read = item.source.read
+    values: NDArray[Any] | nb.Tensor = read.part(piece) if isinstance(read, InParts) else read()
+    # Values in a mapped file are read-only. Copying them makes this thread wait for the disk, and frees their pages.
+    if isinstance(values, np.ndarray) and not values.flags.writeable:
+        return np.ascontiguousarray(values).view(np.uint8).copy().view(values.dtype)
+    return values
+
+
+def _convert(
+    item: Item,
+    how: Quantizing,
+    reads: Iterator[NDArray[Any] | nb.Tensor],
+    write: Callable[[nb.Tensor], None],
+    advance: Callable[[str, float], None],
+) -> float:
+    """Writes one tensor with its scale, and gives its relative error."""
+    pieces, calibrated = _pieces(item), how.calibrated(item.info.name)
+    is_copied = item.keeps_format and item.source.format not in FLOAT_FORMATS
+    scales, squared_error, squares = [], 0.0, 0.0
+    for piece in pieces:
+        values = next(reads)
+        if is_copied:
+            result = Scaled(as_tensor(values), _of_experts(item, item.source.scale, piece))
+        else:
+            with THREAD_POOL, blaming(item.source.origin), _indices_from(piece.start):
+                if isinstance(values, nb.Tensor):
+                    values = Scaled(values, _of_experts(item, item.source.scale, piece)).floats()
+                result = _quantized(item, piece, values, how, calibrated)
+                error, weight = result.error(values), _sum_of_squares(values) if len(pieces) > 1 else 1.0
+            squared_error, squares = squared_error + error**2 * weight, squares + weight
+        write(result.stored)
+        if result.scale is not None:
+            scales.append(result.scale.ravel())
+        advance(item.info.name, len(piece) / item.info.shape[0] if len(pieces) > 1 else 1)
+    if scales:
+        write(as_tensor(np.concatenate(scales).reshape(item.infos[1].shape)))
+    return math.sqrt(squared_error / squares) if squared_error else 0.0
+
+
+def _quantized(item: Item, piece: range, values: NDArray[Any], how: Quantizing, calibrated: Scaled | None) -> Scaled:
+    if calibrated is not None:
+        return Scaled(calibrated.stored[piece.start : piece.stop], _of_experts(item, calibrated.scale, piece))
+    importance = _of_experts(item, how.importance.get(item.info.name), piece) if item.rounds else None
+    method = method_for(how.method, item.fallback_from) if item.rounds else how.method
+    quantize = partial(nb.quantize, format=item.info.format, method=method, importance=importance)
+    return quantize_scaled(values, item.info.format, quantize, item.is_scaled)
+
+
+def _of_experts(item: Item, rows: NDArray[np.float32] | None, piece: range) -> NDArray[np.float32] | None:
+    """The part of a scale or an importance that a piece needs. A stack has a row of them for each expert."""
+    return rows[piece.start : piece.stop] if rows is not None and len(item.info.shape) > 2 else rows
+
+
+def _sum_of_squares(values: NDArray[Any]) -> float:
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+
+
+@contextmanager
+def _indices_from(start: int) -> Iterator[None]:
+    """Makes the index of a bad value, in an error about a piece, an index into the whole tensor."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(re.sub(r"(?<=index \[)\d+", lambda first: str(start + int(first[0])), str(error))) from error
