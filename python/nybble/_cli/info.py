@@ -15,7 +15,7 @@ def main() -> None:
         "devices": " ".join(nb.devices()),
         "formats": " ".join(mixes.format_names()),
         "conversion types": " ".join(mixes.mixes()),
-        "architectures": " ".join(architecture.name for architecture in ARCHITECTURES),
+        "architectures": " ".join(sorted({architecture.name for architecture in ARCHITECTURES})),
     }
     print_table(("", ""), rows.items())
     print()

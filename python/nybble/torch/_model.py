@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from itertools import groupby
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 import nybble as nb
 from nybble._formats import ACTIVATIONS
 from nybble._gguf import GgufFile, require_known_types
-from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, TensorSpec
+from nybble._models.conversion.architectures.base import EMBEDDING, TABLES
+from nybble._models.conversion.architectures.tensors import Floats, TensorSpec, by_parameter, original_order, restored
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
 from nybble._tensor import as_tensor
@@ -55,38 +56,56 @@ def from_pretrained(
     require_known_types(file := nb.load(path))
     metadata = Fields(file.metadata, os.fspath(path))
     scales = read_scales(file, metadata.origin)
-    model, sizes, specs = empty_model(metadata, without_scales(file.infos, scales), lambda name: as_floats(file[name]))
-    output = EMBEDDING if sizes.tied else OUTPUT
-    if experts := [spec for spec in specs if spec.per_expert]:
+    infos = without_scales(file.infos, scales)
+    model, architecture, sizes, specs = empty_model(metadata, infos, lambda name: nb.dequantize(as_tensor(file[name])))
+    tied = architecture.output is not None and sizes.tied
+    if experts := [spec for spec in specs if _is_experts(spec)]:
         mapped = not _fits(file) if map_experts == "auto" else map_experts
         _fill_experts(model, file, scales, experts, activations, mapped)
-    for spec in (spec for spec in specs if not spec.per_expert):
-        multiplied = spec.name == output or spec.name not in (EMBEDDING, POSITIONS)
-        weight = _weight(Scaled(as_tensor(file[spec.name]), scales.get(spec.name)), spec, multiplied, activations)
-        assign(model, spec.parameter, weight)
-    if sizes.tied:
+    for parameter, parts in by_parameter(spec for spec in specs if not _is_experts(spec)).items():
+        multiplied = parts[0].name not in TABLES or (tied and parts[0].name == EMBEDDING)
+        assign(model, parameter, _weight(parts, _stored(file, scales, parts), multiplied, activations))
+    if tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
-    model.generation_config = generation_config_of(metadata, sizes.vocabulary)
+    if architecture.output:
+        model.generation_config = generation_config_of(metadata, sizes.vocabulary)
     add_shortcuts(model)
     return model
 
 
-def as_floats(stored: Any) -> torch.Tensor:
-    return torch.from_numpy(nb.dequantize(as_tensor(stored)))
-
-
-def _weight(tensor: Scaled, spec: TensorSpec, multiplied: bool, activations: str) -> torch.Tensor:
-    original_order = np.argsort(spec.row_order()) if spec.rotary_heads else None
-    if len(spec.shape) == 1 or tensor.stored.format == "f32":
-        values = torch.from_numpy(tensor.floats() if original_order is None else tensor.floats()[original_order])
-        return values.T if spec.transposed else values
-    quantized = tensor.stored if original_order is None else tensor.stored.take(original_order)
-    return QuantizedWeight(laid_out(quantized, multiplied), spec.transposed, activations, scales=tensor.scale)
+def float_parameter(specs: Sequence[TensorSpec], values: Iterable[Floats]) -> torch.Tensor:
+    whole = torch.from_numpy(restored(list(zip(specs, values, strict=True))))
+    return whole.mT if specs[0].row.transposed else whole
 
 
 def assign(model: torch.nn.Module, parameter: str, weight: torch.Tensor) -> None:
-    module, _, attribute = parameter.rpartition(".")
-    setattr(model.get_submodule(module), attribute, torch.nn.Parameter(weight, requires_grad=False))
+    """Sets a parameter, or a buffer that a file stores."""
+    name, _, attribute = parameter.rpartition(".")
+    module = model.get_submodule(name)
+    is_buffer = attribute in module._buffers
+    setattr(module, attribute, weight if is_buffer else torch.nn.Parameter(weight, requires_grad=False))
+
+
+def _is_experts(spec: TensorSpec) -> bool:
+    """Whether it is a stack of matrices, and not of their biases."""
+    return spec.row.stack and len(spec.shape) == 3
+
+
+def _stored(file: GgufFile, scales: Mapping[str, Scale], specs: Iterable[TensorSpec]) -> list[Scaled]:
+    return [Scaled(as_tensor(file[spec.name]), scales.get(spec.name)) for spec in specs]
+
+
+def _weight(specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, activations: str) -> torch.Tensor:
+    """A parameter stays quantized if its tensors have one format, and hold the rows of a matrix as they are."""
+    are_rows = all(len(spec.shape) == 2 and spec.moves_only_rows and not spec.row.stack for spec in specs)
+    if not are_rows or _formats(parts) == {"f32"} or len(_formats(parts)) > 1:
+        return float_parameter(specs, (part.floats() for part in parts))
+    whole = _joined(specs, parts)
+    return QuantizedWeight(laid_out(whole.stored, multiplied), specs[0].row.transposed, activations, scales=whole.scale)
+
+
+def _formats(parts: list[Scaled]) -> set[str]:
+    return {part.stored.format for part in parts}
 
 
 def _fits(file: GgufFile) -> bool:
@@ -113,36 +132,45 @@ def _fill_experts(
             stacklevel=3,
         )
 
-    def weight_of(stack: Scaled) -> torch.Tensor:
+    def weight_of(stack: Scaled, transposed: bool) -> torch.Tensor:
         if mapped and stack.scale is None:
-            return over_mapping(stack.stored, activations)
-        return torch.from_numpy(stack.floats()) if ordinary else _packed(stack, activations)
+            weight: torch.Tensor = over_mapping(stack.stored, activations)
+        elif ordinary:
+            weight = torch.from_numpy(stack.floats())
+        else:
+            weight = QuantizedWeight(nb.pack(stack.stored), False, activations, scales=stack.scale)
+        return weight.mT if transposed else weight
 
-    for parameter, parts in groupby(specs, lambda spec: spec.parameter):
-        stacks = [Scaled(as_tensor(file[spec.name]), scales.get(spec.name)) for spec in parts]
-        if len(stacks) == 1:
-            assign(model, parameter, weight_of(stacks[0]))
-        elif not mapped and len({stack.stored.format for stack in stacks}) == 1:
-            assign(model, parameter, weight_of(_fuse(*stacks)))
+    for parameter, parts in by_parameter(specs).items():
+        stacks, transposed = _stored(file, scales, parts), parts[0].row.transposed
+        if len(stacks) == 1 or (not mapped and len(_formats(stacks)) == 1):
+            assign(model, parameter, weight_of(_joined(parts, stacks), transposed))
         else:
             module, _, attribute = parameter.rpartition(".")
             delattr(model.get_submodule(module), attribute)
             for name, stack in zip(_experts.UNFUSED, stacks, strict=True):
-                assign(model, f"{module}.{name}", weight_of(stack))
+                assign(model, f"{module}.{name}", weight_of(stack, transposed))
 
 
-def _packed(stack: Scaled, activations: str) -> QuantizedWeight:
-    return QuantizedWeight(nb.pack(stack.stored), False, activations, scales=stack.scale)
-
-
-def _fuse(gate: Scaled, up: Scaled) -> Scaled:
-    """Puts each expert's `up` rows after its `gate` rows, with no small copies, which would stay in the heap."""
-    experts, rows, depth = gate.stored.shape
-    whole = nb.zeros((experts, 2 * rows, depth), gate.stored.format)
-    for expert in range(experts):
-        whole[expert][:rows].copy_from(gate.stored[expert])
-        whole[expert][rows:].copy_from(up.stored[expert])
-    if gate.scale is None and up.scale is None:
+def _joined(specs: list[TensorSpec], parts: list[Scaled]) -> Scaled:
+    """Puts the rows of matrices or stacks of one format in their parameter's order."""
+    order = original_order(specs)
+    if len(parts) == 1 and order is None:
+        return parts[0]
+    *stack, _, depth = parts[0].stored.shape
+    if len(parts) == 1 and order is not None and not stack:
+        return Scaled(parts[0].stored.take(order), parts[0].scale)
+    counts = [part.stored.shape[-2] for part in parts]
+    whole = nb.zeros((*stack, sum(counts), depth), parts[0].stored.format)
+    # Each matrix is filled where it lies, since small copies would stay in the heap.
+    for index in range(stack[0] if stack else 1):
+        matrix, *sources = (each[index] if stack else each for each in (whole, *(part.stored for part in parts)))
+        for source, end in zip(sources, accumulate(counts), strict=True):
+            matrix[end - source.shape[0] : end].copy_from(source)
+        if order is not None:
+            matrix.copy_from(matrix.take(order))
+    if all(part.scale is None for part in parts):
         return Scaled(whole)
-    halves = [np.ones((experts, 1), np.float32) if half.scale is None else half.scale for half in (gate, up)]
-    return Scaled(whole, np.hstack(halves).repeat(rows, axis=1))
+    own = [np.ones((*stack, 1), np.float32) if part.scale is None else part.scale for part in parts]
+    by_row = np.concatenate(own, -1).repeat(counts, -1)
+    return Scaled(whole, by_row if order is None else by_row[..., order])

@@ -63,7 +63,7 @@ def _outline(config: object, layers: int) -> Outline:
         return value if type(value := getattr(config, attribute, None)) is int and value > 0 else default
 
     kind = getattr(config, "model_type", None)
-    name = next((architecture.name for architecture in ARCHITECTURES if kind in architecture.model_types), "other")
+    name = next((architecture.name for architecture in ARCHITECTURES if kind == architecture.model_type), "other")
     heads, experts = count("num_attention_heads", 1), count("num_local_experts", count("num_experts", 0))
     return Outline(name, layers, False, heads, count("num_key_value_heads", heads), experts)
 

@@ -1,51 +1,63 @@
 """A transformers model whose parameters have no values yet, built from GGUF metadata that its tensors agree with."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from nybble._formats import format_info, formats
 from nybble._gguf import TensorInfo
 from nybble._models.conversion.architectures import architecture_of_metadata
-from nybble._models.conversion.architectures.base import EMBEDDING, Architecture, Hyperparameters, TensorSpec
+from nybble._models.conversion.architectures.base import EMBEDDING, Architecture
+from nybble._models.conversion.architectures.settings import Header, Hyperparameters
+from nybble._models.conversion.architectures.tensors import Floats, TensorSpec
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.rope import DIVISORS_TENSOR
 from nybble._models.conversion.scales import idle_scales
 from nybble._models.conversion.tokenizer.stored import role_ids, token_texts
 from nybble._models.conversion.unsupported_keys import unsupported_keys
 from nybble.torch._context import refuse_positions_past_context
 
 
-def empty_model(
-    metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], torch.Tensor]
-) -> tuple[PreTrainedModel, Hyperparameters, list[TensorSpec]]:
-    """Builds the model for inference, and gives it with its hyperparameters and the tensors that are to fill it."""
+class Skeleton(NamedTuple):
+    model: PreTrainedModel
+    architecture: Architecture
+    sizes: Hyperparameters
+    specs: list[TensorSpec]
+    """The tensors that are to fill the model."""
+
+
+def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], Floats]) -> Skeleton:
+    """Builds the model for inference."""
     architecture = architecture_of_metadata(metadata)
+    header = Header(metadata, {name: info.shape for name, info in infos.items()}, read)
+    sizes = architecture.from_metadata(header)
     for key, meaning in unsupported_keys(metadata):
-        raise ValueError(f"{metadata.origin}: {key} stands for {meaning}; llama.cpp can run that, and nybble cannot")
-    sizes = architecture.from_metadata(metadata, {name: info.shape for name, info in infos.items()})
+        if key not in header.asked:
+            raise ValueError(f"{header.origin}: {key} stands for {meaning}; llama.cpp can run that, and nybble cannot")
     if len(tokens := token_texts(metadata)) > sizes.vocabulary:
         raise ValueError(f"{metadata.origin} has {len(tokens)} tokens, but {EMBEDDING} has {sizes.vocabulary} rows")
     specs = list(architecture.tensors(sizes))
-    shapes = {spec.name: spec.shape for spec in specs}
-    if sizes.rope and DIVISORS_TENSOR in infos:
-        shapes[DIVISORS_TENSOR] = (sizes.head_size // 2,)
-    _check_tensors(shapes, infos, architecture, metadata.origin)
-    if sizes.rope and DIVISORS_TENSOR in infos:
-        sizes = replace(sizes, rope=sizes.rope.with_divisors(read(DIVISORS_TENSOR).tolist(), metadata.origin))
+    weights = {name: info for name, info in infos.items() if name not in header.asked}
+    _check_tensors({spec.name: spec.shape for spec in specs}, weights, architecture, metadata.origin)
+    kind: Any = AutoModelForCausalLM if architecture.output else AutoModel
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            _config(architecture, sizes, metadata), dtype=torch.float32
-        )
-    if sizes.rope:  # The rotary frequencies are computed, not stored, and the meta device kept no values.
-        rotary = model.base_model.rotary_emb = type(model.base_model.get_submodule("rotary_emb"))(model.config)
-        if not sizes.any_length:
-            rotary.register_forward_pre_hook(refuse_positions_past_context, with_kwargs=True)
-    return model.eval(), sizes, specs  # type: ignore[no-untyped-call]
+        model = kind.from_config(_config(architecture, sizes, metadata), dtype=torch.float32, **architecture.arguments)
+    _compute_buffers(model)
+    if not sizes.any_length and hasattr(model.base_model, "rotary_emb"):
+        model.base_model.rotary_emb.register_forward_pre_hook(refuse_positions_past_context, with_kwargs=True)
+    return Skeleton(model.eval(), architecture, sizes, specs)
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Fills what is computed and not stored, such as rotary frequencies, for which the meta device kept no values."""
+    for module in model.modules():
+        computed = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
+        for name in computed:
+            setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+        if computed:
+            model._init_weights(module)  # type: ignore[no-untyped-call]
 
 
 def _config(architecture: Architecture, sizes: Hyperparameters, metadata: Fields) -> PreTrainedConfig:

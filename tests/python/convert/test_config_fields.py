@@ -18,9 +18,20 @@ import numpy as np
 import pytest
 
 import nybble as nb
-from tiny_models import PROSE, edit_json, logits, nybble_torch, relative_rms, save_small_model, torch, transformers
+from families import FAMILIES
+from tiny_models import (
+    PROSE,
+    edit_json,
+    logits,
+    nybble_torch,
+    original_model,
+    relative_rms,
+    save_small_model,
+    torch,
+    transformers,
+)
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "gpt2")
+SWEPT = [name for name, family in FAMILIES.items() if family.swept]
 CONTEXT, WINDOW = 24, 10
 GONE = object()
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -140,7 +151,7 @@ def same(first, second):
 
 def load_original(folder):
     """The model, and whether it used the checkpoint's weights, all of them and no others."""
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, loading = original_model(folder, output_loading_info=True)
     return model, not loading["missing_keys"] and not loading["unexpected_keys"]
 
 
@@ -172,7 +183,7 @@ def fields_read(small):
     return find
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEPT)
 def test_every_field_has_a_case(fields_read, family):
     assert {"vocab_size", "is_causal", "transformers_weights", "rope_scaling"} <= fields_read(family)
     assert sorted(fields_read(family) - {*CASES, *INERT}) == []
@@ -243,8 +254,7 @@ class Trial:
             prompt = next(PROSE[:end] for end in range(99, 0, -1) if len(tokenizer.encode(PROSE[:end])) <= context)
             ids, theirs = self._llama_cpp.last_logits(path, prompt)
             logits(original, [0])  # Dynamic rope keeps the scaling of a long sequence until it sees a short one.
-            # ggml looks GELU up in an f16 table.
-            if (error := relative_rms(theirs, logits(original, ids)[-1])) > (2e-3 if self._family == "gpt2" else 1e-4):
+            if (error := relative_rms(theirs, logits(original, ids)[-1])) > FAMILIES[self._family].tolerance:
                 return f"llama.cpp's logits are off by {error:.1e}"
         return None if same(self._converted[content], expected) else "it is converted to another model"
 
@@ -272,15 +282,24 @@ def trial(small, tmp_path, llama_cpp, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEPT)
 def test_each_field_is_kept_or_refused_by_name(trial, fields_read, family):
-    table = CASES | {field: [value] for field, value in INERT.items()}
     faults = [
         f"{field} = {case}: {fault}"
-        for field, case in _cases(table, fields_read(family) | {"attention_bias", "mlp_bias"})
+        for field, case in _cases(CASES, fields_read(family) | {"attention_bias", "mlp_bias"})
         if (fault := trial.fault(field, case.beside | {field: case.value}, case.beside, case.rebuilt))
     ]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SWEPT)
+def test_the_inert_fields_change_nothing(small, fields_read, tmp_path, family):
+    folder = shutil.copytree(small(family), tmp_path / "model")
+    expected = behaviour(original_model(folder))
+    edit_json(folder / "config.json", {field: INERT[field] for field in sorted(fields_read(family) & set(INERT))})
+    assert same(behaviour(original_model(folder)), expected)
+    assert same(behaviour(nybble_torch.from_pretrained(nb.convert(folder, folder / "out.gguf", "f32").path)), expected)
 
 
 @pytest.mark.slow

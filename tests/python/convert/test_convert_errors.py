@@ -111,7 +111,7 @@ def test_weights_without_their_folder(checkpoint, refused):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("llama", {"model_type": "bert"}, ["'bert'", "llama", "qwen2", "qwen3", "gpt2"]),
+        ("llama", {"model_type": "mamba"}, ["'mamba'", "qwen2", "convert_hf_to_gguf.py", "bf16", "nybble quantize"]),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, ["already quantized", "gptq"]),
         ("llama", {"hidden_size": "256"}, ["hidden_size", "'256'", "integer"]),
         ("llama", {"num_attention_heads": 0}, ["num_attention_heads", "positive"]),
@@ -205,7 +205,7 @@ def test_experts_that_do_not_match_the_config(refused, tmp_path, stacked, name, 
     ("stacked", "name", "index", "words"),
     [
         (False, "4.up_proj.weight", (71, 203), [f"{EXPERTS}.*.up_proj.weight", "stacked"]),
-        (True, "gate_up_proj", (4, 96 + 71, 203), [f"{EXPERTS}.gate_up_proj", "second half"]),
+        (True, "gate_up_proj", (4, 96 + 71, 203), [f"{EXPERTS}.gate_up_proj", "as blk.1.ffn_up_exps.weight"]),
     ],
 )
 def test_an_expert_that_cannot_be_stored(refused, tmp_path, stacked, name, index, words):

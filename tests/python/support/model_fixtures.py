@@ -34,7 +34,7 @@ def tiny_models(require):
 
 @pytest.fixture(scope="session")
 def checkpoint(tiny_models, tmp_path_factory):
-    """The folder of one of `tiny_models.MODELS`. It is shared: use `editable` to change one."""
+    """The folder of one of FAMILIES or MODELS. It is shared: use `editable` to change one."""
     return functools.cache(lambda name: tiny_models.save_model(tmp_path_factory.mktemp(name), name))
 
 
@@ -49,7 +49,7 @@ def converted(tiny_models, checkpoint, tmp_path_factory):
 
     @functools.cache
     def convert(name, type):
-        source = checkpoint(name) if name in tiny_models.MODELS else name
+        source = checkpoint(name) if "/" not in name else name
         return nb.convert(source, tmp_path_factory.mktemp("converted") / "model.gguf", type=type).path
 
     return convert

@@ -7,8 +7,9 @@ import gguf
 import numpy as np
 import safetensors.numpy
 
+import family_tokenizers
 import nybble as nb
-from family_tokenizers import FAMILIES, save_family_tokenizer
+from families import FAMILIES, Family
 
 try:
     import tokenizers
@@ -98,8 +99,8 @@ def _sentencepiece(style):
 
 
 def save_tokenizer(folder, style):
-    if style in FAMILIES:
-        save_family_tokenizer(folder, style, TEXTS)
+    if style in family_tokenizers.FAMILIES:
+        family_tokenizers.save_family_tokenizer(folder, style, TEXTS)
         return
     tokenizer = _byte_level(style) if style in BYTE_LEVEL_STYLES else _sentencepiece(style)
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"])
@@ -135,11 +136,11 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 
+# The families that calibration knows, and variants of them.
+MODELS = {name: FAMILIES[name] for name in ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "gpt2")}
 # name: (model_type, tokenizer style, config)
-MODELS = {
-    "llama": ("llama", "llama2", {}),
+_VARIANTS = {
     "llama-biases": ("llama", "smollm", {"attention_bias": True, "mlp_bias": True, "head_dim": 64}),
     "llama-3": ("llama", "llama-bpe", {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama-linear": ("llama", "llama2", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
@@ -148,20 +149,32 @@ MODELS = {
         "llama2",
         {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e3, "factor": 2.0}},
     ),
-    "mistral": ("mistral", "mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", "qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", "qwen2", {"rope_parameters": _YARN}),
-    "qwen3": ("qwen3", "qwen2", {"head_dim": 64}),
     "qwen3-yarn": ("qwen3", "qwen2", {"head_dim": 16, "rope_parameters": {**_YARN, "attention_factor": 1.5}}),
-    "qwen3moe": ("qwen3_moe", "qwen2", _EXPERTS),
     "qwen3moe-all-used": (
         "qwen3_moe",
         "qwen2",
-        {**_EXPERTS, "num_experts": 3, "num_experts_per_tok": 3, "head_dim": 64, "tie_word_embeddings": True},
+        {
+            **FAMILIES["qwen3moe"].config,
+            "num_experts": 3,
+            "num_experts_per_tok": 3,
+            "head_dim": 64,
+            "tie_word_embeddings": True,
+        },
     ),
-    "gpt2": ("gpt2", "gpt-2", {}),
     "gpt2-untied": ("gpt2", "gpt-2", {"tie_word_embeddings": False, "n_inner": 512}),
 }
+MODELS |= {name: Family(*row) for name, row in _VARIANTS.items()}
+
+
+def family_of(name):
+    return (FAMILIES | MODELS)[name]
+
+
+def auto_class(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModel if config.model_type == "bert" else transformers.AutoModelForCausalLM
 
 
 def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, seed=0, **changes):
@@ -169,30 +182,34 @@ def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, seed=0
 
     Experts are saved one by one, as they are published, or `stacked` as transformers 5 keeps them in memory.
     """
-    model_type, style, options = MODELS[name]
-    sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
-    options = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, **sizes, **options, **changes}
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(options)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    family = family_of(name)
+    sizes = _GPT2_SIZES if family.model_type == "gpt2" else _LLAMA_SIZES
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    options = {"model_type": family.model_type, **tokens, **sizes, **family.config, **changes}
+    options = {key: value for key, value in options.items() if key not in family.lacks}
+    options = {**family.tower, "text_config": options} if family.tower else options
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(options)))
+    model = auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for parameter_name, parameter in model.named_parameters():
+    stored_buffers = [(key, buffer) for key, buffer in model.named_buffers() if key in model.state_dict()]
+    for parameter_name, parameter in (*model.named_parameters(), *stored_buffers):
         is_scale = parameter.ndim == 1 and parameter_name.endswith("weight")
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.2 if parameter.ndim == 1 else 0.07, generator=generator)
     model.to(dtype or torch.float32).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not stacked
     )
-    save_tokenizer(folder, style)
+    save_tokenizer(folder, family.tokenizer)
     return folder
 
 
 def save_small_model(folder, name, context, **changes):
-    """One of MODELS with a width of 32, for tests that load hundreds."""
-    if MODELS[name][0] == "gpt2":
+    """A model with a width of 32, for tests that load hundreds."""
+    if (family := family_of(name)).model_type == "gpt2":
         sizes = {"n_embd": 32, "n_positions": context}
     else:
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 8}
         sizes |= {"max_position_embeddings": context} | ({"moe_intermediate_size": 32} if "moe" in name else {})
-    return save_model(folder, name, **sizes | changes)
+    return save_model(folder, name, **sizes | family.small | changes)
 
 
 def save_text(path, seed, lines=150):
@@ -202,8 +219,9 @@ def save_text(path, seed, lines=150):
     return path
 
 
-def original_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def original_model(folder, **options):
+    kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, **options)
 
 
 def decoded_by_gguf(path, tmp_path):
@@ -216,8 +234,18 @@ def decoded_by_gguf(path, tmp_path):
 
 
 def logits(model, ids):
+    """Each token's logits, or an encoder's vector for it."""
     with torch.no_grad():
-        return model(torch.tensor([list(ids)])).logits[0].numpy()
+        return model(torch.tensor([list(ids)]))[0][0].numpy()
+
+
+def logits_of_each_step(model, prompt, **options):
+    settings = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0, **options}
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **settings
+    )
+    return torch.cat(output.logits).numpy()
 
 
 def mean_divergence(expected, actual):

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import nybble as nb
-from tiny_models import nybble_torch, original_model, relative_rms, save_small_model, torch, transformers
+from tiny_models import (
+    logits_of_each_step,
+    nybble_torch,
+    original_model,
+    relative_rms,
+    save_small_model,
+    torch,
+    transformers,
+)
 from torch_models import normal
 
 MODELS = [
@@ -26,15 +34,6 @@ def steps(monkeypatch):
     monkeypatch.setattr(_token_steps, "_SPARE_TOKENS", 3)
     monkeypatch.setattr(_token_steps, "_MOST_ATTENTION_WORK", 4 * 8 * 10)
     return _token_steps
-
-
-def logits_of_each_step(model, prompt, **options):
-    settings = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0, **options}
-    ids = torch.tensor([prompt])
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **settings
-    )
-    return torch.cat(output.logits).numpy()
 
 
 @pytest.mark.usefixtures("steps")

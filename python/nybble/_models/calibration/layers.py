@@ -14,7 +14,8 @@ import torch
 from torch.nn import functional
 
 from nybble._gguf import tensor_info
-from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS, TensorSpec
+from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS
+from nybble._models.conversion.architectures.tensors import TensorSpec
 from nybble._models.conversion.floats import is_weight_matrix
 from nybble._models.conversion.source import Source
 from nybble.torch._model import assign
@@ -38,7 +39,7 @@ class Layers:
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
         infos = {tensor.name: tensor_info(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
-        self.model, self.sizes, specs = empty_model(source.metadata, infos, self.read)
+        self.model, _, self.sizes, specs = empty_model(source.metadata, infos, lambda name: self.tensors[name].floats())
         self.output = EMBEDDING if self.sizes.tied else OUTPUT
         self._final_norm = [spec for spec in specs if spec.name.startswith("output_norm.")]
         # Each layer has attention and then a feed-forward part, and each of those starts with its norm.
@@ -96,7 +97,7 @@ class Branch:
         self._body = deepcopy(layers.model.get_submodule(body))
         self._attends = ".attn_" in self.exit
         self._causal = layers.sizes.attention.causal
-        self._rotary = layers.model.base_model.get_submodule("rotary_emb") if layers.sizes.rope else None
+        self._rotary = getattr(layers.model.base_model, "rotary_emb", None)
 
         for name in self.weights:
             spec, bias = rest.pop(name), rest.pop(name.removesuffix("weight") + "bias", None)
@@ -130,7 +131,7 @@ class _Linear(torch.nn.Module):
     def __init__(self, product: _Current, spec: TensorSpec, bias: torch.Tensor | None) -> None:
         super().__init__()
         self._product, self._name, self._bias = product, spec.name, bias
-        self._order = torch.from_numpy(np.argsort(spec.row_order())) if spec.rotary_heads else None
+        self._order = None if spec.rows is None else torch.from_numpy(np.argsort(spec.rows))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._product.function(self._name, None, x.flatten(0, -2))

@@ -23,7 +23,6 @@ from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance
 from nybble._models.conversion.outputs import writing
 from nybble.torch import QuantizedWeight
-from nybble.torch._model import as_floats
 
 TOKENS = 4096
 _ROWS = 64
@@ -146,7 +145,7 @@ def _table(table: torch.Tensor, ids: torch.Tensor, gradient: torch.Tensor, quant
     rows, squares = table[tokens[picks]], squares[picks] * counts[:, None]
     harm = dict.fromkeys(trial.formats[EMBEDDING], _UNFIT)
     for format, stored in _in_each(rows, quantize, list(harm)):
-        harm[format] = float(((as_floats(stored) - rows).square() * squares).sum()) / 2
+        harm[format] = float(((torch.from_numpy(nb.dequantize(stored)) - rows).square() * squares).sum()) / 2
     return harm
 
 

@@ -1,7 +1,6 @@
 """Reads a Hugging Face model folder as the source of a conversion."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,10 @@ from nybble._models.conversion import shards
 from nybble._models.conversion.adapter import settings as adapter_files
 from nybble._models.conversion.adapter.settings import AdapterSettings
 from nybble._models.conversion.architectures import read_config
+from nybble._models.conversion.architectures.base import OUTPUT_PARAMETER
 from nybble._models.conversion.description import CARD_FILE, describe
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.parameters import OUTPUT_PARAMETER, Parameters
+from nybble._models.conversion.parameters import Parameters
 from nybble._models.conversion.pooling import POOLING_FILES, read_pooling
 from nybble._models.conversion.source import Source
 from nybble._models.conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
@@ -38,24 +38,30 @@ def open_checkpoint(
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{folder} has no config.json; expected a model as transformers saves it")
     config = Fields.read(folder / "config.json")
-    architecture, model = read_config(config)
+    architecture, model = read_config(config, ["--remote", hub_id] if hub_id else [str(folder)])
     if (folder / _ROTATIONS_FILE).exists():
         raise ValueError(f"{folder / _ROTATIONS_FILE} says that the weights are rotated; convert the original")
     pooling = read_pooling(named_folder, model.width, model.context)
     has_tokenizer = any((named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
-    tokenizer, notes = read_tokenizer(named_folder if has_tokenizer else folder, folder, config, model.vocabulary)
-    if model.context < model.original_context:
-        notes.append(f"llama.cpp's context is limited to the model's sliding window, {model.context} tokens")
+    # A model with a vision tower may name its special tokens in either config.
+    text_config = config.section("text_config").values if config.get("model_type") in architecture.with_tower else {}
+    tokens = Fields(
+        {**text_config, **{key: config.values[key] for key in config.values if key in config}}, config.origin
+    )
+    tokenizer, notes = read_tokenizer(named_folder if has_tokenizer else folder, folder, tokens, model.vocabulary)
+    notes += model.notes
     notes += pooling.notes
 
     fetch(shards.shard_names(folder, config))
     stored = shards.list_tensors(folder, config).values()
-    parameters = Parameters(architecture, folder, stored, adapter)
-    if pooling.type is not None and not model.tied and OUTPUT_PARAMETER not in parameters:
-        model = replace(model, tied=True)  # A file without an output layer says so, whether or not it is used.
-        notes.append("the model has no output layer, so its embeddings mean something and its logits do not")
-    model = parameters.settle_tying(model)
-    tensors = list(parameters.tensors(model))
+    parameters = Parameters(architecture, model, folder, stored, adapter)
+    if architecture.output:
+        if pooling.type is not None and not model.tied and OUTPUT_PARAMETER not in parameters:
+            model.tied = True  # A file without an output layer says so, whether or not it is used.
+            notes.append("the model has no output layer, so its embeddings mean something and its logits do not")
+        parameters.settle_tying()
+    tensors = list(parameters.tensors())
+    notes += parameters.notes
 
     description, card_notes = describe(named_folder, hub_id, config, tensors)
     metadata = {"general.architecture": architecture.name} | description | architecture.to_metadata(model) | tokenizer

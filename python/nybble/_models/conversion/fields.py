@@ -118,10 +118,10 @@ class Fields:
         if self.get(key):
             raise self.invalid(key, f"none, because {reason}")
 
-    def choice(self, key: str, *accepted: Any, required: bool = False) -> Any:
+    def choice(self, key: str, *accepted: Any, required: bool = False, because: str = "") -> Any:
         """The key's value, which must be one of `accepted`. The first of those is the default."""
         value = self.get(key, None if required else accepted[0])
         if isinstance(value, np.ndarray) or value not in accepted:
-            choices = ", ".join(map(repr, accepted))
-            raise self.invalid(key, f"one of {choices}" if len(accepted) > 1 else choices)
+            choices = ("one of " if len(accepted) > 1 else "") + ", ".join(map(repr, accepted))
+            raise self.invalid(key, f"{choices}, because {because}" if because else choices)
         return value

@@ -1,6 +1,7 @@
 """The GGUF keys that make llama.cpp compute something that nybble does not.
 
-Together with those that the architectures read, they are all that its loader acts on for these architectures.
+Together with those that an architecture's table reads, they are all that its loader acts on for that architecture. A
+key that the table reads is supported, even if it is listed here.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ _ROTATED = "prism.hadamard."
 # For each key, without the architecture's name: the values that change nothing, and what any other stands for.
 _KEYS: dict[str, tuple[tuple[int | str, ...], str]] = {
     "nextn_predict_layers": ((0,), "layers that predict further tokens"),
+    "expert_count": ((0,), "experts"),
+    "expert_used_count": ((0,), "experts"),
     "expert_group_count": ((0, 1), "experts that are chosen by groups"),
     "rope.section_order": (("tyxz",), "positions with several axes"),
     "classifier_free_guidance": ((False,), "a model that runs beside a second, unprompted sequence"),

@@ -1,6 +1,7 @@
 """The change that LoRA makes to one matrix."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,27 +36,23 @@ class Update:
             with np.errstate(all="ignore"):  # A value that is not finite is reported when the tensor is written.
                 by_output *= (_floats(self.magnitudes) / lengths).astype(np.float32)[:, None]
 
-    def apply_to_expert(self, stack: Floats, held: range, expert: int) -> None:
-        """Adds the update to one expert, if it is among those that the stack holds."""
-        if expert in held:
-            self.apply(stack[expert - held.start])
-
-    def apply_to_stack(self, stack: Floats, held: range, experts: int, first_row: int) -> None:
-        """Adds the update of all the `experts` to a stack [G, N, K] with the rows from `first_row` on of those `held`.
+    def apply_to_expert(self, matrix: Floats, expert: int, experts: int, rows: NDArray[np.intp] | None) -> None:
+        """Adds one expert's part of a stack's update in place to a matrix that holds these `rows` of it, or all.
 
         PEFT keeps the experts' A one after another, and interleaves the columns of their B.
         """
-        _, rows, depth = stack.shape
-        a, b = _floats(self.a).reshape(experts, -1, depth), _floats(self.b)[first_row : first_row + rows]
-        for expert, matrix in zip(held, stack, strict=True):
-            _add_product(matrix, b[:, expert::experts], a[expert], self.scale)
+        rank = self.a.shape[0] // experts
+        a, b = _floats(self.a, np.s_[expert * rank : (expert + 1) * rank]), _floats(self.b, np.s_[:, expert::experts])
+        _add_product(matrix, b if rows is None else b[rows], a, self.scale)
 
 
-def _floats(stored: StoredTensor) -> Floats:
-    values = stored.read().astype(np.float32)
-    for index in np.argwhere(~np.isfinite(values))[:1].tolist():
+def _floats(stored: StoredTensor, part: Any = ...) -> Floats:
+    values = stored.read()
+    wanted: Floats = values[part].astype(np.float32)
+    if not np.isfinite(wanted).all():
+        index = np.argwhere(~np.isfinite(values := values.astype(np.float32)))[0].tolist()
         raise ValueError(f"{stored.path}: tensor {stored.name} has {values[tuple(index)]} at index {index}")
-    return values
+    return wanted
 
 
 def _add_product(matrix: Floats, left: Floats, right: Floats, scale: float) -> None:

@@ -1,19 +1,13 @@
 """Matches the tensors of adapter_model.safetensors with the model's tensors that they change."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 
 from nybble._models.conversion import shards
 from nybble._models.conversion.adapter.settings import CONFIG_FILE, WEIGHTS_FILE, AdapterSettings
-from nybble._models.conversion.adapter.update import Floats, Update
-from nybble._models.conversion.architectures.base import EMBEDDING, POSITIONS, ROUTER, TensorSpec
+from nybble._models.conversion.adapter.update import Update
+from nybble._models.conversion.architectures.base import ROUTER, TABLES, Architecture
+from nybble._models.conversion.architectures.tensors import TensorSpec
 from nybble._models.conversion.shards import StoredTensor
-
-Change = Callable[[Floats, range], None]
-"""A function that changes in place a whole matrix, or the experts of a stack that the range names.
-
-They have their GGUF shape, and their rows in the checkpoint's order.
-"""
 
 _WRAPPERS = "base_model.model."
 
@@ -21,7 +15,7 @@ _WRAPPERS = "base_model.model."
 class AdapterWeights:
     """An adapter's tensors. Each is claimed for the parameter that it changes, and one that is left over is refused."""
 
-    def __init__(self, settings: AdapterSettings, full_name: Callable[[str], str]) -> None:
+    def __init__(self, settings: AdapterSettings, architecture: Architecture) -> None:
         self._settings = settings
         self.path = settings.folder / WEIGHTS_FILE
         if not self.path.exists():
@@ -30,9 +24,14 @@ class AdapterWeights:
                 "(adapter_model.bin is not read, because a pickle can run code)"
             )
         listed = list(shards.tensors_of(self.path))
-        self._tensors = {full_name(tensor.name.removeprefix(_WRAPPERS)): tensor for tensor in listed}
-        if not listed or len(self._tensors) < len(listed):
+        own_names = {tensor: tensor.name.removeprefix(_WRAPPERS) for tensor in listed}
+        tensors = {architecture.parameter_name(name): tensor for tensor, name in own_names.items()}
+        if not listed or len(tensors) < len(listed):
             raise ValueError(f"{self.path} holds no tensors, or one under two names; expected an adapter's weights")
+        self._tensors = {name: tensor for name, tensor in tensors.items() if architecture.why_dropped(name) is None}
+        if not all(name.endswith(own_names[tensor]) for name, tensor in self._tensors.items()):
+            for key in ("rank_pattern", "alpha_pattern"):
+                settings.fields.absent(key, "transformers has renamed the modules that the patterns would match")
         self._unused = dict(self._tensors)
 
     def touches(self, module: str) -> bool:
@@ -47,19 +46,17 @@ class AdapterWeights:
                 return self._tensors[name]
         return None
 
-    def changes(self, spec: TensorSpec) -> list[Change]:
-        if spec.per_expert:
-            return [*self._stack_changes(spec), *self._expert_changes(spec.per_expert, spec.shape)]
-        if len(spec.shape) != 2:
-            return []
-        module, is_table = spec.parameter.removesuffix(".weight"), spec.name in (EMBEDDING, POSITIONS)
+    def update(self, spec: TensorSpec) -> Update | None:
+        """The update of a parameter that is no stack."""
+        if len(spec.parameter_shape) != 2:
+            return None
+        module = spec.parameter.removesuffix(".weight")
         # transformers' router is no linear layer, so PEFT adapts its parameter and names it by that.
         name = spec.parameter if f".{ROUTER}." in spec.name else module
-        update = self._update(module, name, spec.shape, is_table=is_table)
-        if update is None:
-            return []
-        self._check_targeted(update, [module], name)
-        return [lambda matrix, _: update.apply(matrix)]
+        update = self._update(module, name, spec.oriented_shape, is_table=spec.name in TABLES)
+        if update:
+            self._check_targeted(update, [module], name)
+        return update
 
     def refuse_unused(self) -> None:
         for tensor in self._unused.values():
@@ -68,11 +65,16 @@ class AdapterWeights:
                 f"{CONFIG_FILE} describes"
             )
 
-    def _stack_changes(self, spec: TensorSpec) -> list[Change]:
-        """Finds an adapter of the whole stack. If a module has two, one is inside the other, as `base_layer`."""
+    def stack_update(self, specs: Sequence[TensorSpec]) -> Update | None:
+        """Finds an adapter of the whole stack from which these tensors are made.
+
+        If a module has two, one is inside the other, as `base_layer`.
+        """
+        if (spec := specs[0]).per_expert is None:
+            return None
         module = spec.parameter.rpartition(".")[0]
         experts, rows, depth = spec.parameter_shape
-        own_modules = [f"{module}.{part}_proj" for part in (("down",) if spec.half is None else ("gate", "up"))]
+        own_modules = [str(each.per_expert).replace(".*", "").removesuffix(".weight") for each in specs]
         is_named = "target_modules" in self._settings.fields and all(map(self._settings.targets_module, own_modules))
         for prefix in (module, f"{module}.base_layer"):
             a, b = (self._tensors.get(f"{prefix}.lora_{matrix}.weight") for matrix in "AB")
@@ -81,20 +83,20 @@ class AdapterWeights:
                 update = self._update(prefix, spec.parameter, (rows, depth), experts=experts, parts=parts)
                 assert update is not None
                 self._check_targeted(update, own_modules, spec.parameter)
-                return [partial(update.apply_to_stack, experts=experts, first_row=(spec.half or 0) * spec.shape[1])]
-        return []
+                return update
+        return None
 
-    def _expert_changes(self, parameters: str, shape: tuple[int, ...]) -> list[Change]:
+    def expert_updates(self, spec: TensorSpec) -> dict[int, Update]:
         """Finds the adapters of single experts, which is how they were trained before transformers 5."""
-        changes: list[Change] = []
-        for expert in range(shape[0]):
-            module = parameters.replace("*", str(expert)).removesuffix(".weight")
-            if update := self._update(module, module, shape[1:]):
+        updates = {}
+        for expert in range(spec.shape[0] if spec.per_expert else 0):
+            module = str(spec.per_expert).replace("*", str(expert)).removesuffix(".weight")
+            if update := self._update(module, module, spec.shape[1:]):
                 for key in ("use_rslora", "rank_pattern", "alpha_pattern"):
                     self._settings.fields.absent(key, "transformers 4 and 5 scale an expert's adapter differently")
                 self._check_targeted(update, [module], module)
-                changes.append(partial(update.apply_to_expert, expert=expert))
-        return changes
+                updates[expert] = update
+        return updates
 
     def _update(
         self,

@@ -1,20 +1,29 @@
-"""The architectures that can be converted and loaded. A new one is a subclass of `Architecture` and a row here."""
+"""The architectures that can be converted and loaded. A new one is a file with its table, and a row here."""
 
-from nybble._models.conversion.architectures.base import Architecture, Hyperparameters
-from nybble._models.conversion.architectures.gpt2 import GPT2
-from nybble._models.conversion.architectures.llama import Llama, Qwen2, Qwen3
-from nybble._models.conversion.architectures.qwen3moe import Qwen3Moe
+import reprlib
+import shlex
+
+from nybble._models.conversion.architectures import gpt2, llama, mistral, qwen2, qwen3, qwen3moe
+from nybble._models.conversion.architectures.base import Architecture
+from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.fields import Fields
 
-ARCHITECTURES: tuple[Architecture, ...] = (Llama(), Qwen2(), Qwen3(), Qwen3Moe(), GPT2())
+ARCHITECTURES = (
+    gpt2.GPT2,
+    mistral.MISTRAL,
+    llama.LLAMA,  # It takes the files of its name that the rows above leave.
+    qwen2.QWEN2,
+    qwen3.QWEN3,
+    qwen3moe.QWEN3MOE,
+)
+_BY_TYPE = {kind: each for each in ARCHITECTURES for kind in (each.model_type, *each.with_tower)}
 
 
-def read_config(config: Fields) -> tuple[Architecture, Hyperparameters]:
-    """Reads a config.json. A key that is missing gets transformers' default, and one that is null stays null."""
-    by_type = {kind: architecture for architecture in ARCHITECTURES for kind in architecture.model_types}
-    kind = config.typed(
-        "model_type", str, f"a supported architecture: {', '.join(by_type)}", valid=by_type.__contains__
-    )
+def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hyperparameters]:
+    """Reads a config.json. `location` holds the arguments by which llama.cpp's converter would find the model."""
+    kind = config.text("model_type")
+    if kind not in _BY_TYPE:
+        raise _unsupported(config, location)
     if "quantization_config" in config:
         method = config.section("quantization_config").get("quant_method", "unknown")
         raise ValueError(
@@ -22,17 +31,34 @@ def read_config(config: Fields) -> tuple[Architecture, Hyperparameters]:
             "convert the float original"
         )
     config.absent("configuration_files", "the model would then depend on the version of transformers")
+    architecture = _BY_TYPE[kind]
+    if has_tower := kind in architecture.with_tower:
+        config = _text_config(config, architecture, location)
     config.absent("per_layer_config", "the layers of a GGUF file of this architecture are all alike")
-    architecture = by_type[kind]
-    return architecture, architecture.from_config(
-        Fields({**architecture.model_types[kind], **config.values}, config.origin)
+    model = architecture.from_config(config)
+    if has_tower:
+        model.notes.append("only the text part was converted; llama.cpp's converter makes the vision tower's --mmproj")
+    return architecture, model
+
+
+def _text_config(config: Fields, architecture: Architecture, location: list[str]) -> Fields:
+    """The text part's config. The output layer belongs to the whole model, so the outer config says if it is tied."""
+    text = Fields(config.typed("text_config", dict, "an object"), f"{config.origin}: text_config")
+    if text.get("model_type", architecture.model_type) != architecture.model_type:
+        raise _unsupported(text, location)
+    outer = {**architecture.with_tower[config.get("model_type")], **config.values}
+    return Fields({**text.values, "tie_word_embeddings": outer.get("tie_word_embeddings")}, text.origin)
+
+
+def _unsupported(config: Fields, location: list[str]) -> ValueError:
+    return ValueError(
+        f"{config.origin}: model_type is {reprlib.repr(config.get('model_type'))}, and nybble reads checkpoints of "
+        f"{', '.join(sorted(_BY_TYPE))}. For any other, run llama.cpp's converter and then nybble: "
+        f"python convert_hf_to_gguf.py {shlex.join(location)} --outtype bf16 --outfile model-bf16.gguf && "
+        "nybble quantize model-bf16.gguf model.gguf"
     )
 
 
 def architecture_of_metadata(metadata: Fields) -> Architecture:
-    by_name = {architecture.name: architecture for architecture in ARCHITECTURES}
-    name = metadata.choice("general.architecture", *by_name, required=True)
-    if not by_name[name].has_experts:
-        metadata.choice(f"{name}.expert_count", 0)  # Mixtral's files also call themselves llama.
-        metadata.choice(f"{name}.expert_used_count", 0)
-    return by_name[name]
+    name = metadata.choice("general.architecture", *sorted({each.name for each in ARCHITECTURES}), required=True)
+    return next(each for each in ARCHITECTURES if each.name == name and each.claims(metadata))

@@ -1,168 +1,141 @@
-"""What an architecture has to say about itself, to be converted and to be loaded."""
+"""An architecture as one table, which serves both converting and loading."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
 
-import gguf
-import numpy as np
-from numpy.typing import NDArray
-
-from nybble._models.conversion import limits
-from nybble._models.conversion.attention import Attention
+from nybble._models.conversion.architectures.settings import Derived, Header, Hyperparameters, Row, Setting, evaluated
+from nybble._models.conversion.architectures.tensors import Tensor, TensorSpec, sizes_of
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.rope import Rope
 
 EMBEDDING = "token_embd.weight"
 POSITIONS = "position_embd.weight"
 OUTPUT = "output.weight"
+TABLES = (EMBEDDING, POSITIONS, "token_types.weight")
+"""The tensors whose rows are looked up."""
 ROUTER = "ffn_gate_inp"
 """The role, within a layer, of the matrix that chooses each token's experts."""
-_ANY_LENGTH_KEY = "nybble.any_length"
-_ORIGINAL_CONTEXT_KEY = "nybble.context_length"
+OUTPUT_PARAMETER = "lm_head.weight"
+
+_OUTPUT_ROW = Tensor(OUTPUT, OUTPUT_PARAMETER, ("vocabulary", "width"), when=(lambda model, _: not model.tied,))
+# A model with a vision tower keeps its text part under one of these names, depending on the version of transformers.
+_TEXT_PART = {r"^language_model\.(?=model\.|lm_head\.)": "", r"^(model\.)?language_model\.": "model."}
+_TOWER = r"(model\.)?(vision_tower|multi_modal_projector|visual)\."
 
 
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    used: int
-    """How many of the experts each token goes through."""
-    feed_forward: int
-
-
-@dataclass(frozen=True)
-class Hyperparameters:
-    vocabulary: int
-    context: int
-    """The context length that the file gives to llama.cpp."""
-    original_context: int
-    """The context length in transformers, which is longer where a sliding window limits llama.cpp's."""
-    width: int
-    layers: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    epsilon: float
-    tied: bool
-    """Whether the token embedding is also the output layer."""
-    attention: Attention
-    any_length: bool = True
-    """Whether the file is known to compute what the original does past the context length too."""
-    rope: Rope | None = None
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    experts: Experts | None = None
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """One tensor of a GGUF file, and how transformers keeps it."""
-
-    parameter: str
-    shape: tuple[int, ...]
-    """Its shape in the GGUF file."""
-    transposed: bool = False
-    """Whether transformers keeps it as [K, N]."""
-    rotary_heads: int = 0
-    """If not 0, GGUF interleaves the two halves of each of this many heads' rows."""
-    half: int | None = None
-    """If the parameter fuses two stacks of experts: whether this is the first (0) or second (1) half of their rows."""
-    per_expert: str | None = None
-    """The names of a stack's experts in a checkpoint that stores each by itself, with * for the expert's number."""
-    name: str = ""
-    """Its name in the GGUF file, which `Architecture.tensors` fills in."""
-
-    @property
-    def parameter_shape(self) -> tuple[int, ...]:
-        if self.half is not None:
-            experts, rows, columns = self.shape
-            return experts, 2 * rows, columns
-        return self.shape[::-1] if self.transposed else self.shape
-
-    def row_order(self) -> NDArray[np.intp]:
-        """For each GGUF row, the index of the parameter's row that it holds. `rotary_heads` must be set."""
-        return np.arange(self.shape[0]).reshape(self.rotary_heads, 2, -1).swapaxes(1, 2).ravel()
-
-
-def layer_specs(
-    module: str, shape: tuple[int, ...], *, bias: bool = False, transposed: bool = False, rotary_heads: int = 0
-) -> Iterator[TensorSpec]:
-    """The weight of a linear layer, table or norm, and its bias if it has one."""
-    yield TensorSpec(f"{module}.weight", shape, transposed, rotary_heads)
-    if bias:
-        yield TensorSpec(f"{module}.bias", shape[:1], rotary_heads=rotary_heads)
-
-
-class Architecture(ABC):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Architecture:
     name: str
     """GGUF's `general.architecture`, which also starts its keys."""
-    model_types: Mapping[str, Mapping[str, Any]]
-    """The `model_type` values of the checkpoints that it converts, each with transformers' defaults for its config."""
-    deciding_fields: Mapping[str, str]
-    """For each pattern of parameters' names, the config's fields that decide their shapes and existence."""
-    base_prefix: str
+    model_type: str
+    defaults: Mapping[str, Any]
+    """What transformers takes for the fields that a config lacks."""
+    settings: tuple[Row, ...]
+    """These must set at least `vocabulary`, `width`, `layers` and `context`, and `tied` if there is an output layer."""
+    before: tuple[Tensor, ...]
+    layer: tuple[Tensor, ...]
+    after: tuple[Tensor, ...]
+    """The tensors that follow the layers, apart from the output layer."""
+
+    output: Literal["optional", "required", "tied"] | None = "optional"
+    """Whether llama.cpp may take the embedding as the output layer, never does or always does. An encoder has none."""
+    claims: Callable[[Fields], bool] = lambda metadata: True
+    """Whether a file of this `name` is this table's, where several share the name. The first that claims it has it."""
+    with_tower: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The model types that have this one as their `text_config` beside a vision tower, each with its own defaults."""
+    layers_module: str = "model.layers"
+    base_prefix: str = "model."
     """The prefix that a checkpoint leaves off its tensors' names if it was saved without its output layer."""
-    buffers: tuple[str, ...]
-    """Endings of the names of tensors that some checkpoints carry but that are not weights."""
-    has_experts = False
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Regular expressions for the names that checkpoints have and transformers' modules do not, with replacements."""
+    dropped: Mapping[str, str] = field(default_factory=lambda: {r".*\.rotary_emb\.inv_freq$": ""})
+    """Regular expressions for the stored tensors that are left out, each with a note if the user should know."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers' class takes beside its config."""
 
-    @abstractmethod
     def from_config(self, config: Fields) -> Hyperparameters:
-        """Reads a config.json, refusing any setting that a GGUF file cannot carry."""
-
-    @abstractmethod
-    def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        """The arguments of the transformers config, with its `model_type`."""
-
-    @abstractmethod
-    def from_metadata(self, metadata: Fields, shapes: Mapping[str, tuple[int, ...]]) -> Hyperparameters:
-        """Reads a GGUF file's standard keys, with llama.cpp's defaults."""
-
-    @abstractmethod
-    def _parameters(self, model: Hyperparameters) -> Iterator[TensorSpec]:
-        """Every parameter of transformers' model but the output layer, in the order of the GGUF file."""
-
-    def tensors(self, model: Hyperparameters) -> Iterator[TensorSpec]:
-        """Every tensor of the GGUF file in order, under the name that llama.cpp's gguf package gives its parameter."""
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.name.upper()], model.layers)
-        output = () if model.tied else layer_specs("lm_head", (model.vocabulary, model.width))
-        for spec in (*self._parameters(model), *output):
-            module, _, kind = (spec.per_expert or spec.parameter).replace(".*", "").rpartition(".")
-            yield replace(spec, name=f"{names[module]}.{kind}")
-
-    def _read_sizes(self, metadata: Fields, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-        """The hyperparameters that every architecture stores alike."""
-        if EMBEDDING not in shapes:
-            raise ValueError(f"{metadata.origin}: tensor {EMBEDDING} is missing")
-        if len(shape := shapes[EMBEDDING]) != 2 or not 0 < shape[0] <= limits.VOCABULARY:
-            raise ValueError(
-                f"{metadata.origin}: tensor {EMBEDDING} has shape {list(shape)}; "
-                f"expected a row for each of at most {limits.VOCABULARY} tokens"
-            )
-        sizes = {field: metadata.count(f"{self.name}.{key}", most=most) for field, (key, most) in _SIZE_KEYS.items()}
-        return {
-            **sizes,
-            "original_context": metadata.count(_ORIGINAL_CONTEXT_KEY, sizes["context"], most=limits.CONTEXT),
-            "vocabulary": shape[0],
-            "tied": OUTPUT not in shapes,
-            "attention": Attention.from_metadata(metadata, f"{self.name}.attention", sizes["layers"]),
-            "any_length": metadata.flag(_ANY_LENGTH_KEY, False),
-        }
+        """Reads a config.json. A field that is missing gets transformers' default, and one that is null stays null."""
+        config, model = Fields({**self.defaults, **config.values}, config.origin), Hyperparameters(self.name)
+        for row in self.settings:
+            row.from_config(config, model)
+        return model
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
-        """The GGUF keys, each with the type that llama.cpp demands. An architecture adds its own to these."""
-        sizes = {f"{self.name}.{key}": np.uint32(getattr(model, field)) for field, (key, _) in _SIZE_KEYS.items()}
-        if model.original_context != model.context:
-            sizes[_ORIGINAL_CONTEXT_KEY] = np.uint32(model.original_context)
-        return {**sizes, **model.attention.to_metadata(f"{self.name}.attention"), _ANY_LENGTH_KEY: model.any_length}
+        return {model.key(key): value for row in self.settings for key, value in row.to_metadata(model).items()}
+
+    def setting_tensors(self, model: Hyperparameters) -> dict[str, tuple[float, ...]]:
+        return {name: values for row in self.settings for name, values in row.to_tensors(model).items()}
+
+    def from_metadata(self, header: Header) -> Hyperparameters:
+        model = Hyperparameters(self.name)
+        for row in self.settings:
+            row.from_metadata(header, model)
+        return model
+
+    def to_config(self, model: Hyperparameters) -> dict[str, Any]:
+        """The arguments of transformers' config, with its `model_type`."""
+        fields = {name: value for row in self.settings for name, value in row.to_config(model).items()}
+        return {"model_type": self.model_type, **fields}
+
+    def tensors(self, model: Hyperparameters) -> Iterator[TensorSpec]:
+        """Every tensor that holds weights, in the order of the file."""
+
+        def exists(row: Tensor, layer: int = 0) -> bool:
+            return all(condition(model, layer) for condition in row.when)
+
+        yield from (row.spec(model) for row in self.before if exists(row))
+        shared: dict[Tensor, TensorSpec] = {}  # All the layers use one copy of a row's indices.
+        for layer in range(model.layers):
+            for row in (row for row in self.layer if exists(row, layer)):
+                if row not in shared:
+                    shared[row] = row.spec(model)
+                yield shared[row].within(layer, self.layers_module)
+        yield from (row.spec(model) for row in self._last_rows() if exists(row))
+
+    def parameter_name(self, stored: str) -> str:
+        """The name that transformers' model for text has for a checkpoint's tensor."""
+        for pattern, replacement in {**(_TEXT_PART if self.with_tower else {}), **self.renames}.items():
+            stored = re.sub(pattern, replacement, stored)
+        return stored if stored.startswith((self.base_prefix, "lm_head.")) else self.base_prefix + stored
+
+    def why_dropped(self, parameter: str) -> str | None:
+        """None for a tensor that is not left out, or else the note about it, which may be empty."""
+        if self.with_tower and re.match(_TOWER, parameter):
+            return ""
+        return next((note for pattern, note in self.dropped.items() if re.match(pattern, parameter)), None)
+
+    def deciding_fields(self, parameter: str, model: Hyperparameters) -> list[str]:
+        """The config's fields that decide whether a parameter exists, and its shape."""
+        watcher = _Watcher(model)
+        watched = cast(Hyperparameters, watcher)
+        rows, layer = (*self.before, *self._last_rows()), 0
+        if inner := re.fullmatch(rf"{re.escape(self.layers_module)}\.(\d{{1,9}})\.(.*)", parameter):
+            rows, layer, parameter = self.layer, min(int(inner[1]), watcher.layers - 1), inner[2]
+        for row in rows:
+            if parameter == row.parameter or re.sub(r"\.\d+\.", ".*.", parameter) == row.per_expert:
+                all(condition(watched, layer) for condition in row.when)
+                sizes_of(row.shape, watched)
+        fields: list[str] = []
+        for setting in reversed(self.settings):  # A row's value or default can only come from the rows above it.
+            if isinstance(setting, Derived) and setting.name in watcher.names:
+                evaluated(setting.value, watched)
+            elif isinstance(setting, Setting) and setting.name in watcher.names:
+                evaluated(setting.default, watched)
+                fields[:0] = setting.fields
+        return ["model_type", *fields]
+
+    def _last_rows(self) -> tuple[Tensor, ...]:
+        return (*self.after, _OUTPUT_ROW) if self.output else self.after
 
 
-_SIZE_KEYS = {
-    "layers": ("block_count", limits.LAYERS),
-    "context": ("context_length", limits.CONTEXT),
-    "width": ("embedding_length", limits.WIDTH),
-    "feed_forward": ("feed_forward_length", limits.WIDTH),
-    "heads": ("attention.head_count", limits.HEADS),
-}
+class _Watcher:
+    """Stands in for the hyperparameters, and notes which of them are used."""
+
+    def __init__(self, model: Hyperparameters) -> None:
+        self._model = model
+        self.names: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self.names.add(name)
+        return getattr(self._model, name)

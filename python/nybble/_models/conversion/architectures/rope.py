@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from nybble._models.conversion.architectures.settings import Header, Hyperparameters, Row
 from nybble._models.conversion.fields import Fields
 
-DIVISORS_TENSOR = "rope_freqs.weight"
+ROPE_TYPES = ("default", "dynamic", "linear", "proportional", "yarn")
+_DIVISORS_TENSOR = "rope_freqs.weight"
 _DYNAMIC_KEY = "nybble.rope.dynamic_factor"
 _DEFAULT_BASE = 10000.0
 _USUAL_RAMP = {"beta_fast": 32, "beta_slow": 1}
@@ -30,15 +32,16 @@ class Rope:
     """The factor of a scaling that starts beyond the context. llama.cpp has none, so only nybble reads its key."""
 
     @classmethod
-    def from_config(cls, config: Fields, head_size: int, context: int, types: tuple[str, ...]) -> "Rope":
-        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-        for layer_type in ("full_attention", "sliding_attention"):
-            rope.absent(layer_type, "all the layers of this architecture rotate alike")
-        base = _base(rope if "rope_theta" in rope else config, "rope_theta")
+    def from_config(
+        cls, config: Fields, rope: Fields, head_size: int, context: int, types: tuple[str, ...], partial: bool = False
+    ) -> "Rope":
+        """Reads the section `rope` of a config. `head_size` counts only the values that rotate."""
+        base = rope_base(rope if "rope_theta" in rope else config, "rope_theta")
         kind = rope.choice("rope_type" if "rope_type" in rope else "type", *types)
-        if kind == "default":  # transformers then rotates the whole of a head, whatever partial_rotary_factor says.
+        if kind == "default":  # Most models then rotate the whole of a head, whatever partial_rotary_factor says.
             return cls(base)
-        (rope if "partial_rotary_factor" in rope else config).choice("partial_rotary_factor", 1.0)
+        if not partial or kind == "proportional":
+            (rope if "partial_rotary_factor" in rope else config).choice("partial_rotary_factor", 1.0)
         if kind == "dynamic":
             return cls(base, dynamic_factor=rope.number("factor"))
         if kind in ("linear", "proportional"):  # These two differ only when just a part of a head rotates.
@@ -57,7 +60,7 @@ class Rope:
 
     @classmethod
     def from_metadata(cls, metadata: Fields, prefix: str, context: int) -> "Rope":
-        base = _base(metadata, f"{prefix}.freq_base")
+        base = rope_base(metadata, f"{prefix}.freq_base")
         scaling = metadata.choice(f"{prefix}.scaling.type", "linear", "none", "yarn")
         factor_key = f"{prefix}.scaling.factor" if f"{prefix}.scaling.factor" in metadata else f"{prefix}.scale_linear"
         unscaled = scaling == "none" or np.array_equal(metadata.get(factor_key, 0), 0)
@@ -72,24 +75,22 @@ class Rope:
         original_context = metadata.count(f"{prefix}.scaling.original_context_length", context)
         return cls(base, "yarn", factor, original_context, metadata.number(f"{prefix}.scaling.attn_factor", 1.0))
 
-    def with_divisors(self, divisors: list[float], origin: str) -> "Rope":
+    def with_divisors(self, divisors: tuple[float, ...], origin: str) -> "Rope":
         """Adds the values of a file's tensor of divisors to what its keys say."""
         if self.scaling == "yarn" or self.dynamic_factor:
             key = _DYNAMIC_KEY if self.dynamic_factor else "a rope.scaling.type of yarn"
-            raise ValueError(f"{origin} has both {DIVISORS_TENSOR} and {key}; expected one rope scaling")
-        if not all(0 < divisor < math.inf for divisor in divisors):
-            raise ValueError(f"{origin}: tensor {DIVISORS_TENSOR} does not hold a positive float for each frequency")
-        return replace(self, divisors=tuple(divisors))
+            raise ValueError(f"{origin} has both {_DIVISORS_TENSOR} and {key}; expected one rope scaling")
+        return replace(self, divisors=divisors)
 
-    def to_metadata(self, prefix: str) -> dict[str, Any]:
-        metadata: dict[str, Any] = {f"{prefix}.freq_base": np.float32(self.base)}
+    def to_metadata(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = {"rope.freq_base": np.float32(self.base)}
         if self.scaling != "none":
-            metadata[f"{prefix}.scaling.type"] = self.scaling
-            metadata[f"{prefix}.scaling.factor"] = np.float32(self.factor)
+            metadata["rope.scaling.type"] = self.scaling
+            metadata["rope.scaling.factor"] = np.float32(self.factor)
         if self.scaling == "yarn":
-            metadata[f"{prefix}.scaling.original_context_length"] = np.uint32(self.original_context)
+            metadata["rope.scaling.original_context_length"] = np.uint32(self.original_context)
         if self.attention_gain != 1:
-            metadata[f"{prefix}.scaling.attn_factor"] = np.float32(self.attention_gain)
+            metadata["rope.scaling.attn_factor"] = np.float32(self.attention_gain)
         if self.dynamic_factor:
             metadata[_DYNAMIC_KEY] = np.float32(self.dynamic_factor)
         return metadata
@@ -113,7 +114,62 @@ class Rope:
         return parameters
 
 
-def _base(fields: Fields, key: str) -> float:
+@dataclass(frozen=True)
+class Rotation(Row):
+    """Sets `rope`, and `rotated`, which is how many of a head's values rotate."""
+
+    types: tuple[str, ...] = ROPE_TYPES
+    partial: bool = False
+    """Whether the model's code heeds `partial_rotary_factor`."""
+    size: str = "head_size"
+    """The hyperparameter of which that factor is a share."""
+
+    def from_config(self, config: Fields, model: Hyperparameters) -> None:
+        rope = self.section(config)
+        model.rotated = size = getattr(model, self.size)
+        if self.partial:
+            fields = rope if "partial_rotary_factor" in rope else config
+            model.rotated = int(size * fields.number("partial_rotary_factor", 1.0))
+            self._check_rotated(fields, "partial_rotary_factor", model)
+        model.rope = self.rope_of(config, rope, model)
+
+    def section(self, config: Fields) -> Fields:
+        """The part of the config that describes the rotation."""
+        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        for layer_type in ("full_attention", "sliding_attention"):
+            rope.absent(layer_type, "all the layers of this architecture rotate alike")
+        return rope
+
+    def rope_of(self, config: Fields, rope: Fields, model: Hyperparameters) -> Rope:
+        return Rope.from_config(config, rope, model.rotated, model.original_context, self.types, self.partial)
+
+    def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
+        return {"rope.dimension_count": np.uint32(model.rotated), **model.rope.to_metadata()}
+
+    def to_tensors(self, model: Hyperparameters) -> dict[str, tuple[float, ...]]:
+        return {_DIVISORS_TENSOR: model.rope.divisors} if model.rope.divisors else {}
+
+    def from_metadata(self, header: Header, model: Hyperparameters) -> None:
+        key, size = model.key("rope.dimension_count"), getattr(model, self.size)
+        model.rotated = header.count(key, size) if self.partial else int(header.choice(key, size))
+        self._check_rotated(header, key, model)
+        model.rope = Rope.from_metadata(header, model.key("rope"), model.context)
+        if divisors := header.positive_vector(_DIVISORS_TENSOR, model.rotated // 2):
+            model.rope = model.rope.with_divisors(divisors, header.origin)
+
+    def to_config(self, model: Hyperparameters) -> dict[str, Any]:
+        parameters, size = model.rope.to_config(model.original_context), getattr(model, self.size)
+        if self.partial:  # transformers rounds the product down, so a share that is a little too small loses a value.
+            share = model.rotated / size
+            parameters["partial_rotary_factor"] = math.nextafter(share, 1) if size * share < model.rotated else share
+        return {"rope_parameters": parameters}
+
+    def _check_rotated(self, fields: Fields, key: str, model: Hyperparameters) -> None:
+        if not 0 < model.rotated <= (size := getattr(model, self.size)) or model.rotated % 2:
+            raise fields.invalid(key, f"a value by which an even number of a head's {size} values rotate")
+
+
+def rope_base(fields: Fields, key: str) -> float:
     if (base := fields.number(key, _DEFAULT_BASE)) <= 1:
         raise fields.invalid(key, "a number above 1")
     return base
