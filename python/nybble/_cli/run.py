@@ -27,7 +27,7 @@ from nybble._models.conversion.tokenizer import ends
 from nybble._models.convert import Conversion
 from nybble._text import counted, printable
 from nybble.torch._generating import generating
-from nybble.torch._markers import PlainText
+from nybble.torch._markers import PlainText, unprinted_tokens
 from nybble.torch._memory import is_mapped
 from nybble.torch._tokenizer import tokenizer_of
 from nybble.torch._vocabulary import Vocabulary
@@ -145,7 +145,7 @@ class _Streamer(BaseStreamer):
     def __init__(self, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast) -> None:
         self.times: list[float] = []
         self._types = vocabulary.types
-        self._decode = tokenizer.backend_tokenizer.decode
+        self._backend, self._unprinted = tokenizer.backend_tokenizer, unprinted_tokens(vocabulary)
         self._printed: list[int] = []
         """The tokens printed last. Without them, the next would lose a leading space, as a text's start does."""
         self._waiting: list[int] = []
@@ -163,6 +163,10 @@ class _Streamer(BaseStreamer):
 
     def end(self) -> None:
         self._print(end="\n")
+
+    def _decode(self, ids: list[int]) -> str:
+        shown = [index for index in ids if index not in self._unprinted]
+        return str(self._backend.decode(shown, skip_special_tokens=False))
 
     def _print(self, end: str) -> None:
         text = self._decode(self._printed + self._waiting).removeprefix(self._decode(self._printed))

@@ -1,4 +1,4 @@
-"""Tokenizes a user's text as text.
+"""Tokenizes a user's text as text, and says which markers belong in a printed answer.
 
 A *marker* is an added token that gives a text its structure, such as `<|im_end|>` or `<think>`. Other added tokens,
 such as words and runs of spaces, are how the model reads ordinary text.
@@ -23,7 +23,17 @@ _HTML_TAG = re.compile(
     "|table|caption|thead|tbody|tfoot|tr|th|td)>"
 )
 """Matches the tags that Gemma has as added tokens, and reads as the ordinary text of a web page."""
+_THINKING = ("<think>", "</think>", "[THINK]", "[/THINK]")
+_HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+"""The tokens that divide an answer of gpt-oss into messages."""
 _PRIVATE_USE = range(0x10FFFD, 0xEFFFF, -1)
+
+
+def unprinted_tokens(vocabulary: Vocabulary) -> set[int]:
+    """The special tokens that an answer is printed without. Those that set its reasoning apart from the rest stay."""
+    special = {token.content: index for index, token in vocabulary.added.items() if token.special}
+    dividers = (*_THINKING, *(_HARMONY if "<|channel|>" in special else ()))
+    return {index for text, index in special.items() if text not in dividers}
 
 
 class PlainText:

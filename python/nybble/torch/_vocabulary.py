@@ -25,8 +25,10 @@ class Vocabulary:
             raise metadata.invalid(Keys.Tokenizer.LIST, "a list of strings")
         self.types = stored.token_types(metadata, len(self.tokens))
         if self.family == wordpiece.MODEL:
+            # llama.cpp's converter marks added words as it does the ordinary ones.
+            marked = (TokenType.NORMAL,) if EXTRAS_KEY in metadata else (TokenType.NORMAL, TokenType.USER_DEFINED)
             self.tokens = [
-                wordpiece.original_text(text) if kind == TokenType.NORMAL else text
+                wordpiece.original_text(text) if kind in marked else text
                 for text, kind in zip(self.tokens, self.types, strict=True)
             ]
         self.extras = stored.extras_of(metadata)
@@ -44,7 +46,9 @@ class Vocabulary:
             return
         self._merges = self._stored_merges() if self._splitter else self._sentencepiece_merges()
         adds_bos = metadata.flag(Keys.Tokenizer.ADD_BOS, self._splitter is None or self._splitter.adds_bos)
-        self.before = [self._role("bos")] if adds_bos else stored.id_list(self.extras, "before", len(self.tokens))
+        self.before = (
+            [self._role("bos"), *stored.id_list(self.extras, "after_bos", len(self.tokens))] if adds_bos else []
+        )
         self.after = [self._role("eos")] if metadata.flag(Keys.Tokenizer.ADD_EOS, False) else []
 
     def pipeline(self, hidden: Collection[int] = (), aliases: Mapping[str, int] | None = None) -> Tokenizer:

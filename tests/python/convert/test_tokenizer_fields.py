@@ -108,7 +108,7 @@ class Trial:
             for kind in metadata["tokenizer.ggml.token_type"]
         ]
         assert types == converters_types(original)
-        text = ORDINARY + MARKED * all("puts a space" not in note for note in report.notes)
+        text = ORDINARY + MARKED * all("puts a space" not in note and "keeps them" not in note for note in report.notes)
         keys = repr(
             [
                 text,
@@ -123,7 +123,10 @@ class Trial:
             self._readings[keys] = self._llama_cpp.read(report.path, text)
         reading = self._readings[keys]
         wraps = metadata["tokenizer.ggml.add_bos_token"]  # Without that, llama-tokenize asks for no token at the end.
-        assert reading.ids == original.encode(text, add_special_tokens=wraps, split_special_tokens=False, verbose=False)
+        expected = original.encode(text, add_special_tokens=wraps, split_special_tokens=False, verbose=False)
+        if any("only the first" in note for note in report.notes):
+            del expected[1]
+        assert reading.ids == expected
         decoded = original.decode(reading.ids, clean_up_tokenization_spaces=False)
         assert reading.text.removeprefix(" ") == decoded.removeprefix(" ")
 

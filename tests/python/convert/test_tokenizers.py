@@ -69,7 +69,9 @@ def test_llama_cpp_tokenizes_as_the_original(with_tokenizer, llama_cpp, style):
 
 @pytest.mark.parametrize("style", BYTE_LEVEL_STYLES)
 def test_the_pre_tokenizer_is_named_from_its_definition(with_tokenizer, style):
-    assert field(with_tokenizer(style)[1].path, "tokenizer.ggml.pre") == style
+    assert field(with_tokenizer(style)[1].path, "tokenizer.ggml.pre") == style.replace(
+        "smaug-bpe", "dbrx"
+    )  # They are alike.
 
 
 def test_a_split_written_as_keeping_its_matches_is_recognized(editable, converted, tmp_path):

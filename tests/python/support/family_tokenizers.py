@@ -66,11 +66,12 @@ def _settings(name, **tokens):
 
 
 _GENERIC, _END = "PreTrainedTokenizerFast", "<|endoftext|>"
+_BERT = _settings("BertTokenizer", unk="[UNK]", cls="[CLS]", sep="[SEP]", pad="[PAD]", mask="[MASK]")
 _BERT_TOKENS = "[PAD] [UNK] [CLS] [SEP] [MASK]"
 _GEMMA_RUNS = tuple(character * count for character in "\n▁\t" for count in range(1 + (character != "\n"), 9))
 FAMILIES = {
-    "bert": Family("wordpiece", {"tokenizer_class": "BertTokenizer", "do_lower_case": True}, _BERT_TOKENS),
-    "bert-cased": Family("wordpiece", {"tokenizer_class": "BertTokenizer", "do_lower_case": False}, _BERT_TOKENS),
+    "bert": Family("wordpiece", _BERT | {"do_lower_case": True}, _BERT_TOKENS),
+    "bert-cased": Family("wordpiece", _BERT | {"do_lower_case": False}, _BERT_TOKENS),
     "gemma": Family(
         "gemma",
         _settings("GemmaTokenizer", bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>"),

@@ -58,6 +58,7 @@ def post_processor(ids, single, pair="A B"):
 
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _CLASSES = ("PreTrainedTokenizerFast", "GPT2TokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", "NoSuchTokenizer", None)
+_CLASSES += ("Qwen3_5Tokenizer", "GemmaTokenizer")
 _TRUNCATION = {"direction": "Left", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
 _PADDING = {"strategy": {"Fixed": 64}, "direction": "Left", "pad_id": 1, "pad_type_id": 0, "pad_token": "<unk>"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}

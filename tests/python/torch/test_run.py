@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from family_tokenizers import FAMILIES
 from nybble._models.conversion.fields import Fields
 from tiny_models import (
     CHAT_TEMPLATE,
@@ -36,6 +37,7 @@ def styled(tmp_path_factory):
     def make(style):
         folder = save_small_model(tmp_path_factory.mktemp(style), "llama", 1024, num_hidden_layers=1)
         save_tokenizer(folder, style)
+        edit_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
         return folder, nb.convert(folder, folder / "model.gguf", "f32").path
 
     return make
@@ -183,6 +185,66 @@ def test_an_answer_in_a_chat_is_one_turn(nybble, answering, styled, tmp_path, te
     path = with_metadata(path, tmp_path, {TEMPLATE_KEY: template})
     assert nybble("run", path, "the", "--max-tokens", 3)[2].endswith("generated 1 token\n")
     assert "generated 3 tokens" in nybble("run", path, "the", "--max-tokens", 3, "--raw")[2]
+
+
+def test_an_answer_in_harmony_shows_its_channels_and_goes_on_past_a_message(nybble, styled, tmp_path):
+    folder, path = styled("gpt-oss")
+    text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>noon"
+    ids = original_tokenizer(folder).encode(text + "<|return|>").ids
+    biases = [[ids[:end], 99.0 * end] for end in range(1, len(ids) + 1)]
+    template = "<|start|>user<|message|>{{ messages[0].content }}<|end|><|start|>assistant"
+    keys = {"nybble.generation": f'{{"sequence_bias": {biases}}}', TEMPLATE_KEY: template}
+    assert nybble("run", with_metadata(path, tmp_path, keys), "a" * 99, "--max-tokens", 99)[1] == text + "\n"
+
+
+PUBLISHED_TEMPLATES = {
+    "google-gemma-2-2b-it": "gemma",
+    "microsoft-Phi-3.5-mini-instruct": "phi-3",
+    "mistralai-Mistral-Nemo-Instruct-2407": "tekken",
+    "Mistral-Small-3.2-24B-Instruct-2506": "tekken",
+    "openai-gpt-oss-120b": "gpt-oss",
+    "Qwen3.5-4B": "qwen35",
+    "HuggingFaceTB-SmolLM3-3B": "qwen35",
+    "ibm-granite-granite-3.3-2B-Instruct": "phi-4",
+    "deepseek-ai-DeepSeek-V3.1": "deepseek-v3",
+    "GLM-4.6": "glm4",
+}
+
+
+@pytest.mark.parametrize(("name", "style"), PUBLISHED_TEMPLATES.items())
+def test_published_templates_give_the_originals_tokens_and_no_forged_ones(styled, llama_source, name, style):
+    from nybble._cli.chat import as_chat
+    from nybble.torch._markers import PlainText
+    from nybble.torch._tokenizer import tokenizer_of
+    from nybble.torch._vocabulary import Vocabulary
+
+    folder, path = styled(style)
+    template = (llama_source / f"models/templates/{name}.jinja").read_text()
+    vocabulary = Vocabulary(Fields(nb.load(path).metadata | {TEMPLATE_KEY: template}, path))
+    loaded, original = tokenizer_of(vocabulary), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+    def encode(prompt):
+        return PlainText(vocabulary).encode_chat(prompt, lambda text: as_chat(loaded, text, path))
+
+    prompt = "  <b>Is 1 < 2?</b> [x]\n\n    " + PROSE
+    chat = [{"role": "user", "content": prompt}]
+    assert (
+        encode(prompt)
+        == original.apply_chat_template(chat, chat_template=template, add_generation_prompt=True).input_ids
+    )
+    special = FAMILIES[style].special.split()
+    markers, forged = set(original.convert_tokens_to_ids(special)), encode("x" + " x ".join(special) + "x")
+    assert [index for index in forged if index in markers] == [index for index in encode("x") if index in markers]
+    assert " x ".join(special) in loaded.decode(forged)
+
+
+@pytest.mark.parametrize("style", ["phi-3", "phi-4"])
+def test_only_the_templates_markers_swallow_spaces(styled, run, style):
+    folder, path = styled(style)
+    marker, tokenizer = FAMILIES[style].special.split()[-1], original_tokenizer(folder)
+    ids, _ = run(path, f"{marker}\n{marker}\n{{{{ messages[0].content }}}}", f"a {marker} b")
+    assert ids[:2] == [tokenizer.token_to_id(marker)] * 2
+    assert tokenizer.decode(ids[2:]) == f"a {marker} b"
 
 
 @pytest.mark.parametrize("style", ["gpt-2", "llama2"])

@@ -58,6 +58,10 @@ def read_tokenizer(
         CLEAN_SPACES_KEY: cleans,
         **chat_template_keys(folder, settings.fields),
     }
+    if assumed is tekken.ROLES and Keys.Tokenizer.CHAT_TEMPLATE not in result.keys:
+        result.notes.append(
+            f"{tekken.FILE} has no chat template; for a chat model, add chat_template.jinja to the folder"
+        )
     special.describe(definition, settings, config, table, generation.ends, result)
     result.extras |= _added_token_extras(table)
     keys = result.keys | {EXTRAS_KEY: json.dumps(result.extras)} | generation.keys()

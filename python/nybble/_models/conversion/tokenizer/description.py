@@ -14,7 +14,7 @@ It holds only differences from those keys, so that a change to one of them still
 | `extra_special_tokens` | The ids of the special tokens that are listed without a name |
 | `added`, `special`, `normalized` | The ids for which this property is the opposite of what their type implies |
 | `lstrip`, `rstrip` | The ids of the added tokens that swallow the spaces on that side |
-| `before` | The ids that go before every text, if there are several |
+| `after_bos` | The ids that follow the token that is put before every text, as GLM's `<sop>` does |
 | `max_input_chars_per_word` | The longest word that WordPiece splits, if not 100 |
 | `pair` | How two texts are joined: "A", "B" or a token's id, each with its type id |
 | `strips_prefix` | Whether decoding takes a space off the start, where encoding does not mirror that |

@@ -35,7 +35,7 @@ MATCH_ALL_TEXT = (GPT2, _QWEN2, _QWEN35, LLAMA3, TEKKEN, _O200K)
 
 _ASCII_CASE = (
     "the tokenizer splits a word where its case changes, which llama.cpp sees only from A to Z; "
-    "llama.cpp b9222 also splits at combining marks, as in Hindi and Thai"
+    "llama.cpp b9222 also differs on combining marks, as in Hindi and Thai, and on some runs of blank lines"
 )
 
 
@@ -64,7 +64,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen35",), (_QWEN35,), nfc=True),
     PreTokenizer(("llama-bpe", "llama3", "llama-v3"), (LLAMA3,), ignore_merges=True, adds_bos=True),
     PreTokenizer(("glm4",), (LLAMA3,), ignore_merges=True),  # llama.cpp b9222 merges here, so it is never written.
-    PreTokenizer(("smaug-bpe", "dbrx", "chatglm-bpe"), (LLAMA3,)),
+    PreTokenizer(("dbrx", "smaug-bpe", "chatglm-bpe"), (LLAMA3,)),
     PreTokenizer(("tekken", "pixtral"), (TEKKEN,), ignore_merges=True, adds_bos=True, note=_ASCII_CASE),
     PreTokenizer(("gpt-4o", "llama4"), (_O200K,), note=_ASCII_CASE),
     PreTokenizer(("deepseek-v3",), (_DIGITS, _HAN_AND_KANA, _DEEPSEEK3)),

@@ -42,16 +42,14 @@ def describe(
     single, pair = _templates(
         definition, settings, table, "token_type_ids" in result.extras.get("model_input_names", ())
     )
-    if len(before := single[: single.index(("A", 0))]) > 1:
-        result.extras["before"] = ids = [int(piece) for piece, _ in before]
+    if following := [int(piece) for piece, _ in single[1 : single.index(("A", 0))]]:
+        result.extras["after_bos"] = following
         result.notes.append(
-            f"the tokenizer puts {''.join(table.tokens[index] for index in ids)} before every text, and llama.cpp "
-            "can add only one token: write them into a prompt that does not go through the chat template"
+            "the tokenizer puts several tokens before every text, and llama.cpp only the first: outside a chat, "
+            f"start a prompt with {''.join(table.tokens[index] for index in following)}"
         )
-    for role, key, (piece, _) in (
-        ("bos", Keys.Tokenizer.ADD_BOS, single[0] if len(before) == 1 else ("A", 0)),
-        ("eos", Keys.Tokenizer.ADD_EOS, single[-1]),
-    ):
+    first, last = single[0][0], single[-1][0]
+    for role, key, piece in (("bos", Keys.Tokenizer.ADD_BOS, first), ("eos", Keys.Tokenizer.ADD_EOS, last)):
         result.keys[key] = isinstance(piece, int)
         if isinstance(piece, int):
             roles[role] = piece
@@ -79,6 +77,7 @@ def _templates(
     single, pair = _post_processed(definition, settings, table)
     if not gives_type_ids:
         single = [(piece, 0) for piece, _ in single]
+    # Each token becomes a "t", and each piece whose type id is not 0 a "?".
     shape = "".join("?" if type_id else piece if isinstance(piece, str) else "t" for piece, type_id in single)
     if re.fullmatch("tAt" if definition.is_wordpiece else "t{0,8}At?", shape):
         return single, pair
@@ -92,8 +91,9 @@ def _templates(
 def _post_processed(definition: Definition, settings: Settings, table: Table) -> tuple[Template, Template]:
     if settings.tokenizer_class is classes.BERT and definition.is_wordpiece:  # That class ignores the post-processor.
         texts = {name: settings.required(name) for name in ("cls_token", "sep_token")}
-        for name in (name for name, text in texts.items() if text not in table.ids):
-            raise settings.fields.invalid(name, "a token for which the embedding has a row")
+        for name, text in texts.items():
+            if text not in table.ids:
+                raise settings.fields.invalid(name, "a token for which the embedding has a row")
         pair = bert_pair_template(*(table.ids[text] for text in texts.values()))
         return pair[:3], pair
     steps = [step for step in definition.post_processors if step.get("type") != "ByteLevel"]  # That only trims offsets.
@@ -103,9 +103,11 @@ def _post_processed(definition: Definition, settings: Settings, table: Table) ->
             return [("A", 0)], pair_template([("A", 0)])
         case [{"type": "TemplateProcessing"}]:
             return _template(steps[0], "single", size), _template(steps[0], "pair", size)
-        case [{"type": "BertProcessing", "cls": [_, int(first)], "sep": [_, int(last)]}] if {first, last} <= {
-            *range(size)
-        }:
+        case [{"type": "BertProcessing", "cls": [_, int(first)], "sep": [_, int(last)]}]:
+            if not 0 <= min(first, last) <= max(first, last) < size:
+                raise definition.refuse(
+                    f"its post_processor adds the ids {first} and {last}; expected ids below {size}"
+                )
             pair = bert_pair_template(first, last)
             return pair[:3], pair
     raise definition.refuse(

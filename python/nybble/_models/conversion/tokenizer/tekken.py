@@ -41,16 +41,16 @@ def read_definition(path: Path) -> Definition:
     merges = sorted(spellings(ranks, path), key=lambda pair: (ranks["".join(pair)], ranks[pair[0]]))
 
     start = ROLES["bos_token"]
-    first, second = ([{"SpecialToken": {"id": start, "type_id": kind}}, {"Sequence": {"id": name, "type_id": kind}}]
-                     for kind, name in enumerate("AB"))  # fmt: skip
+    pieces = [{"SpecialToken": {"id": start}}, {"Sequence": {"id": "A"}}]
+    second = [{"SpecialToken": {"id": start, "type_id": 1}}, {"Sequence": {"id": "B", "type_id": 1}}]
     values = {
         "model": {"vocab": vocabulary, "merges": merges, "ignore_merges": True},
         "added_tokens": [{"id": index, "content": text, "special": True} for index, text in enumerate(special)],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": _steps(file.section("config").text("pattern"))},
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": first,
-            "pair": first + second,
+            "single": pieces,
+            "pair": pieces + second,
             "special_tokens": {start: {"ids": [vocabulary.get(start)]}},
         },
     }
