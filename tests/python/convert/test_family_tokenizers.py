@@ -5,8 +5,6 @@ import functools
 import json
 import re
 import shutil
-import subprocess
-import sys
 import unicodedata
 
 import gguf
@@ -15,10 +13,10 @@ import numpy as np
 import pytest
 
 import nybble as nb
-import their_vocabularies
 from family_tokenizers import AWKWARD, COMBINING, FAMILIES, TEKKEN
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.tokenizer import ends, read_tokenizer
+from nybble._models.conversion.tokenizer import ends, read_tokenizer, stored
+from their_converter import convert_all
 from tiny_models import TEXTS, VOCABULARY, edit_json, nybble_torch, original_tokenizer, save_tokenizer, transformers
 
 PREFIX = "tokenizer.ggml."
@@ -341,15 +339,14 @@ def theirs(family, llama_source, needs, tmp_path_factory):
         config.save_pretrained(folders[name])
         if pre == "default":
             save_sentencepiece_model(folders[name])
-    command = [sys.executable, their_vocabularies.__file__, llama_source, *folders.values()]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-2000:]
+    convert_all(llama_source, [[each, "--vocab-only", "--outfile", each / "theirs.gguf"] for each in folders.values()])
     return folders
 
 
 @pytest.mark.parametrize("name", CONVERTED)
 def test_our_keys_are_those_of_llama_cpps_converter(theirs, name):
     ours, other = nb.load(vocabulary_file(theirs[name])[0]).metadata, nb.load(theirs[name] / "theirs.gguf").metadata
+    assert stored.same_vocabulary(Fields(ours, name), Fields(other, name))
     rows = [index for index, text in enumerate(ours[PREFIX + "tokens"]) if not OTHER_ROWS.fullmatch(text)]
     for key in (PREFIX + "tokens", PREFIX + "token_type"):
         assert [ours[key][index] for index in rows] == [other[key][index] for index in rows]

@@ -1,6 +1,7 @@
 """Runs llama.cpp's converter on several checkpoints in one process, since importing it takes seconds.
 
-It writes no vocabulary, because it knows a tokenizer only by the hash of a published one.
+It knows a tokenizer only by the hash of a published one. So it writes a vocabulary only with --vocab-only, and then
+takes the pre-tokenizer's name from `pre` in config.json.
 """
 
 import json
@@ -25,10 +26,12 @@ if __name__ == "__main__":
     prepare = TextModel.prepare_metadata
 
     def prepare_without_vocabulary(model, vocab_only):
-        model.set_vocab = lambda: None
+        if not vocab_only:
+            model.set_vocab = lambda: None
         prepare(model, vocab_only)
 
     TextModel.prepare_metadata = prepare_without_vocabulary
+    TextModel.get_vocab_base_pre = lambda model, tokenizer: model.hparams["pre"]
     for job in jobs:
         sys.argv[1:] = job
         convert_hf_to_gguf.main()

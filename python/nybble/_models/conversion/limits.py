@@ -10,7 +10,7 @@ CONTEXT = 1 << 30
 VOCABULARY = 1 << 20
 TOKEN_CHARACTERS = 1 << 10
 SPELLING_CHARACTERS = 1 << 24
-"""The characters in all the merges that a SentencePiece vocabulary implies, which can be hundreds of times its own."""
+"""The characters in all the merges that a SentencePiece or Tekken vocabulary implies, which far exceed its own."""
 CHAT_TEMPLATES = 1 << 6
 SHARDS = 1 << 12
 NESTING = 32

@@ -38,10 +38,11 @@ def token_texts(metadata: Fields) -> list[str]:
 
 
 def same_vocabulary(one: Fields, other: Fields) -> bool:
-    """Whether two files have the same tokens, but for the spare rows and the spaces, in which converters differ."""
+    """Whether two files have the same tokens, but for spare rows, spaces and tabs, in which converters differ."""
     first, second = token_texts(one), token_texts(other)
     return len(first) == len(second) and all(
-        filler(index) in texts or len({text.replace(sentencepiece.SPACE, " ") for text in texts}) == 1
+        filler(index) in texts
+        or len({text.replace(sentencepiece.SPACE, " ").replace("<0x09>", "\t") for text in texts}) == 1
         for index, texts in enumerate(zip(first, second, strict=True))
     )
 
