@@ -16,11 +16,13 @@ from nybble._gguf import GgufFile, require_known_types
 from nybble._models.conversion.architectures.base import EMBEDDING, TABLES
 from nybble._models.conversion.architectures.tensors import Floats, TensorSpec, by_parameter, original_order, restored
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.fused import Place
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
 from nybble._tensor import as_tensor
 from nybble._text import counted
 from nybble.torch import _experts
 from nybble.torch._memory import laid_out
+from nybble.torch._rearranged import JoinedLinear, ReorderedLinear
 from nybble.torch._room import spare_bytes
 from nybble.torch._shortcuts import add_shortcuts
 from nybble.torch._skeleton import empty_model
@@ -57,14 +59,20 @@ def from_pretrained(
     metadata = Fields(file.metadata, os.fspath(path))
     scales = read_scales(file, metadata.origin)
     infos = without_scales(file.infos, scales)
-    model, architecture, sizes, specs = empty_model(metadata, infos, lambda name: nb.dequantize(as_tensor(file[name])))
+    model, architecture, sizes, specs, places = empty_model(
+        metadata, infos, lambda name: nb.dequantize(as_tensor(file[name]))
+    )
     tied = architecture.output is not None and sizes.tied
     if experts := [spec for spec in specs if _is_experts(spec)]:
         mapped = not _fits(file) if map_experts == "auto" else map_experts
         _fill_experts(model, file, scales, experts, activations, mapped)
     for parameter, parts in by_parameter(spec for spec in specs if not _is_experts(spec)).items():
         multiplied = parts[0].name not in TABLES or (tied and parts[0].name == EMBEDDING)
-        assign(model, parameter, _weight(parts, _stored(file, scales, parts), multiplied, activations))
+        stored = [_stored(file, scales, spec.name, places.get(spec.name)) for spec in parts]
+        if layer := _rearranged_layer(parts, stored, activations):
+            model.set_submodule(parameter.removesuffix(".weight"), layer.eval())
+        else:
+            assign(model, parameter, _weight(parts, stored, multiplied, activations))
     if tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
     if architecture.output:
@@ -91,14 +99,29 @@ def _is_experts(spec: TensorSpec) -> bool:
     return spec.row.stack and len(spec.shape) == 3
 
 
-def _stored(file: GgufFile, scales: Mapping[str, Scale], specs: Iterable[TensorSpec]) -> list[Scaled]:
-    return [Scaled(as_tensor(file[spec.name]), scales.get(spec.name)) for spec in specs]
+def _stored(file: GgufFile, scales: Mapping[str, Scale], name: str, place: Place | None = None) -> Scaled:
+    if place:
+        return Scaled(as_tensor(file[place.name])[place.rows], scales.get(place.name))
+    return Scaled(as_tensor(file[name]), scales.get(name))
+
+
+def _rearranged_layer(specs: list[TensorSpec], parts: list[Scaled], activations: str) -> torch.nn.Module | None:
+    """What stands for a linear layer whose weight would otherwise have to be floats. Such layers have no bias."""
+    if _formats(parts) == {"f32"} or len(specs[0].shape) != 2 or specs[0].row.stack:
+        return None
+    if specs[0].columns is None and len(_formats(parts)) == 1:
+        return None
+    weights = [QuantizedWeight(nb.pack(part.stored), False, activations, scales=part.scale) for part in parts]
+    if specs[0].columns is not None:
+        return ReorderedLinear(weights[0], torch.tensor(specs[0].columns))
+    order = original_order(specs)
+    return JoinedLinear(weights, torch.arange(specs[0].parameter_shape[0]) if order is None else torch.tensor(order))
 
 
 def _weight(specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, activations: str) -> torch.Tensor:
-    """A parameter stays quantized if its tensors have one format, and hold the rows of a matrix as they are."""
+    """A parameter stays quantized if its tensors hold the rows of a matrix as they are."""
     are_rows = all(len(spec.shape) == 2 and spec.moves_only_rows and not spec.row.stack for spec in specs)
-    if not are_rows or _formats(parts) == {"f32"} or len(_formats(parts)) > 1:
+    if not are_rows or _formats(parts) == {"f32"} or parts[0].stored.shape != specs[0].shape:
         return float_parameter(specs, (part.floats() for part in parts))
     whole = _joined(specs, parts)
     return QuantizedWeight(laid_out(whole.stored, multiplied), specs[0].row.transposed, activations, scales=whole.scale)
@@ -134,15 +157,14 @@ def _fill_experts(
 
     def weight_of(stack: Scaled, transposed: bool) -> torch.Tensor:
         if mapped and stack.scale is None:
-            weight: torch.Tensor = over_mapping(stack.stored, activations)
-        elif ordinary:
-            weight = torch.from_numpy(stack.floats())
-        else:
-            weight = QuantizedWeight(nb.pack(stack.stored), False, activations, scales=stack.scale)
-        return weight.mT if transposed else weight
+            return over_mapping(stack.stored, transposed, activations)
+        if ordinary:
+            floats = torch.from_numpy(stack.floats())
+            return floats.mT if transposed else floats
+        return QuantizedWeight(nb.pack(stack.stored), transposed, activations, scales=stack.scale)
 
     for parameter, parts in by_parameter(specs).items():
-        stacks, transposed = _stored(file, scales, parts), parts[0].row.transposed
+        stacks, transposed = [_stored(file, scales, spec.name) for spec in parts], parts[0].row.transposed
         if len(stacks) == 1 or (not mapped and len(_formats(stacks)) == 1):
             assign(model, parameter, weight_of(_joined(parts, stacks), transposed))
         else:

@@ -14,6 +14,7 @@ from nybble._models.conversion.architectures.base import EMBEDDING, Architecture
 from nybble._models.conversion.architectures.settings import Header, Hyperparameters
 from nybble._models.conversion.architectures.tensors import Floats, TensorSpec
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.fused import Place, unfused
 from nybble._models.conversion.scales import idle_scales
 from nybble._models.conversion.tokenizer.stored import role_ids, token_texts
 from nybble._models.conversion.unsupported_keys import unsupported_keys
@@ -26,6 +27,8 @@ class Skeleton(NamedTuple):
     sizes: Hyperparameters
     specs: list[TensorSpec]
     """The tensors that are to fill the model."""
+    places: dict[str, Place]
+    """Where those are that the file holds within another."""
 
 
 def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], Floats]) -> Skeleton:
@@ -40,6 +43,7 @@ def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callabl
         raise ValueError(f"{metadata.origin} has {len(tokens)} tokens, but {EMBEDDING} has {sizes.vocabulary} rows")
     specs = list(architecture.tensors(sizes))
     weights = {name: info for name, info in infos.items() if name not in header.asked}
+    weights, places = unfused(architecture, specs, weights, metadata.origin)
     _check_tensors({spec.name: spec.shape for spec in specs}, weights, architecture, metadata.origin)
     kind: Any = AutoModelForCausalLM if architecture.output else AutoModel
     with torch.device("meta"):
@@ -47,7 +51,7 @@ def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callabl
     _compute_buffers(model)
     if not sizes.any_length and hasattr(model.base_model, "rotary_emb"):
         model.base_model.rotary_emb.register_forward_pre_hook(refuse_positions_past_context, with_kwargs=True)
-    return Skeleton(model.eval(), architecture, sizes, specs)
+    return Skeleton(model.eval(), architecture, sizes, specs, places)
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
@@ -77,7 +81,7 @@ def _check_tensors(
     for name, shape in shapes.items():
         if (info := infos.get(name)) is None:
             raise ValueError(f"{origin}: tensor {name} is missing; the file's metadata calls for it")
-        if info.shape != shape:
+        if info.shape != shape and (1, *info.shape) != shape:  # llama-quantize drops a first axis of length 1.
             raise ValueError(
                 f"{origin}: tensor {name} has shape {list(info.shape)}; its metadata calls for {list(shape)}"
             )

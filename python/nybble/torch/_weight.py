@@ -141,9 +141,9 @@ def _suited(activations: str, quantized: nb.Tensor) -> str:
     return "float" if quantized.format in (*FLOAT_FORMATS, "qint32") else activations
 
 
-def over_mapping(quantized: nb.Tensor, activations: str) -> QuantizedWeight:
+def over_mapping(quantized: nb.Tensor, transposed: bool, activations: str) -> QuantizedWeight:
     """Makes a weight that computes on a mapped file's own bytes."""
-    return wrap(_memory.borrow(quantized), False, _suited(activations, quantized), torch.float32)
+    return wrap(_memory.borrow(quantized), transposed, _suited(activations, quantized), torch.float32)
 
 
 def _checked_scales(scales: Any, rows: tuple[int, ...]) -> torch.Tensor:

@@ -65,6 +65,18 @@ CASES = {
     "num_experts": size(4), "num_local_experts": size(4), "moe_intermediate_size": size(64),
     "num_experts_per_tok": [1, 3], "norm_topk_prob": [False, GONE], "decoder_sparse_step": size(2),
     "mlp_only_layers": [*size([0]), [7], None],
+    "n_routed_experts": size(6), "n_shared_experts": [*size(1), Case(0, rebuilt=True)], "n_group": [1, 2, 5, 6, GONE],
+    "topk_group": [1, 3, 4, GONE], "first_k_dense_replace": [*size(0), Case(2, rebuilt=True)],
+    "routed_scaling_factor": [3.0, GONE], "shared_expert_intermediate_size": size(32),
+    "swiglu_alpha": [1.0, GONE], "swiglu_limit": [0.5, GONE],
+    "num_mtp_layers": [0, 2], "num_nextn_predict_layers": [0, 2],
+    # Latent and linear attention.
+    "q_lora_rank": [*size(32), Case(None, rebuilt=True)], "kv_lora_rank": size(32), "qk_rope_head_dim": size(4),
+    "qk_nope_head_dim": size(16), "v_head_dim": size(8), "qk_head_dim": [4], "rope_interleave": [False, None, GONE],
+    "linear_conv_kernel_dim": size(2), "linear_num_key_heads": size(4), "linear_num_value_heads": size(2),
+    "linear_key_head_dim": [*size(16), Case(16, {"linear_value_head_dim": 16}, rebuilt=True)],
+    "linear_value_head_dim": size(16), "use_qk_norm": size(False),
+    "full_attention_interval": [3, Case(2, {"layer_types": GONE}), Case(3, {"layer_types": GONE})],
     # Arithmetic.
     "hidden_act": ["swish", "gelu", "relu", GONE], "rms_norm_eps": [0.1, GONE], "layer_norm_epsilon": [0.1, GONE],
     "activation_function": ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate", "gelu", "relu"],

@@ -52,9 +52,12 @@ def test_llama_cpp_computes_what_the_original_does(llama_cpp, converted, origina
 
 def test_the_tensors_and_keys_are_those_of_llama_cpps_converter(converted, theirs, name):
     ours, expected, only_theirs = nb.load(converted(name, "f32")), nb.load(theirs(name)), FAMILIES[name].only_theirs
-    assert sorted(ours) == sorted(set(expected) - set(only_theirs))
-    for tensor in ours:
-        np.testing.assert_allclose(ours[tensor], expected[tensor], rtol=1e-6, strict=True, err_msg=tensor)
+    tensors = dict(ours)
+    for whole, parts in FAMILIES[name].joined.items():
+        tensors[f"blk.0.{whole}.weight"] = np.concatenate([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    assert sorted(tensors) == sorted(set(expected) - set(only_theirs))
+    for tensor, values in tensors.items():
+        np.testing.assert_allclose(values, expected[tensor], rtol=1e-6, strict=True, err_msg=tensor)
     architecture = expected.metadata["general.architecture"]
     assert ours.metadata["general.architecture"] == architecture
     # We also write keys whose defaults it relies on.

@@ -39,7 +39,9 @@ class Layers:
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
         infos = {tensor.name: tensor_info(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
-        self.model, _, self.sizes, specs = empty_model(source.metadata, infos, lambda name: self.tensors[name].floats())
+        self.model, _, self.sizes, specs, _ = empty_model(
+            source.metadata, infos, lambda name: self.tensors[name].floats()
+        )
         self.output = EMBEDDING if self.sizes.tied else OUTPUT
         self._final_norm = [spec for spec in specs if spec.name.startswith("output_norm.")]
         # Each layer has attention and then a feed-forward part, and each of those starts with its norm.

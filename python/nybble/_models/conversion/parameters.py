@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nybble._models.conversion import mxfp4
 from nybble._models.conversion.adapter.settings import AdapterSettings
 from nybble._models.conversion.adapter.weights import AdapterWeights
+from nybble._models.conversion.architectures import drafting
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT_PARAMETER, Architecture
 from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.architectures.tensors import TensorSpec, by_parameter
@@ -32,9 +34,11 @@ class Parameters:
         self._stored: dict[str, StoredTensor] = {}
         self._claimed: set[str] = set()
         self.notes: list[str] = []
-        for tensor in tensors:
-            parameter = architecture.parameter_name(tensor.name)
-            if (note := architecture.why_dropped(parameter)) is None:
+        named = [(architecture.parameter_name(tensor.name), tensor) for tensor in tensors]
+        drafts = drafting.draft_prefixes((parameter for parameter, _ in named), model.layers)
+        for parameter, tensor in named:
+            note = drafting.NOTE if parameter.startswith(drafts) else architecture.why_dropped(parameter)
+            if note is None:
                 if self._stored.setdefault(parameter, tensor) is not tensor:
                     raise self._unexpected(parameter, tensor)
             elif note and note not in self.notes:
@@ -91,6 +95,8 @@ class Parameters:
         return _source_tensor(spec, _origin(spec, stored), update is not None, matrix_reader(spec, stored, update))
 
     def _stack(self, spec: TensorSpec, siblings: Sequence[TensorSpec], stacked: bool) -> SourceTensor:
+        if self._architecture.has_mxfp4 and spec.parameter + mxfp4.ENDINGS[0] in self._stored:
+            return self._mxfp4_stack(spec)
         stored: StoredTensor | list[StoredTensor]
         if spec.per_expert and not stacked:
             names = (spec.per_expert.replace("*", str(expert)) for expert in range(spec.shape[0]))
@@ -103,11 +109,24 @@ class Parameters:
         read = InParts(spec.shape[0], StackReader(spec, stored, whole, each))
         return _source_tensor(spec, origin, bool(whole or each), read)
 
+    def _mxfp4_stack(self, spec: TensorSpec) -> SourceTensor:
+        parts = []
+        for ending, shape in zip(mxfp4.ENDINGS, mxfp4.stored_shapes(spec), strict=True):
+            parts.append(self._take(spec.parameter + ending, spec.parameter))
+            parts[-1].check_bytes(shape, self._config(spec.parameter))
+        read = InParts(spec.shape[0], mxfp4.Mxfp4Reader(spec, *parts))
+        return SourceTensor(spec.name, spec.shape, "mxfp4", _origin(spec, parts[0]), read)
+
+    def _take(self, name: str, parameter: str) -> StoredTensor:
+        """The stored tensor of this name, which holds the parameter or a part of it."""
+        if name not in self._stored:
+            raise ValueError(f"{self._folder}: tensor {name} is missing; {self._config(parameter)} calls for it")
+        self._claimed.add(name)
+        return self._stored[name]
+
     def _claim(self, parameter: str, shape: tuple[int, ...]) -> StoredTensor:
-        if parameter not in self._stored:
-            raise ValueError(f"{self._folder}: tensor {parameter} is missing; {self._config(parameter)} calls for it")
-        self._claimed.add(parameter)
-        stored = (self._adapter and self._adapter.replacement(parameter)) or self._stored[parameter]
+        original = self._take(parameter, parameter)
+        stored = (self._adapter and self._adapter.replacement(parameter)) or original
         stored.check(shape, self._config(parameter) if stored.shape != shape else "")
         return stored
 

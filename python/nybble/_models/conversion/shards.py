@@ -42,6 +42,14 @@ class StoredTensor:
         if self.shape != shape:
             raise ValueError(f"{where} has shape {list(self.shape)}; {wanted_by} calls for {list(shape)}")
 
+    def check_bytes(self, shape: tuple[int, ...], wanted_by: str) -> None:
+        """As `check`, for the codes or exponents of quantized weights."""
+        if (self.dtype, self.shape) != ("U8", shape):
+            raise ValueError(
+                f"{self.path}: tensor {self.name} is {self.dtype} of shape {list(self.shape)}; "
+                f"{wanted_by} calls for U8 of shape {list(shape)}"
+            )
+
     def read(self) -> NDArray[Any]:
         return self.read_into(self.empty(self.shape), 0)
 
@@ -50,7 +58,7 @@ class StoredTensor:
         return self.read_into(self.empty((len(indices), *self.shape[1:])), indices.start * math.prod(self.shape[1:]))
 
     def empty(self, shape: tuple[int, ...]) -> NDArray[Any]:
-        return np.empty(shape, dtype_of(self.dtype.lower()))
+        return np.empty(shape, np.uint8 if self.dtype == "U8" else dtype_of(self.dtype.lower()))
 
     def read_into(self, array: NDArray[Any], first: int) -> NDArray[Any]:
         """Fills a contiguous array of the tensor's type with its values, starting from the flat index `first`."""

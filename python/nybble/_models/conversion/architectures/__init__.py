@@ -3,18 +3,39 @@
 import reprlib
 import shlex
 
-from nybble._models.conversion.architectures import gpt2, llama, mistral, qwen2, qwen3, qwen3moe
+from nybble._models.conversion.architectures import (
+    deepseek2,
+    glm4,
+    glm4moe,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    qwen3next,
+    qwen35,
+    qwen35moe,
+)
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.fields import Fields
 
 ARCHITECTURES = (
+    deepseek2.DEEPSEEK2,
+    glm4.GLM4,
+    glm4moe.GLM4MOE,
     gpt2.GPT2,
+    gpt_oss.GPT_OSS,
     mistral.MISTRAL,
     llama.LLAMA,  # It takes the files of its name that the rows above leave.
     qwen2.QWEN2,
     qwen3.QWEN3,
     qwen3moe.QWEN3MOE,
+    qwen3next.QWEN3NEXT,
+    qwen35.QWEN35,
+    qwen35moe.QWEN35MOE,
 )
 _BY_TYPE = {kind: each for each in ARCHITECTURES for kind in (each.model_type, *each.with_tower)}
 
@@ -25,11 +46,7 @@ def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hype
     if kind not in _BY_TYPE:
         raise _unsupported(config, location)
     if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", "unknown")
-        raise ValueError(
-            f"{config.origin}: the model is already quantized (quantization_config: {method}); "
-            "convert the float original"
-        )
+        _check_quantization(config, _BY_TYPE[kind], location)
     config.absent("configuration_files", "the model would then depend on the version of transformers")
     architecture = _BY_TYPE[kind]
     if has_tower := kind in architecture.with_tower:
@@ -53,7 +70,27 @@ def _text_config(config: Fields, architecture: Architecture, location: list[str]
 def _unsupported(config: Fields, location: list[str]) -> ValueError:
     return ValueError(
         f"{config.origin}: model_type is {reprlib.repr(config.get('model_type'))}, and nybble reads checkpoints of "
-        f"{', '.join(sorted(_BY_TYPE))}. For any other, run llama.cpp's converter and then nybble: "
+        f"{', '.join(sorted(_BY_TYPE))}. For any other, run {_two_commands(location)}"
+    )
+
+
+def _check_quantization(config: Fields, architecture: Architecture, location: list[str]) -> None:
+    method = config.section("quantization_config").get("quant_method", "unknown")
+    if method == "fp8":
+        raise ValueError(
+            f"{config.origin}: the weights are FP8 with scales beside them (quantization_config: fp8), which nybble "
+            f"does not read. Convert a BF16 copy of the model, or run {_two_commands(location)}"
+        )
+    if method != "mxfp4" or not architecture.has_mxfp4:
+        raise ValueError(
+            f"{config.origin}: the model is already quantized (quantization_config: {method}); "
+            "convert the float original"
+        )
+
+
+def _two_commands(location: list[str]) -> str:
+    return (
+        "llama.cpp's converter and then nybble: "
         f"python convert_hf_to_gguf.py {shlex.join(location)} --outtype bf16 --outfile model-bf16.gguf && "
         "nybble quantize model-bf16.gguf model.gguf"
     )

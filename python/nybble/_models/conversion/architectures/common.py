@@ -1,5 +1,6 @@
 """The rows that many tables share."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nybble._models.conversion.architectures.settings import (
     Header,
     Hyperparameters,
     Number,
+    Row,
 )
 from nybble._models.conversion.architectures.tensors import Indices, Size, Tensor, weight
 from nybble._models.conversion.fields import Fields
@@ -70,14 +72,32 @@ class Tying(Flag):
         model.tied = OUTPUT not in header.shapes
 
 
+@dataclass(frozen=True)
+class InnerEpsilon(Row):
+    """For a model with a `place` where llama.cpp uses the norms' epsilon, and transformers always uses 1e-6.
+
+    Published models have at most 1e-5. That moves values of about 1 by a few millionths.
+    """
+
+    place: str
+
+    def from_config(self, config: Fields, model: Hyperparameters) -> None:
+        difference = f"llama.cpp also uses it in {self.place}, where transformers uses 1e-06"
+        if model.epsilon > 1e-5:
+            raise model.invalid("epsilon", f"at most 1e-05, because {difference}")
+        if model.epsilon != 1e-6:
+            model.notes.append(f"rms_norm_eps is {model.epsilon}, and {difference}")
+
+
 VOCABULARY = Vocabulary("vocabulary", "vocab_size", "vocab_size", most=limits.VOCABULARY)
 TIED = Tying("tied", "tie_word_embeddings", None, default=False)
+FEED_FORWARD = Count("feed_forward", "intermediate_size", "feed_forward_length")
 SIZES = (
     VOCABULARY,
     Count("layers", "num_hidden_layers", "block_count", most=limits.LAYERS),
     Context("context", "max_position_embeddings", "context_length", most=limits.CONTEXT),
     Count("width", "hidden_size", "embedding_length"),
-    Count("feed_forward", "intermediate_size", "feed_forward_length"),
+    FEED_FORWARD,
     Count("heads", "num_attention_heads", "attention.head_count", most=limits.HEADS),
 )
 RMS_EPSILON = Number("epsilon", "rms_norm_eps", "attention.layer_norm_rms_epsilon")

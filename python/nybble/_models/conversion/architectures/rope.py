@@ -14,7 +14,7 @@ ROPE_TYPES = ("default", "dynamic", "linear", "proportional", "yarn")
 _DIVISORS_TENSOR = "rope_freqs.weight"
 _DYNAMIC_KEY = "nybble.rope.dynamic_factor"
 _DEFAULT_BASE = 10000.0
-_USUAL_RAMP = {"beta_fast": 32, "beta_slow": 1}
+USUAL_RAMP = {"beta_fast": 32, "beta_slow": 1}
 
 
 @dataclass(frozen=True)
@@ -191,8 +191,8 @@ def _check_yarn_ramp(rope: Fields, base: float, head_size: int, original_context
         "beta_slow": lambda times: min(math.ceil(pair_that_turns(times)), head_size - 1),
     }
     for key, end in ends.items():
-        if rope.get(key) and end(rope.number(key)) != end(_USUAL_RAMP[key]):
-            raise rope.invalid(key, f"{_USUAL_RAMP[key]}, the only value that llama.cpp runs")
+        if rope.get(key) and end(rope.number(key)) != end(USUAL_RAMP[key]):
+            raise rope.invalid(key, f"{USUAL_RAMP[key]}, the only value that llama.cpp runs")
     if not rope.values.get("truncate", True):
         raise rope.invalid("truncate", "true, the only value that llama.cpp runs")
 
