@@ -9,6 +9,7 @@ from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_table, print_tensor_errors
 from nybble._models.comparison import Comparison, Estimate, Predictions
 from nybble._models.defaults import COMPARISON_TOKENS
+from nybble._models.running import CannotRunError
 from nybble._models.waiting import interruptible
 
 
@@ -36,14 +37,17 @@ def main(
         updates = compare_predictions(
             comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "auto"
         )
-    predictions, tensors = None, []
+    predictions, tensors, obstacle = None, [], None
     with progress_bar() as show:
-        for update in interruptible(updates):
-            if isinstance(update, Predictions):
-                predictions = update
-            else:
-                show(0.95 * update, "reading the text")
-        start = 0 if text is None else 0.95
+        try:
+            for update in interruptible(updates):
+                if isinstance(update, Predictions):
+                    predictions = update
+                else:
+                    show(0.95 * update, "reading the text")
+        except CannotRunError as error:
+            obstacle = error
+        start = 0 if predictions is None else 0.95
         for tensor in comparison.tensors():
             tensors.append(tensor)
             show(start + (1 - start) * len(tensors) / len(comparison), tensor.name)
@@ -58,6 +62,11 @@ def main(
             _print_predictions(predictions)
     if plot is not None:
         drawing.save(tensors)
+    if obstacle:
+        raise ValueError(
+            f"only the weights were compared, since --text runs the model: {obstacle}. For a language model that "
+            "llama.cpp runs, llama-perplexity --kl-divergence compares the predictions"
+        ) from obstacle
 
 
 def _print_predictions(predictions: Predictions) -> None:

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import nybble as nb
 from nybble._conversion.report import TensorReport
-from nybble._dtypes import FLOAT_FORMATS
+from nybble._dtypes import FLOAT_FORMATS, PLAIN_FORMATS, format_of
 from nybble._formats import format_info
 from nybble._gguf import PathLike, require_known_types
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
@@ -59,10 +62,10 @@ class Comparison:
         for name in {**shapes, **infos}:
             if name not in shapes or name not in self.file:
                 raise ValueError(f"{other}: only one of them has tensor {name}")
-            if (shape := self.file.infos[name].shape) != shapes[name]:
+            if _without_leading_ones(shape := self.file.infos[name].shape) != _without_leading_ones(shapes[name]):
                 raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(shapes[name])}")
             for path, format in ((quantized, self.file.infos[name].format), (original, self._tensors[name].format)):
-                if not format_info(format).computable:
+                if not (format_info(format).computable or format in PLAIN_FORMATS):
                     raise ValueError(f"{path}: tensor {name} is {format}, a format that nybble cannot decode")
         both = self.original.metadata, Fields(self.file.metadata, os.fspath(quantized))
         for own, others in (both, both[::-1]):
@@ -78,7 +81,21 @@ class Comparison:
 
     def tensors(self) -> Iterator[TensorReport]:
         for name, tensor in self._tensors.items():
-            info, stored = self.file.infos[name], Scaled(as_tensor(self.file[name]), self._scales.get(name))
+            info, stored = self.file.infos[name], Scaled(_decodable(self.file[name]), self._scales.get(name))
             with blaming(tensor.origin):
-                error = stored.error(tensor.read() if tensor.format in FLOAT_FORMATS else tensor.floats())
+                original = tensor.read()
+                if tensor.format not in FLOAT_FORMATS:
+                    original = Scaled(_decodable(original), tensor.scale).floats()
+                error = stored.error(np.asarray(original).reshape(info.shape))
             yield TensorReport(info.name, info.shape, info.format, info.nbytes, error, None)
+
+
+def _decodable(values: nb.Tensor | NDArray[Any]) -> nb.Tensor:
+    """Integers, such as a table of each token's experts, are compared as floats."""
+    is_other = isinstance(values, np.ndarray) and format_of(values.dtype) not in FLOAT_FORMATS
+    return as_tensor(np.asarray(values, np.float32) if is_other else values)
+
+
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """llama-quantize drops such axes, as that of a vector which was stored as [1, K]."""
+    return tuple(dropwhile(lambda extent: extent == 1, shape))

@@ -13,7 +13,7 @@ from gguf import GGML_QUANT_VERSION
 from nybble._conversion.report import ConversionReport, TensorReport
 from nybble._gguf import PathLike, without_split_keys
 from nybble._gguf.hub import is_file_id, local_path
-from nybble._models.conversion import effects, importance, mixes, overwriting, splitting
+from nybble._models.conversion import coverage, effects, importance, mixes, overwriting, splitting
 from nybble._models.conversion.budget import Budget
 from nybble._models.conversion.description import size_label
 from nybble._models.conversion.destination import Destination
@@ -145,10 +145,10 @@ class Conversion:
         self._importance: dict[str, importance.Importance] = {}
         self._importance_keys: dict[str, object] = {}
         if imatrix is not None:
-            needed = [item.info.name for item in self._items if item.rounds or (is_sized and item.is_free)]
+            needed = [item for item in self._items if item.rounds or (is_sized and item.is_free)]
             shapes = {tensor.name: tensor.shape for tensor in source.tensors}
-            self._importance = importance.read_importance(imatrix, shapes, needed)
-            if not self._importance.keys().isdisjoint(needed):
+            self._importance = importance.read_importance(imatrix, shapes, coverage.required(source, needed))
+            if any(item.info.name in self._importance for item in needed):
                 self._importance_keys = importance.importance_keys(imatrix)
         self._metadata = self._output_metadata()
         self._budget = None
@@ -186,6 +186,7 @@ class Conversion:
                 *(self._study.notes if self._study else ()),
                 *effects.version_notes(self._items),
                 *effects.quantized_source_notes(self._items),
+                *coverage.notes(self._items, weighted),
                 *effects.idle_notes(self._items, self._given, list(options.overrides), weighted, sized=is_sized),
                 *splitting.oversize_notes(self.files, options.split_bytes),
                 *self._destination.notes(),

@@ -155,7 +155,7 @@ class LlamaCpp:
             [str(part) for part in command], stdin=subprocess.DEVNULL, capture_output=True, check=False
         )
         assert result.returncode == 0, result.stderr.decode(errors="replace")[-600:]
-        return result.stdout.decode()
+        return result.stdout.decode(errors="replace")
 
     def tokenize(self, path, text):
         file = self._folders.mktemp("text") / "text"

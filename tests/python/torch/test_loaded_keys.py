@@ -103,12 +103,13 @@ def test_commands_refuse_such_a_key_and_converting_copies_it(nybble, converted, 
     for command in (
         *(rotated_and_not if key.startswith("prism.") else ()),
         ("run", out, "hello"),
-        ("compare", path, out, "--text", text),
         ("quantize", path, out, "--calibrate", text),
     ):
         status, output, errors = nybble(*command)
         assert (status, output) == (1, ""), command
         assert key in errors
+    status, output, errors = nybble("compare", path, out, "--text", text)
+    assert (status, output, key in errors) == (1, nybble("compare", path, out)[1], True)
 
 
 def test_a_file_of_another_converter_serves_only_its_context(tmp_path):

@@ -9,6 +9,7 @@ from nybble._models.calibration.layers import Layers, batches
 from nybble._models.calibration.text import read_windows
 from nybble._models.comparison import Estimate, Predictions
 from nybble._models.conversion.source import Source
+from nybble._models.running import preparing_to_run
 from nybble.torch import from_pretrained
 
 _FEWEST_TOKENS = 64
@@ -21,7 +22,8 @@ def compare_predictions(
     original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str
 ) -> Iterator[float | Predictions]:
     """Yields the share of the work that is done, now and then, and at last the result."""
-    layers = Layers(original)
+    with preparing_to_run():
+        layers = Layers(original)
     windows = read_windows(text, original.metadata, layers.sizes.context, _FEWEST_TOKENS, most_tokens, spread=False)
     model = from_pretrained(path, activations=activations, map_experts="auto")
     for done, states in enumerate(layers.run(windows)):  # noqa: B007  (Only the last stream is wanted.)

@@ -10,6 +10,7 @@ import webencodings
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.inputs import read_bounded
+from nybble._models.running import preparing_to_run
 from nybble.torch._markers import PlainText
 from nybble.torch._vocabulary import Vocabulary
 
@@ -56,7 +57,8 @@ def read_windows(
         gap = len(text) // count if spread else piece
         text = "".join(text[index * gap : index * gap + piece] for index in range(count))
 
-    vocabulary = Vocabulary(metadata)
+    with preparing_to_run():
+        vocabulary = Vocabulary(metadata)
     start = vocabulary.before
     ids = start + PlainText(vocabulary).encode(text)
     if len(ids) < least:

@@ -11,6 +11,8 @@ from functools import cache
 
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 
+PROJECTOR = "clip"
+"""The architecture of every mmproj file, which holds an encoder of images or sound and its projector."""
 DIFFUSION_PREFIX = "model.diffusion_model."
 """What a checkpoint that also holds text encoders puts before the names of the diffusion model's own tensors."""
 
@@ -27,6 +29,8 @@ _LLAMA_CPP = (
     *("*time_mix_first", "*time_mix_[wva][012]", "*time_mix_g[12]", "*time_mix_decay_w[12]", "*time_mix_lerp_fused"),
     # The small matrices with which Gemma 3n mixes its streams.
     *("*altup*", "*laurel*", "*per_layer_model_proj*"),
+    # What a projector transposes or takes as its input, which llama.cpp cannot do with blocks.
+    *("mm.input_projection", "*query", "*resample_query*", "*.img_pos"),
     # The codebooks of audio models.
     *("*.codebook*", "*mm.a.code_embd*", "a.gen.wav.quant.*"),
 )
@@ -65,7 +69,7 @@ _SMALLEST_BLOCK = 32
 
 
 def has_llama_cpp_names(architecture: str, names: Collection[str]) -> bool:
-    return architecture == "clip" or any(name in (EMBEDDING, OUTPUT) or _LAYER.search(name) for name in names)
+    return architecture == PROJECTOR or any(name in (EMBEDDING, OUTPUT) or _LAYER.search(name) for name in names)
 
 
 def weight_matrices(architecture: str, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:

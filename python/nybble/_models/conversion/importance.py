@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion import limits
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
+from nybble._models.conversion.floats import DIFFUSION_PREFIX, is_weight_matrix
 from nybble._models.conversion.inputs import check_model_file
 from nybble._models.conversion.source import Source
 
@@ -21,23 +23,25 @@ KEYS_PREFIX = "quantize.imatrix."
 _DATASETS_KEY = "imatrix.datasets"
 _CHUNKS_KEY = "imatrix.chunk_count"
 _LONGEST_PATH = 4096
+# llama-imatrix also records the products with a view of a matrix, under names such as "NAME (reshaped)".
+_VIEW = re.compile(r" \([a-z]+\)$")
 _EXPECTED = "expected a file from llama-imatrix"
 
 
 def read_importance(
     path: str | os.PathLike[str], shapes: Mapping[str, tuple[int, ...]], needed: Collection[str]
 ) -> dict[str, Importance]:
-    """Gives [K], or [G, K] for experts, by name. `shapes` has the model's tensors, and `needed` those to quantize.
-
-    The embedding and the output layer may be missing, as they are unless llama-imatrix is asked for them.
-    """
+    """Gives [K], or [G, K] for experts, by name. `shapes` has the model's tensors, and `needed` those it must cover."""
     check_model_file(path := Path(path))
     found: dict[str, Importance] = {}
     # The values come mapped, so they take no memory before their count is checked.
     for stored_name, values in _gguf_entries(path) if _is_gguf(path) else _binary_entries(path, {}):
-        name = EMBEDDING if stored_name == OUTPUT and OUTPUT not in shapes else stored_name
-        if name not in shapes:
+        if _VIEW.search(stored_name):
+            continue
+        if (name := _name_in_model(stored_name, shapes)) not in shapes:
             raise ValueError(f"{path} is for another model: it has tensor {name}, which this one lacks")
+        if len(shapes[name]) > 2 and not is_weight_matrix(name, shapes[name]):
+            continue  # The inputs of a convolution are whole patches.
         shape = (*shapes[name][:-2], shapes[name][-1])
         if values.size != math.prod(shape):
             raise ValueError(
@@ -47,12 +51,18 @@ def read_importance(
         if name in found:
             raise ValueError(f"{path} has tensor {name} twice; {_EXPECTED}")
         found[name] = _checked(np.array(values).reshape(shape), f"{path}: the importance of {name}")
-    if missing := [name for name in needed if name not in found and name not in (EMBEDDING, OUTPUT)]:
+    if missing := [name for name in needed if name not in found]:
         raise ValueError(
             f"{path} has no importance for {missing[0]}, and lacks {len(missing)} of this model's tensors in all; "
-            "make it again with llama-imatrix, from this model"
+            "make it again with llama-imatrix, from this model, or keep the tensor a float with an override"
         )
     return found
+
+
+def _name_in_model(name: str, names: Collection[str]) -> str:
+    if name in names:
+        return name
+    return EMBEDDING if name == OUTPUT else name.removeprefix(DIFFUSION_PREFIX)
 
 
 def importance_keys(path: str | os.PathLike[str]) -> dict[str, object]:

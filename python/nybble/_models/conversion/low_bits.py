@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 import nybble as nb
 from nybble._arrays.operands import Array
 from nybble._formats import format_info
-from nybble._models.conversion.architectures.base import OUTPUT
-from nybble._models.conversion.outline import EMBEDDINGS
+from nybble._models.conversion.outline import ENDS
 from nybble._models.conversion.plan import Item
 from nybble._ops.quantize import relative_error
 from nybble._text import blaming
@@ -37,12 +36,15 @@ def method_for(method: str, fallback_from: str | None) -> str:
     return "best" if fallback_from in _TERNARY_OR_BINARY else method
 
 
+def needs_importance(item: Item) -> bool:
+    """As in llama.cpp, the embedding and the output layer need none."""
+    return item.rounds and is_low(item.info.format) and item.info.name not in ENDS
+
+
 def refuse_blind_rounding(items: Iterable[Item]) -> None:
-    """For a conversion with no importance. As in llama.cpp, the embedding and the output layer need none."""
-    for item in items:
+    """For a conversion with no importance."""
+    for item in filter(needs_importance, items):
         format = item.info.format
-        if not item.rounds or not is_low(format) or item.info.name in (*EMBEDDINGS, OUTPUT):
-            continue
         could_be_exact = format in _TERNARY_OR_BINARY
         if not (could_be_exact and _exact_formats(item, [format])):
             cause = "does not hold its values exactly" if could_be_exact else f"has {bits_of(format):.2f} bits a weight"
@@ -55,9 +57,7 @@ def refuse_blind_rounding(items: Iterable[Item]) -> None:
 def exact_formats(items: Sequence[Item]) -> dict[str, list[str]]:
     """The formats that hold each free matrix of a ternary or binary model. Of any other model, this reads one."""
     found = {}
-    for item in sorted(
-        (item for item in items if item.is_free), key=lambda item: item.info.name in (*EMBEDDINGS, OUTPUT)
-    ):
+    for item in sorted((item for item in items if item.is_free), key=lambda item: item.info.name in ENDS):
         if fitting := [each for each in _TERNARY_OR_BINARY if item.info.shape[-1] % format_info(each).block_size == 0]:
             found[item.info.name] = _exact_formats(item, fitting)
             if not any(found.values()):

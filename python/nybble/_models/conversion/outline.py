@@ -28,12 +28,14 @@ class Role(Enum):
     OTHER = auto()
 
 
-EMBEDDINGS = (EMBEDDING, "per_layer_token_embd.weight")
+_EMBEDDINGS = (EMBEDDING, "per_layer_token_embd.weight")
+ENDS = (*_EMBEDDINGS, OUTPUT)
+"""The matrices at the two ends of a model, for which llama.cpp asks no importance."""
 
 # Glob patterns for a name without its ".weight". The first role that matches wins.
 _LLAMA_CPP_ROLES = {
     Role.OUTPUT: ("output",),
-    Role.EMBEDDING: tuple(name.removesuffix(".weight") for name in EMBEDDINGS),
+    Role.EMBEDDING: tuple(name.removesuffix(".weight") for name in _EMBEDDINGS),
     Role.VALUES: ("*attn_v", "*attn_qkv", "*attn_qkv_gate", "*attn_kv_b"),
     Role.KEYS: ("*attn_k",),
     Role.QUERIES: ("*attn_q",),
@@ -107,9 +109,9 @@ def first_count(metadata: Fields, key: str, default: int) -> int:
     value = metadata.get(key, default)
     if isinstance(value, np.ndarray) and value.size:
         value = value[0].item()
-    if type(value) is not int or value < 0:
+    if type(value) not in (int, float) or value < 0 or value % 1:  # Gemma 3n's files have a count in f32.
         raise metadata.invalid(key, "a count, or one for each layer")
-    return value
+    return int(value)
 
 
 def _role(name: str, roles: Mapping[Role, tuple[str, ...]]) -> Role:

@@ -55,9 +55,7 @@ class Item:
 def plan(
     source: Source, mix: mixes.Mix, overrides: Mapping[str, str], has_importance: bool, requantize: bool = False
 ) -> list[Item]:
-    weights = (each for each in source.tensors if each.format in FLOAT_FORMATS or each.format not in PLAIN_FORMATS)
-    matrices = floats.weight_matrices(source.architecture, {tensor.name: tensor.shape for tensor in weights})
-    if not matrices:
+    if not (matrices := _matrices(source)):
         raise ValueError(
             f"{source.metadata.origin} has no weight matrix to quantize; expected a model, "
             "with matrices whose names end in .weight"
@@ -88,6 +86,15 @@ def plan(
 def is_mxfp4_experts(tensor: SourceTensor) -> bool:
     """Models such as gpt-oss are published with their experts in mxfp4, so those are the original weights."""
     return tensor.format == "mxfp4" and floats.matches(tensor.name, mixes.EXPERTS)
+
+
+def _matrices(source: Source) -> list[str]:
+    """The names of the weight matrices. A table of integers is none, whatever its name."""
+    weights = {t.name: t for t in source.tensors if t.format in FLOAT_FORMATS or t.format not in PLAIN_FORMATS}
+    names = floats.weight_matrices(source.architecture, {name: tensor.shape for name, tensor in weights.items()})
+    narrow = [name for name in names if weights[name].format != "f32"]
+    # Projectors differ too much for names to tell all. Their converters leave in f32 what llama.cpp needs in f32.
+    return narrow if source.architecture == floats.PROJECTOR and 2 * len(narrow) > len(names) else names
 
 
 def _overridden(source: Source, matrices: Collection[str], overrides: Mapping[str, str]) -> dict[str, str]:

@@ -72,7 +72,7 @@ def quantize_scaled(
 
 def llama_cpp_scales(name: str) -> bool:
     """Whether llama.cpp takes a scale for this weight matrix. It has none for a table, even one that is tied."""
-    return name != EMBEDDING
+    return name == OUTPUT or name.startswith("blk.")
 
 
 def scale_info(name: str, shape: tuple[int, ...]) -> TensorInfo:

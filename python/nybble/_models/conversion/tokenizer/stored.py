@@ -39,6 +39,9 @@ def token_texts(metadata: Fields) -> list[str]:
 
 def same_vocabulary(one: Fields, other: Fields) -> bool:
     """Whether two files have the same tokens, but for spare rows, spaces and tabs, in which converters differ."""
+    lists = [each.get(Keys.Tokenizer.LIST) for each in (one, other)]
+    if all(isinstance(tokens, list) for tokens in lists) and lists[0] == lists[1]:  # They need not be valid UTF-8.
+        return True
     first, second = token_texts(one), token_texts(other)
     return len(first) == len(second) and all(
         filler(index) in texts

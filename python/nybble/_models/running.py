@@ -1,0 +1,16 @@
+"""nybble quantizes any model and runs only some. Work that needs to run one tells that fault from the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CannotRunError(ValueError):
+    """The model's architecture, one of its keys or its tokenizer is not supported."""
+
+
+@contextmanager
+def preparing_to_run() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CannotRunError(str(error)) from error
