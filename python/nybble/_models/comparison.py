@@ -1,5 +1,6 @@
 """What a quantized file has lost against its original."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from nybble._gguf import PathLike, require_known_types
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.locate import open_source
-from nybble._models.conversion.scales import Scaled, idle_scales, read_scales, without_scales
+from nybble._models.conversion.parts import InParts
+from nybble._models.conversion.scales import Scale, Scaled, idle_scales, read_scales, sum_of_squares, without_scales
+from nybble._models.conversion.source import SourceTensor
 from nybble._models.conversion.tokenizer.stored import same_vocabulary
 from nybble._models.conversion.unsupported_keys import unsupported_keys
 from nybble._tensor import as_tensor
@@ -83,11 +86,28 @@ class Comparison:
         for name, tensor in self._tensors.items():
             info, stored = self.file.infos[name], Scaled(_decodable(self.file[name]), self._scales.get(name))
             with blaming(tensor.origin):
-                original = tensor.read()
-                if tensor.format not in FLOAT_FORMATS:
-                    original = Scaled(_decodable(original), tensor.scale).floats()
-                error = stored.error(np.asarray(original).reshape(info.shape))
+                error = _error(stored, tensor)
             yield TensorReport(info.name, info.shape, info.format, info.nbytes, error, None)
+
+
+def _error(stored: Scaled, tensor: SourceTensor) -> float:
+    """The relative error of a tensor. Memory holds one expert of a stack at a time."""
+    shape, read = stored.stored.shape, tensor.read
+    if not (isinstance(read, InParts) and len(shape) > 2 and shape == tensor.shape):
+        return stored.error(_floats(read(), tensor.scale).reshape(shape))
+    squared_error = squares = 0.0
+    for expert in range(len(stored.stored)):
+        scale = None if tensor.scale is None else tensor.scale[expert]
+        original = np.asarray(_floats(read.part(range(expert, expert + 1))[0], scale), np.float32)
+        squared_error += sum_of_squares(stored[expert].floats() - original)
+        squares += sum_of_squares(original)
+    return math.sqrt(squared_error / squares) if squares else math.inf if squared_error else 0.0
+
+
+def _floats(values: nb.Tensor | NDArray[Any], scale: Scale | None) -> NDArray[Any]:
+    if isinstance(values, np.ndarray) and format_of(values.dtype) in FLOAT_FORMATS:
+        return values
+    return Scaled(_decodable(values), scale).floats()
 
 
 def _decodable(values: nb.Tensor | NDArray[Any]) -> nb.Tensor:

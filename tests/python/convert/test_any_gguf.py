@@ -92,7 +92,7 @@ def test_the_names_choose_the_formats(nybble, tmp_path, architecture, prefix, sh
         assert row["error"] == pytest.approx(error, rel=1e-4)
 
 
-def test_the_metadata_is_copied_whole_with_its_types(tmp_path):
+def test_the_metadata_is_copied_whole_with_its_types(nybble, tmp_path):
     def add_keys(writer):
         writer.add_custom_alignment(64)
         for kind in gguf.GGUFValueType:
@@ -113,6 +113,7 @@ def test_the_metadata_is_copied_whole_with_its_types(tmp_path):
     before, after = keys_of(source), keys_of(nb.convert(source, tmp_path / "out.gguf").path)
     assert len(before) == 41
     assert {key: after.get(key) for key in before} == before
+    assert nybble("compare", source, tmp_path / "out.gguf")[0] == 0  # Though a token is not UTF-8.
 
 
 def test_integers_and_what_a_projector_has_in_f32_are_copied(nybble, tmp_path):
@@ -175,7 +176,9 @@ def test_importance_for_a_diffusion_model_may_have_its_checkpoints_prefix(tmp_pa
 
 def test_what_needs_more_than_the_names_says_so(nybble, hybrid, text, tmp_path):
     vectors = write(tmp_path / "vectors.gguf", "llama", {"output_norm.weight": ((8,), None)})
+    mixtral = write(tmp_path / "mixtral.gguf", "llama", HYBRID, lambda writer: writer.add_expert_count(3))
     for source, options, cause in (
+        (mixtral, ["--type", "f8_e4m3"], "not known to apply those in the architecture 'llama' with experts"),
         (hybrid, ["--calibrate", text], "general.architecture is 'not-invented-yet'"),
         (hybrid, ["--size", "1MB"], "(--imatrix) work for any"),
         (hybrid, ["--type", "nvfp4"], "not known to apply those in the architecture 'not-invented-yet'"),

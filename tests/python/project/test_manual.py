@@ -28,6 +28,7 @@ def _a_reader_s_folder(checkpoint, converted, small_bench, tmp_path, monkeypatch
     (tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct/chat_template.jinja").write_text(CHAT_TEMPLATE)
     for name in ("MODEL.gguf", "QUANTIZED.gguf"):
         shutil.copy(converted("llama", "q4_k_m"), name)
+    shutil.copy(converted("llama", "bf16"), "model-bf16.gguf")
     for seed, name in enumerate(("notes.txt", "other-notes.txt")):
         save_text(tmp_path / name, seed)
 

@@ -9,7 +9,7 @@ from nybble._formats import format_info
 from nybble._gguf import TensorInfo, tensor_info
 from nybble._models.conversion import floats, mixes
 from nybble._models.conversion.outline import Outline
-from nybble._models.conversion.scales import SCALED_ARCHITECTURES, SCALED_FORMATS, llama_cpp_scales, scale_info
+from nybble._models.conversion.scales import SCALED_FORMATS, applies_scales, llama_cpp_scales, scale_info
 from nybble._models.conversion.source import Source, SourceTensor
 
 
@@ -68,7 +68,7 @@ def plan(
         if tensor.name not in chosen:
             items.append(Item(tensor, tensor_info(tensor.name, tensor.format, tensor.shape)))
             continue
-        takes_scale = source.architecture in SCALED_ARCHITECTURES and llama_cpp_scales(tensor.name)
+        takes_scale = applies_scales(outline.architecture, outline.experts > 0) and llama_cpp_scales(tensor.name)
         if tensor.name in fixed:
             wanted, format = fixed[tensor.name], mixes.fit(fixed[tensor.name], tensor.shape[-1])
         elif is_mxfp4_experts(tensor) and not requantize:
@@ -118,10 +118,11 @@ def _by_mix(mix: mixes.Mix, tensor: SourceTensor, outline: Outline, takes_scale:
     wanted, format = mix.formats_for(tensor.name, outline, tensor.shape[-1])
     if wanted not in SCALED_FORMATS or takes_scale or tensor.format == format:
         return wanted, format
-    if outline.architecture not in SCALED_ARCHITECTURES:
+    if not applies_scales(outline.architecture, outline.experts > 0):
         raise ValueError(
             f"{tensor.origin} would be {wanted}, which needs a scale beside each matrix, and llama.cpp is not known to "
-            f"apply those in the architecture {outline.architecture!r}; choose another type, such as q4_k_m or q8_0"
+            f"apply those in the architecture {outline.architecture!r}{' with experts' * (outline.experts > 0)}; "
+            "choose another type, such as q4_k_m or q8_0"
         )
     return "q8_0", mixes.fit("q8_0", tensor.shape[-1])
 

@@ -5,6 +5,7 @@ NVFP4 and FP8 models need them, since typical weights lie at the very bottom of 
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,9 @@ Scale = NDArray[np.float32]
 
 SCALED_FORMATS = {"nvfp4": 6 * 448, "f8_e4m3": 448}
 """The formats that are written with a scale, each with the largest value that it holds."""
-SCALED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt2")
-"""Those in which llama.cpp applies every matrix's scale. In others, such as gemma2, it loads some and ignores them."""
+# The architectures in which llama.cpp applies every matrix's scale, each with whether that holds for experts too. In
+# others, such as gemma2 or a Mixtral's llama, it loads some of the scales and then ignores them.
+_SCALED_ARCHITECTURES = {"llama": False, "qwen2": False, "qwen3": False, "qwen3moe": True, "gpt2": False}
 
 # These say how to round a layer's input, or the cache of keys and values, to FP8. llama.cpp computes the same without
 # them, unless it is asked for such a cache.
@@ -52,6 +54,12 @@ class Scaled:
         return relative_error(self.stored if self.scale is None else as_tensor(self.floats()), original)
 
 
+def sum_of_squares(values: NDArray[Any]) -> float:
+    """What a part of a tensor weighs in the relative error of the whole."""
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+
+
 def quantize_scaled(
     values: Array, format: str, quantize: Callable[[Array], nb.Tensor], may_scale: bool = True
 ) -> Scaled:
@@ -68,6 +76,11 @@ def quantize_scaled(
     scale = np.ldexp(np.float32(1), np.maximum(exponents, np.finfo(np.float32).minexp))
     floats /= scale[..., None]
     return Scaled(quantize(floats), scale)
+
+
+def applies_scales(architecture: str, has_experts: bool) -> bool:
+    """Whether llama.cpp is known to apply all the scales of such a model."""
+    return _SCALED_ARCHITECTURES.get(architecture) in (True, has_experts)
 
 
 def llama_cpp_scales(name: str) -> bool:

@@ -18,7 +18,7 @@ from nybble._models.conversion.importance import Importance
 from nybble._models.conversion.low_bits import method_for
 from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.plan import Item
-from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble._models.conversion.scales import Scaled, quantize_scaled, sum_of_squares
 from nybble._models.waiting import THREAD_POOL, in_background, one_ahead
 from nybble._tensor import as_tensor
 from nybble._text import blaming
@@ -100,7 +100,7 @@ def _convert(
                 if isinstance(values, nb.Tensor):
                     values = Scaled(values, _of_experts(item, item.source.scale, piece)).floats()
                 result = _quantized(item, piece, values, how, calibrated)
-                error, weight = result.error(values), _sum_of_squares(values) if len(pieces) > 1 else 1.0
+                error, weight = result.error(values), sum_of_squares(values) if len(pieces) > 1 else 1.0
             squared_error, squares = squared_error + error**2 * weight, squares + weight
         write(result.stored)
         if result.scale is not None:
@@ -123,11 +123,6 @@ def _quantized(item: Item, piece: range, values: NDArray[Any], how: Quantizing, 
 def _of_experts(item: Item, rows: NDArray[np.float32] | None, piece: range) -> NDArray[np.float32] | None:
     """The part of a scale or an importance that a piece needs. A stack has a row of them for each expert."""
     return rows[piece.start : piece.stop] if rows is not None and len(item.info.shape) > 2 else rows
-
-
-def _sum_of_squares(values: NDArray[Any]) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
 @contextmanager
