@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from gguf import Keys, TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.tokenizer import byte_level, sentencepiece, stored, wordpiece
 from nybble._models.conversion.tokenizer.definition import check_merges
@@ -46,9 +47,10 @@ class Vocabulary:
             return
         self._merges = self._stored_merges() if self._splitter else self._sentencepiece_merges()
         adds_bos = metadata.flag(Keys.Tokenizer.ADD_BOS, self._splitter is None or self._splitter.adds_bos)
-        self.before = (
-            [self._role("bos"), *stored.id_list(self.extras, "after_bos", len(self.tokens))] if adds_bos else []
-        )
+        following = stored.id_list(self.extras, "after_bos", len(self.tokens))
+        if len(following) >= limits.LEADING_TOKENS:
+            raise self.extras.invalid("after_bos", f"fewer than {limits.LEADING_TOKENS} ids")
+        self.before = [self._role("bos"), *following] if adds_bos else []
         self.after = [self._role("eos")] if metadata.flag(Keys.Tokenizer.ADD_EOS, False) else []
 
     def pipeline(self, hidden: Collection[int] = (), aliases: Mapping[str, int] | None = None) -> Tokenizer:

@@ -226,6 +226,7 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(editable, tmp_pat
     [
         ({"tokenizer.ggml.model": "t5"}, "'t5'; expected one of 'gpt2', 'llama'"),
         ({"tokenizer.ggml.pre": "falcon"}, "'falcon'; expected one of 'gpt-2'"),
+        ({"nybble.tokenizer": f'{{"after_bos": {[1] * 8}}}'}, "after_bos is .*fewer than 8 ids"),
         ({"tokenizer.ggml.merges": ["ab absent"]}, "'ab absent'"),
         ({"tokenizer.ggml.token_type": np.ones(3, np.int32)}, "each of the 640 tokens"),
     ],

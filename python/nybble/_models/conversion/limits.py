@@ -11,6 +11,8 @@ VOCABULARY = 1 << 20
 TOKEN_CHARACTERS = 1 << 10
 SPELLING_CHARACTERS = 1 << 24
 """The characters in all the merges that a SentencePiece or Tekken vocabulary implies, which far exceed its own."""
+LEADING_TOKENS = 1 << 3
+"""The tokens that a tokenizer puts before every text."""
 CHAT_TEMPLATES = 1 << 6
 SHARDS = 1 << 12
 NESTING = 32

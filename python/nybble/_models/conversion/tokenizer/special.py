@@ -5,7 +5,7 @@ import re
 import numpy as np
 from gguf import Keys
 
-from nybble._models.conversion import generation
+from nybble._models.conversion import generation, limits
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.tokenizer import classes, ends, stored
 from nybble._models.conversion.tokenizer.definition import Definition
@@ -79,9 +79,10 @@ def _templates(
         single = [(piece, 0) for piece, _ in single]
     # Each token becomes a "t", and each piece whose type id is not 0 a "?".
     shape = "".join("?" if type_id else piece if isinstance(piece, str) else "t" for piece, type_id in single)
-    if re.fullmatch("tAt" if definition.is_wordpiece else "t{0,8}At?", shape):
+    most = limits.LEADING_TOKENS
+    if re.fullmatch("tAt" if definition.is_wordpiece else f"t{{0,{most}}}At?", shape):
         return single, pair
-    expected = "one token on each side" if definition.is_wordpiece else "at most eight tokens before it and one after"
+    expected = "one token on each side" if definition.is_wordpiece else f"at most {most} tokens before it and one after"
     raise definition.refuse(
         f"its post_processor adds tokens so that a single text A becomes {single}, as (id, type_id); "
         f"expected {expected}, and type_id 0"
