@@ -7,7 +7,7 @@ from torch import nn
 
 
 def _frozen_linear(weight: torch.Tensor) -> nn.Linear:
-    layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     return layer
 
@@ -21,7 +21,7 @@ class ReorderedLinear(nn.Linear):
     columns: torch.Tensor
 
     def __init__(self, weight: torch.Tensor, columns: torch.Tensor) -> None:
-        super().__init__(*weight.shape[::-1], bias=False, device="meta")
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.register_buffer("columns", columns)
 
