@@ -217,8 +217,8 @@ def test_an_older_file_of_deepseek_has_kv_b_proj_whole(llama_cpp, checkpoint, co
     [
         ("deepseek2", "expert_gating_func", 1),  # DeepSeek-V2
         ("deepseek2", "attention.temperature_scale", np.float32(0.1)),  # Mistral Large 3
-        ("deepseek2", "rope.scaling.yarn_log_multiplier", np.float32(0)),
-        ("deepseek2", "rope.scaling.attn_factor", np.float32(2)),
+        ("deepseek2", "rope.scaling.yarn_log_multiplier", np.float32("nan")),
+        ("deepseek2", "rope.scaling.factor", np.float32(0.5)),
         ("deepseek2", "attention.key_length_mla", 8),
         ("deepseek2", "expert_group_used_count", 4),
         ("glm4", "rope.dimension_sections", np.array([2, 3, 3, 0], np.int32)),  # GLM-4V

@@ -5,6 +5,7 @@ part that rotates, which all heads share.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,44 +82,53 @@ class _ValueSize(Count):
 
 
 class _ScaledRotation(Rotation):
-    """Sets `mscale` too, the strength with which YaRN sharpens attention as a whole, and `neighbours_rotate`.
+    """A rotation whose YaRN also scales attention as a whole. It sets `log_multiplier` and `neighbours_rotate` too.
 
-    llama.cpp agrees with transformers only where YaRN leaves the rotation's own magnitude at 1.
+    YaRN gives the rotating values a *magnitude*, and all of each query and key a *sharpness*. transformers sets the two
+    apart. llama.cpp takes the sharpness to be the magnitude times 1 + log_multiplier x ln(factor), and leaves YaRN's
+    usual factor out of the magnitude unless that multiplier is 0. Published models have a magnitude of 1.
     """
 
-    def rope_of(self, config: Fields, rope: Fields, model: Hyperparameters) -> Rope:
-        found, model.mscale = super().rope_of(config, rope, model), None
+    def from_config(self, config: Fields, model: Hyperparameters) -> None:
+        super().from_config(config, model)
         model.neighbours_rotate = config.flag("rope_interleave", False)
+
+    def rope_of(self, config: Fields, rope: Fields, model: Hyperparameters) -> Rope:
+        found, model.log_multiplier = super().rope_of(config, rope, model), 0.0
         if found.dynamic_factor:
             rope.absent("mscale_all_dim", "llama.cpp heeds it only with a rope_type of yarn")
-        if found.scaling != "yarn" or found.factor == 1 == found.attention_gain:
-            return Rope(found.base, dynamic_factor=found.dynamic_factor)
-        magnitude = found.attention_gain * (1 + 0.1 * math.log(found.factor))
-        if found.factor < 1 or not rope.get("mscale_all_dim") or not math.isclose(magnitude, 1):
-            raise ValueError(
-                f"{rope.origin}: llama.cpp runs this model with a rope_type of yarn only if factor is above 1, "
-                "mscale_all_dim is set, and attention_factor is 1, as it is where mscale equals mscale_all_dim"
-            )
-        model.mscale = rope.number("mscale_all_dim")
-        return Rope(found.base, "yarn", found.factor, found.original_context)
+        if found.scaling != "yarn":
+            return found
+        if found.factor < 1 or (found.factor == 1 and found.attention_gain != 1):
+            raise rope.invalid("factor", "more than 1, or 1 without an attention_factor")
+        growth = math.log(found.factor)
+        magnitude = found.attention_gain * (1 + 0.1 * growth)
+        sharpness = 1 + 0.1 * growth * (rope.number("mscale_all_dim") if rope.get("mscale_all_dim") else 0)
+        if math.isclose(sharpness, magnitude):
+            return found
+        model.log_multiplier = (sharpness / magnitude - 1) / growth
+        return replace(found, attention_gain=float(np.float32(magnitude)))
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
-        multiplier = {_LOG_MULTIPLIER_KEY: np.float32(0.1 * model.mscale)} if model.mscale else {}
+        multiplier = {_LOG_MULTIPLIER_KEY: np.float32(model.log_multiplier)} if model.log_multiplier else {}
         return {**super().to_metadata(model), **multiplier}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
         super().from_metadata(header, model)
-        model.mscale, model.neighbours_rotate = None, True
-        header.choice(model.key("rope.scaling.attn_factor"), 1.0)
-        if model.rope.factor != 1:
-            header.choice(model.key("rope.scaling.type"), "yarn", required=True)
-            if model.rope.factor < 1:
-                raise header.invalid(model.key("rope.scaling.factor"), "at least 1")
-            model.mscale = 10 * header.number(model.key(_LOG_MULTIPLIER_KEY))
+        model.neighbours_rotate = True
+        model.log_multiplier = header.typed(model.key(_LOG_MULTIPLIER_KEY), float, "a number", 0.0, math.isfinite)
+        if model.rope.factor == 1:
+            header.choice(model.key("rope.scaling.attn_factor"), 1.0)
+        elif model.rope.factor < 1 or model.rope.scaling != "yarn":
+            raise header.invalid(model.key("rope.scaling.factor"), "1, or more with a rope.scaling.type of yarn")
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        strengths = dict.fromkeys(("mscale", "mscale_all_dim"), model.mscale) if model.mscale else {}
-        return {"rope_parameters": super().to_config(model)["rope_parameters"] | strengths, "rope_interleave": True}
+        parameters = super().to_config(model)["rope_parameters"]
+        if growth := math.log(model.rope.factor):
+            magnitude = model.rope.attention_gain * (1 if model.log_multiplier else 1 + 0.1 * growth)
+            sharpness = magnitude * (1 + model.log_multiplier * growth)
+            parameters |= {"attention_factor": magnitude, "mscale_all_dim": 10 * (sharpness - 1) / growth}
+        return {"rope_parameters": parameters, "rope_interleave": True}
 
 
 def _paired(model: Hyperparameters, still: int, heads: int = 1) -> Indices:

@@ -23,6 +23,7 @@ from nybble._models.conversion.architectures.settings import (
     Formula,
     Header,
     Hyperparameters,
+    Setting,
 )
 from nybble._models.conversion.architectures.tensors import PLUS_ONE, Indices, Tensor, ValueMap, only_if, weight
 from nybble._models.conversion.fields import Fields
@@ -33,14 +34,17 @@ _USUAL_INTERVAL = 4
 _DECAY = ValueMap(lambda values: -np.exp(values), lambda values: np.log(-values))
 
 
-class _LayerKinds(NoWindow):
-    """Sets `linear`, which says for each layer whether it has linear attention, and `attention` for the others."""
+class _IgnoredWindow(NoWindow):
+    """The model always lists its layers' types, and so transformers' cache takes no notice of a `sliding_window`."""
 
     def attention_of(self, config: Fields, layers: int) -> Attention:
         return Attention.with_window(config, None, ())
 
+
+class _LinearLayers(Setting):
+    """For each layer, whether it has linear attention. A list wins over an interval, in a config and in a file."""
+
     def from_config(self, config: Fields, model: Hyperparameters) -> None:
-        super().from_config(config, model)
         if "layer_types" not in config:
             model.linear = _periodic(config.count(_INTERVAL, _USUAL_INTERVAL), model.layers)
         elif len(types := config.strings("layer_types")) == model.layers and set(types) <= {_LINEAR, _FULL}:
@@ -51,11 +55,9 @@ class _LayerKinds(NoWindow):
             model.notes.append("layer_types is not periodic, which llama.cpp follows as of ggml 1.0; b9222 refuses it")
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
-        kinds = {_LISTED_KEY: np.array(model.linear), _INTERVAL: np.uint32(_interval_of(model.linear))}
-        return super().to_metadata(model) | kinds
+        return {_LISTED_KEY: np.array(model.linear), _INTERVAL: np.uint32(_interval_of(model.linear))}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
-        super().from_metadata(header, model)
         total = header.count(model.key("block_count"))  # The list has the draft layers too.
         if (listed := header.get(key := model.key(_LISTED_KEY))) is None:
             model.linear = _periodic(header.count(model.key(_INTERVAL), _USUAL_INTERVAL), model.layers)
@@ -65,7 +67,7 @@ class _LayerKinds(NoWindow):
             raise header.invalid(key, f"a boolean for each of the {total} layers")
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        return super().to_config(model) | {"layer_types": [_LINEAR if each else _FULL for each in model.linear]}
+        return {"layer_types": [_LINEAR if each else _FULL for each in model.linear]}
 
 
 def _periodic(interval: int, layers: int) -> tuple[bool, ...]:
@@ -99,7 +101,8 @@ SETTINGS = (
     common.SILU,
     common.NO_ATTENTION_BIAS,
     DraftLayers(),
-    _LayerKinds(),
+    _IgnoredWindow(),
+    _LinearLayers("linear", ("layer_types", _INTERVAL), _LISTED_KEY),
     common.InnerEpsilon("normalizing the queries and keys of linear attention"),
     Count("kernel", "linear_conv_kernel_dim", "ssm.conv_kernel", most=limits.HEAD_SIZE),
     Count("state_size", "linear_key_head_dim", "ssm.state_size", most=limits.HEAD_SIZE),
