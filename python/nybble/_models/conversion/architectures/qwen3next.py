@@ -51,6 +51,11 @@ class _LinearLayers(Setting):
             model.linear = tuple(each == _LINEAR for each in types)
         else:
             raise config.invalid("layer_types", f"{_LINEAR!r} or {_FULL!r} for each of the {model.layers} layers")
+        if len(set(model.linear)) == 1:
+            raise ValueError(
+                f"{config.origin}: by num_hidden_layers, and layer_types or {_INTERVAL}, all layers have one kind of "
+                "attention; llama.cpp needs some of each kind"
+            )
         if model.linear != _periodic(_interval_of(model.linear), model.layers):
             model.notes.append("layer_types is not periodic, which llama.cpp follows as of ggml 1.0; b9222 refuses it")
 
@@ -75,7 +80,7 @@ def _periodic(interval: int, layers: int) -> tuple[bool, ...]:
 
 
 def _interval_of(linear: tuple[bool, ...]) -> int:
-    return max(_USUAL_INTERVAL, len(linear) + 1) if all(linear) else linear.index(False) + 1
+    return linear.index(False) + 1
 
 
 DEFAULTS = {
