@@ -178,6 +178,10 @@ bench-pytorch: package
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m --force
 	python bench/generation.py build/demo.gguf
 
+bench-conversion: package llama-source
+	@tools/build_llama_cpp.sh "$(GGML)" quantize
+	python bench/conversion.py "$(GGML)/native/bin/llama-quantize" $(CONVERSION_OPTIONS)
+
 bench-llama-plugin: package plugin
 	@tools/build_llama_cpp.sh "$(GGML)" native
 	python bench/llama_cpp.py "$(GGML)/native/bin" build/tested-plugin/libggml-nybble.so "$(CACHE)/timed-models" \

@@ -17,7 +17,6 @@ import nybble as nb
 from nybble._cli.tables import print_table
 
 MIXES = ("q4_0", "q4_k_m")
-LAYERS = 4
 HEADS = 32
 HEAD_SIZE = 128
 
@@ -33,6 +32,7 @@ class Layers:
     vocabulary: int
     experts: int = 0
     experts_used: int = 0
+    count: int = 4
 
 
 MODELS: dict[str, Layers | str] = {
@@ -69,7 +69,7 @@ def shapes_of(model: Layers) -> dict[str, tuple[int, ...]]:
     if model.experts:
         layer |= {"attn_q_norm": (HEAD_SIZE,), "attn_k_norm": (HEAD_SIZE,), "ffn_gate_inp": (model.experts, width)}
     ends = {"output": (model.vocabulary, width), "output_norm": (width,), "token_embd": (model.vocabulary, width)}
-    return ends | {f"blk.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()}
+    return ends | {f"blk.{index}.{name}": shape for index in range(model.count) for name, shape in layer.items()}
 
 
 def save_random(model: Layers, path: Path) -> Path:
@@ -89,7 +89,7 @@ def save_random(model: Layers, path: Path) -> Path:
         "vocab_size": model.vocabulary,
         "context_length": 8192,
         "embedding_length": model.width,
-        "block_count": LAYERS,
+        "block_count": model.count,
         "feed_forward_length": model.inner,
         "attention.head_count": HEADS,
         "attention.head_count_kv": model.kv_heads,

@@ -2,6 +2,7 @@
 # Builds parts of the llama.cpp in FOLDER/source, unless they are there.
 # Usage: build_llama_cpp.sh FOLDER tested    the programs that the plug-in's tests run, in FOLDER/tested/bin
 #        build_llama_cpp.sh FOLDER native    llama-bench for this processor, in FOLDER/native/bin
+#        build_llama_cpp.sh FOLDER quantize  llama-quantize, in the same place
 #        build_llama_cpp.sh FOLDER ggml      ggml alone for this processor, in FOLDER/bin
 set -euo pipefail
 folder=$1
@@ -15,6 +16,7 @@ case $2 in
     build=$folder/tested targets=(llama-bench llama-perplexity llama-server) last_file=llama-server
     ;;
   native) options=(-DGGML_NATIVE=ON) build=$folder/native targets=(llama-bench) last_file=llama-bench ;;
+  quantize) options=(-DGGML_NATIVE=ON) build=$folder/native targets=(llama-quantize) last_file=llama-quantize ;;
   ggml) options=(-DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF) build=$folder targets=(ggml-cpu) last_file=libggml-cpu.so ;;
 esac
 

@@ -1,5 +1,7 @@
 #include "gguf/writer.hpp"
 
+#include <iomanip>
+
 #include "backends/cpu/operations.hpp"
 #include "core/sizes.hpp"
 #include "ops/describe.hpp"
@@ -52,6 +54,13 @@ int64_t portable_alignment_of(const Entry& entry) {
   return alignment;
 }
 
+// Copying a shard's metadata into a whole file is an easy mistake, so only a file that is named as a shard may be one.
+void require_shard_name(const std::filesystem::path& path, int64_t count) {
+  const std::string ending = join("-of-", std::setfill('0'), std::setw(5), count, ".gguf");
+  if (path.filename().string().find(ending) == std::string::npos)
+    fail("'split.count' would mark this whole file as one shard; the name of one has ", ending, " in it");
+}
+
 }  // namespace
 
 void Writer::require_stage(Stage latest) const {
@@ -70,8 +79,7 @@ void Writer::add(const Entry& entry) {
   if (keys_.contains(key)) fail("key ", quote(key), " is given twice");
   if (keys_.size() == kMostKeys) fail("a file holds at most ", kMostKeys, " keys");
   check_string_count(entry.strings.size(), strings_);
-  if (key == "split.count" && count_of(entry) > 1 && !keys_.contains("split.no"))
-    fail("'split.count' would mark this whole file as one shard; a shard gives 'split.no' first");
+  if (key == "split.count" && count_of(entry) > 1) require_shard_name(file_.path(), count_of(entry));
   const int64_t alignment = key == kAlignmentKey ? portable_alignment_of(entry) : alignment_;
   const std::string encoded =
       within([&] { return "key " + quote(key); }, [&] { return encode(entry, encoded_entries_.size()); });

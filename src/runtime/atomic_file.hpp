@@ -17,6 +17,8 @@ class AtomicFile {
   explicit AtomicFile(std::string path, unsigned mode = 0666);
   ~AtomicFile();
 
+  const std::string& path() const { return path_; }
+
   void write(std::span<const std::byte> bytes);
   // Replaces bytes that were written before.
   void write_at(size_t offset_bytes, std::span<const std::byte> bytes);
@@ -25,7 +27,7 @@ class AtomicFile {
  private:
   [[noreturn]] void fail_to_write(int code) const;
 
-  std::string path_;  // as given, for messages
+  std::string path_;  // as given
   std::filesystem::path target_;
   std::filesystem::path temporary_;
   bool has_temporary_name_ = false;

@@ -1,5 +1,6 @@
 // The reader on damaged files, and the writer's order of calls. The Python tests compare both with the gguf package.
 #include <cstring>
+#include <fstream>
 #include <sstream>
 
 #include "reference.hpp"
@@ -100,6 +101,50 @@ TEST_F(Gguf, TheWriterRefusesCallsOutOfOrderAndLeavesNoTrace) {
     EXPECT_THAT([&] { writer.write(matrix.tensor()); }, fails(NYB_ERROR_VALUE, "already written"));
   }
   EXPECT_TRUE(std::filesystem::is_empty(folder));
+}
+
+TEST_F(Gguf, OnlyAFileThatIsNamedAsAShardMayBeOne) {
+  const uint16_t count = 3;
+  const nyb_metadata entry{sizeof(nyb_metadata), {"split.count", 11}, NYB_VALUE_U16, 0, 1, &count};
+  for (const char* name : {"whole.gguf", "m-00001-of-00002.gguf"})
+    EXPECT_THAT([&] { GgufWriter(folder / name).add_metadata(entry); }, fails(NYB_ERROR_VALUE, "-of-00003.gguf"));
+  EXPECT_NO_THROW(GgufWriter(folder / "m-00001-of-00003.gguf").add_metadata(entry));
+}
+
+TEST_F(Gguf, RunsOfRowsAndALateStringGiveTheSameFile) {
+  const nybble::Tensor rows = matrix.tensor();
+  const auto start = [&](const char* name) {
+    GgufWriter writer(folder / name);
+    writer.declare("a", matrix.desc);
+    writer.declare("b", matrix.desc);
+    return writer;
+  };
+  const auto set = [](GgufWriter& writer, std::string_view value) {
+    const nyb_string text{value.data(), value.size()};
+    writer.add_metadata({sizeof(nyb_metadata), {"sum", 3}, NYB_VALUE_STRING, 0, 1, &text});
+  };
+  GgufWriter whole = start("whole.gguf");
+  set(whole, "1234");
+  whole.write(rows);
+  whole.write(rows);
+  whole.commit();
+
+  GgufWriter parts = start("parts.gguf");
+  set(parts, "0000");
+  parts.write(rows.slice(0, 5));
+  EXPECT_THAT([&] { parts.write(rows); }, fails(NYB_ERROR_VALUE, "'a' lacks only 11 of its rows"));
+  EXPECT_THAT([&] { set(parts, "12345"); }, fails(NYB_ERROR_VALUE, "a string of the same size"));
+  set(parts, "1234");
+  parts.write(rows.slice(5, 11));
+  parts.write(rows.slice(0, 15));
+  EXPECT_THAT([&] { parts.commit(); }, fails(NYB_ERROR_VALUE, "'b' is declared but not written"));
+  parts.write(rows.slice(15, 1));
+  parts.commit();
+
+  const auto contents = [&](const char* name) {
+    return (std::ostringstream() << std::ifstream(folder / name).rdbuf()).str();
+  };
+  EXPECT_EQ(contents("parts.gguf"), contents("whole.gguf"));
 }
 
 }  // namespace

@@ -202,10 +202,9 @@ TEST_F(Shortages, InOpeningShards) {
     const uint8_t count = 2;
     path = folder / ("m-0000" + std::to_string(number + 1) + "-of-00002.gguf");
     nybble::GgufWriter writer(path);
-    writer.add_metadata({sizeof(nyb_metadata), {"_plit.count", 11}, NYB_VALUE_U8, 0, 1, &count});
     writer.add_metadata({sizeof(nyb_metadata), {"split.no", 8}, NYB_VALUE_U8, 0, 1, &number});
+    writer.add_metadata({sizeof(nyb_metadata), {"split.count", 11}, NYB_VALUE_U8, 0, 1, &count});
     writer.commit();
-    std::fstream(path).seekp(32).put('s');  // the first key's first letter, since the writer makes no shards
   }
   ASSERT_EQ(nybble::GgufFile(path).shard_count(), 2);
   STARVE(made(nyb_gguf_close, nyb_gguf_open, path.c_str()));

@@ -43,7 +43,7 @@ void write_unknown_type(const fs::path& path, uint32_t type) {
   std::ofstream(path) << bytes;
 }
 
-// The writer makes no shards, so the key that marks one gets its name afterwards.
+// The writer makes shards only under their own names, so the key that marks one gets its name afterwards.
 std::string shard(const fs::path& path, uint16_t number) {
   const uint16_t count = 2;
   const int32_t tensors = 4;

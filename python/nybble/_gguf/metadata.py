@@ -52,14 +52,14 @@ def add_metadata(writer: KeyTaker, key: str, value: object) -> None:
     if isinstance(value, np.ndarray):
         numbers, is_array = value.astype(value.dtype.newbyteorder("=")), value.ndim > 0
     else:
-        numbers = _typed_numbers(key, items)
+        numbers = typed_numbers(key, items)
     if numbers.dtype not in _TYPE_NUMBERS or numbers.ndim > 1:
         rank = f"{numbers.ndim}-D " if is_array else ""
         raise TypeError(f"metadata {key!r} is {rank}{numbers.dtype}, which GGUF cannot hold")
     writer.add_numbers(encoded_key, _TYPE_NUMBERS[numbers.dtype], is_array, numbers.size, numbers.tobytes())
 
 
-def _typed_numbers(key: str, items: Sequence[Any]) -> NDArray[Any]:
+def typed_numbers(key: str, items: Sequence[Any]) -> NDArray[Any]:
     """NumPy scalars choose their type. Plain numbers become u32, i32 or f32, and 64 bits wide only if they must."""
     kinds = set(map(type, items))
     if kinds == {bool} or (len(kinds) == 1 and isinstance(items[0], np.generic)):

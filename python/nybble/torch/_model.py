@@ -34,7 +34,11 @@ _MOST_OF_SPARE_MEMORY = 0.8
 
 
 def from_pretrained(
-    path: str | os.PathLike[str], *, activations: str = "auto", map_experts: bool | Literal["auto"] = False
+    path: str | os.PathLike[str],
+    *,
+    activations: str = "auto",
+    map_experts: bool | Literal["auto"] = False,
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """Loads a GGUF file as a transformers model for inference on the CPU.
 
@@ -42,11 +46,12 @@ def from_pretrained(
     takes about the file's size in memory. A tensor NAME.scale becomes the `scales` of NAME.weight.
 
     Args:
-        path: The file, or the first of its shards.
+        path: The file, or the first of its shards. One on Hugging Face is "OWNER/REPO/FILE.gguf".
         activations: How a layer's input is represented in its product, as for `nybble.matmul`.
         map_experts: Whether the experts stay in the mapped file, where they take no memory of the process's own, or
             are copied into the faster packed layout. With "auto" they stay only if the model would not fit otherwise.
             The file must not be written to while they are in use, as `cp` would. Renaming over it does no harm.
+        revision: The branch, tag or commit of a file on Hugging Face.
 
     Raises:
         OSError: The file cannot be read.
@@ -55,7 +60,7 @@ def from_pretrained(
     ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
     if not isinstance(map_experts, bool) and map_experts != "auto":
         raise TypeError(f"map_experts is {map_experts!r}; it must be True, False, or 'auto' to go by the spare memory")
-    require_known_types(file := nb.load(path))
+    require_known_types(file := nb.load(path, revision=revision))
     metadata = Fields(file.metadata, os.fspath(path))
     scales = read_scales(file, metadata.origin)
     infos = without_scales(file.infos, scales)

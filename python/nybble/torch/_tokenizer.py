@@ -19,14 +19,14 @@ from nybble._text import blaming
 from nybble.torch._vocabulary import Vocabulary
 
 
-def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
-    """Loads the tokenizer and chat template of a GGUF file.
+def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None) -> PreTrainedTokenizerFast:
+    """Loads the tokenizer and chat template of a GGUF file, which is named as for `from_pretrained`.
 
     Raises:
         OSError: The file cannot be read.
         ValueError: It has no tokenizer, or one of a kind that is not supported.
     """
-    return tokenizer_of(Vocabulary(Fields(nb.load(path).metadata, os.fspath(path))))
+    return tokenizer_of(Vocabulary(Fields(nb.load(path, revision=revision).metadata, os.fspath(path))))
 
 
 def tokenizer_of(vocabulary: Vocabulary) -> PreTrainedTokenizerFast:

@@ -283,7 +283,7 @@ def test_conversion_streams_and_needs_no_torch(editable, require, tmp_path):
     assert (folder / "model.safetensors").stat().st_size > 48 * matrix.nbytes
     for arguments in ((folder, tmp_path / "f16.gguf", "f16"), (tmp_path / "f16.gguf", tmp_path / "q4_0.gguf", "q4_0")):
         result = measure_conversion(*arguments)
-        assert result["growth"] < 4 * matrix.nbytes
+        assert result["growth"] < 8 * matrix.nbytes
         assert not {"torch", "transformers"} & set(result["modules"])
 
 

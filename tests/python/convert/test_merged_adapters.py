@@ -70,6 +70,11 @@ INERT = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _an_expert_at_a_time(monkeypatch):
+    monkeypatch.setattr("nybble._models.conversion.parts._PIECE_VALUES", 1 << 10)
+
+
 @pytest.fixture
 def adapted(needs, tmp_path):
     """Saves a model, and an adapter with random weights in the same folder or in one of its own."""

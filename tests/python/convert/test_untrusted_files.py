@@ -113,7 +113,7 @@ def test_names_stay_text_in_tables_json_and_plots(nybble, tmp_path, monkeypatch)
 
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("COLUMNS", "200")
-    for command in (("compare", original, other), ("quantize", original, tmp_path / "out.gguf")):
+    for command in (("compare", original, other), ("quantize", original, tmp_path / "out.gguf", "--verbose")):
         status, output, errors = nybble(*command)
         assert status == 0
         assert r"\x1b[2J[/x]\x9b\u202e\n.weight" in output

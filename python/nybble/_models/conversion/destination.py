@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from nybble._gguf import PathLike
@@ -32,7 +32,7 @@ class Destination:
 
     def notes(self) -> Iterator[str]:
         if not self._splits and (shards := existing_shards(self.path)):
-            yield f"{shards[0]} and its fellow shards are left as they are; only a split output replaces them"
+            yield f"{shards[0]} and its fellow shards are left as they are, beside the new file"
 
     def commit(self, opened: OpenFiles, fingerprint: str) -> None:
         with ThreadPoolExecutor(1) as worker:  # Ctrl-C reaches only the main thread, so it cannot cut this short.
@@ -59,7 +59,8 @@ class Destination:
                 self._check(outdated, fingerprint)
                 for file, new in zip(opened.files, opened.paths, strict=True):
                     claims.enter_context(self._claimed(check_output(file.path), fingerprint))
-                    shutil.copymode(file.path, new)
+                    with suppress(PermissionError):  # Some file systems have no permissions to set.
+                        shutil.copymode(file.path, new)
             except BaseException:
                 for new in opened.paths:
                     new.unlink(missing_ok=True)

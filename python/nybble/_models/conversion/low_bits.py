@@ -6,6 +6,7 @@ import nybble as nb
 from nybble._arrays.operands import Array
 from nybble._formats import format_info
 from nybble._models.conversion.outline import ENDS
+from nybble._models.conversion.parts import indices_from, pieces_of
 from nybble._models.conversion.plan import Item
 from nybble._ops.quantize import relative_error
 from nybble._text import blaming
@@ -66,6 +67,10 @@ def exact_formats(items: Sequence[Item]) -> dict[str, list[str]]:
 
 
 def _exact_formats(item: Item, formats: Iterable[str]) -> list[str]:
-    weights = item.source.floats()
-    with blaming(item.source.origin):
-        return [format for format in formats if holds_exactly(format, weights)]
+    exact = list(formats)
+    for piece in pieces_of(item.source.read, item.source.shape):
+        weights = item.source.floats_of(piece)
+        with blaming(item.source.origin), indices_from(piece.start):
+            if not (exact := [format for format in exact if holds_exactly(format, weights)]):
+                break
+    return exact

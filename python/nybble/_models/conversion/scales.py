@@ -55,9 +55,10 @@ class Scaled:
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:
-    """What a part of a tensor weighs in the relative error of the whole."""
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    """Measures the distance from a constant that is all but zero, on all threads and in f64. NumPy would take one."""
+    least = np.finfo(np.float32).tiny
+    constant = np.broadcast_to(np.full(values.shape[-1], least), values.shape)
+    return (relative_error(as_tensor(values), constant) * float(least)) ** 2 * values.size
 
 
 def quantize_scaled(

@@ -13,7 +13,7 @@ import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._gguf import GgufFile, require_known_types
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.parts import InParts
+from nybble._models.conversion.parts import InParts, of_experts, read_piece
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
 from nybble._tensor import as_tensor
 
@@ -33,6 +33,9 @@ class SourceTensor:
 
     def floats(self) -> NDArray[np.float32]:
         return Scaled(as_tensor(self.read()), self.scale).floats()
+
+    def floats_of(self, piece: range) -> NDArray[np.float32]:
+        return Scaled(as_tensor(read_piece(self.read, piece)), of_experts(self.scale, self.shape, piece)).floats()
 
 
 @dataclass(frozen=True)
@@ -73,5 +76,5 @@ def _tensor_of(file: GgufFile, path: Path, name: str, scale: Scale | None) -> So
     read = in_parts if len(info.shape) > 1 else partial(file.__getitem__, name)
     tensor = SourceTensor(name, info.shape, info.format, f"{path}: tensor {name}", read, scale)
     if scale is not None and info.format in FLOAT_FORMATS:
-        return replace(tensor, format="f32", read=tensor.floats, scale=None)
+        return replace(tensor, format="f32", read=InParts(info.shape[0], tensor.floats_of), scale=None)
     return tensor

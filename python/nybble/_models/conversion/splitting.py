@@ -35,7 +35,9 @@ class OpenFiles:
         self.files, self._stack = files, stack
         self.targets = [file.path.resolve() for file in files]
         token = secrets.token_hex(4)
-        beside = [path.with_name(f"{path.name}.{token}.new") for path in self.targets]
+        beside = [
+            path.with_name(f"{file.path.name}.{token}.new") for file, path in zip(files, self.targets, strict=True)
+        ]
         self.paths = beside if len(files) > 1 else [files[0].path]
         """Where the writers commit. Shards are completed under other names, and then take their own together."""
         self.writers = [self._start(index, file.metadata) for index, file in enumerate(files)]

@@ -1,9 +1,8 @@
 """Reads, quantizes and writes the planned tensors piece by piece, with a thread for each of the three."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,16 +15,12 @@ from nybble._conversion.report import TensorReport
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion.importance import Importance
 from nybble._models.conversion.low_bits import method_for
-from nybble._models.conversion.parts import InParts
+from nybble._models.conversion.parts import indices_from, of_experts, pieces_of, read_piece
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import Scaled, quantize_scaled, sum_of_squares
 from nybble._models.waiting import THREAD_POOL, in_background, one_ahead
 from nybble._tensor import as_tensor
 from nybble._text import blaming
-
-# A piece is whole rows or whole experts, of about this many values. Memory holds three pieces, and even 64 threads
-# search one for much longer than Python takes to hand it on.
-_PIECE_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -60,20 +55,13 @@ def reports_of(item: Item, error: float) -> list[TensorReport]:
 
 
 def _pieces(item: Item) -> list[range]:
-    """Cuts the first axis. A matrix that gets a scale stays whole, since that depends on all of its values."""
-    count, *inner = item.info.shape
-    if not isinstance(item.source.read, InParts) or not inner or (item.is_scaled and len(inner) == 1):
-        return [range(count)]
-    wanted = -(-count * math.prod(inner) // _PIECE_VALUES)
-    if wanted <= 1:
-        return [range(count)]
-    step = -(-count // wanted)
-    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+    """A matrix that gets a scale stays whole, since that depends on all of its values."""
+    shape = item.info.shape
+    return [range(shape[0])] if item.is_scaled and len(shape) == 2 else pieces_of(item.source.read, shape)
 
 
 def _read(item: Item, piece: range) -> NDArray[Any] | nb.Tensor:
-    read = item.source.read
-    values: NDArray[Any] | nb.Tensor = read.part(piece) if isinstance(read, InParts) else read()
+    values = read_piece(item.source.read, piece)
     # Values in a mapped file are read-only. Copying them makes this thread wait for the disk, and frees their pages.
     if isinstance(values, np.ndarray) and not values.flags.writeable:
         return np.ascontiguousarray(values).view(np.uint8).copy().view(values.dtype)
@@ -94,11 +82,11 @@ def _convert(
     for piece in pieces:
         values = next(reads)
         if is_copied:
-            result = Scaled(as_tensor(values), _of_experts(item, item.source.scale, piece))
+            result = Scaled(as_tensor(values), of_experts(item.source.scale, item.info.shape, piece))
         else:
-            with THREAD_POOL, blaming(item.source.origin), _indices_from(piece.start):
+            with THREAD_POOL, blaming(item.source.origin), indices_from(piece.start):
                 if isinstance(values, nb.Tensor):
-                    values = Scaled(values, _of_experts(item, item.source.scale, piece)).floats()
+                    values = Scaled(values, of_experts(item.source.scale, item.info.shape, piece)).floats()
                 result = _quantized(item, piece, values, how, calibrated)
                 error, weight = result.error(values), sum_of_squares(values) if len(pieces) > 1 else 1.0
             squared_error, squares = squared_error + error**2 * weight, squares + weight
@@ -113,22 +101,8 @@ def _convert(
 
 def _quantized(item: Item, piece: range, values: NDArray[Any], how: Quantizing, calibrated: Scaled | None) -> Scaled:
     if calibrated is not None:
-        return Scaled(calibrated.stored[piece.start : piece.stop], _of_experts(item, calibrated.scale, piece))
-    importance = _of_experts(item, how.importance.get(item.info.name), piece) if item.rounds else None
+        return Scaled(calibrated.stored[piece.start : piece.stop], of_experts(calibrated.scale, item.info.shape, piece))
+    importance = of_experts(how.importance.get(item.info.name), item.info.shape, piece) if item.rounds else None
     method = method_for(how.method, item.fallback_from) if item.rounds else how.method
     quantize = partial(nb.quantize, format=item.info.format, method=method, importance=importance)
     return quantize_scaled(values, item.info.format, quantize, item.is_scaled)
-
-
-def _of_experts(item: Item, rows: NDArray[np.float32] | None, piece: range) -> NDArray[np.float32] | None:
-    """The part of a scale or an importance that a piece needs. A stack has a row of them for each expert."""
-    return rows[piece.start : piece.stop] if rows is not None and len(item.info.shape) > 2 else rows
-
-
-@contextmanager
-def _indices_from(start: int) -> Iterator[None]:
-    """Makes the index of a bad value, in an error about a piece, an index into the whole tensor."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(re.sub(r"(?<=index \[)\d+", lambda first: str(start + int(first[0])), str(error))) from error

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nybble._gguf.metadata import typed_numbers
 from nybble._models.conversion.fields import is_unicode
 from nybble._models.conversion.overwriting import FINGERPRINT_KEY
 
@@ -71,10 +72,7 @@ def _json_or_text(text: str) -> object:
 def _like(example: Any, key: str, value: Any) -> Any:
     """The value in the example's type, which must hold it."""
     is_list = isinstance(example, list | np.ndarray)
-    has_text = isinstance(example, str) or (
-        isinstance(example, list) and all(isinstance(each, str) for each in example)
-    )
-    dtype = None if has_text else np.asarray(example).dtype
+    dtype = _type_of(example, key)
     items = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     items = items if is_list else [items]
     if isinstance(items, list | tuple) and all(_holds(dtype, item) for item in items):
@@ -82,6 +80,15 @@ def _like(example: Any, key: str, value: Any) -> Any:
         return values if is_list else values[0]
     one = "text" if dtype is None else "true or false" if dtype.kind == "b" else f"a number of type {dtype}"
     raise ValueError(f"the value for {key} is {value!r}; expected {f'a list in [...], each {one}' if is_list else one}")
+
+
+def _type_of(example: object, key: str) -> np.dtype[Any] | None:
+    """The type in which a value or its items would be written, or None for text."""
+    items = example if isinstance(example, list) else [example]
+    if all(isinstance(item, str) for item in items):
+        return None
+    dtype: np.dtype[Any] = (example if isinstance(example, np.ndarray) else typed_numbers(key, items)).dtype
+    return dtype
 
 
 def _holds(dtype: np.dtype[Any] | None, item: Any) -> bool:
