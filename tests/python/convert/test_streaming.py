@@ -15,6 +15,7 @@ import nybble as nb
 import resident
 from marks import slow_except
 from nybble._models.conversion import overwriting, parts, splitting, streaming
+from nybble._models.conversion.scales import sum_of_squares
 from tiny_models import MODELS, edit_json, edit_weights, save_model, save_small_model
 
 STACK = "blk.0.ffn_up_exps.weight"
@@ -57,6 +58,12 @@ def test_each_expert_keeps_its_importance_and_the_errors_add_up(in_pieces, tmp_p
         original = nb.load(source)[tensor.name].astype("f8")
         lost = gguf.dequantize(stored.data, stored.tensor_type) - original
         assert tensor.error == pytest.approx(np.linalg.norm(lost) / np.linalg.norm(original), rel=1e-5)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-25, 1, 1e30])
+def test_the_sum_of_squares(scale):
+    values = (scale * np.random.default_rng(0).normal(size=(3, 5, 77))).astype("f4")
+    assert sum_of_squares(values) == pytest.approx(np.sum(values.astype("f8") ** 2), rel=1e-9, abs=0)
 
 
 def test_scales_are_made_copied_and_applied_by_expert(in_pieces, tmp_path):

@@ -55,10 +55,14 @@ class Scaled:
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:
-    """Measures the distance from a constant that is all but zero, on all threads and in f64. NumPy would take one."""
+    """What a part of a tensor weighs in the relative error of the whole.
+
+    NumPy would sum on one thread. The library uses all of them to measure the distance from a constant that is all but
+    zero. Zeros are at a relative distance of 1 from it.
+    """
     least = np.finfo(np.float32).tiny
-    constant = np.broadcast_to(np.full(values.shape[-1], least), values.shape)
-    return (relative_error(as_tensor(values), constant) * float(least)) ** 2 * values.size
+    distance = relative_error(as_tensor(values), np.broadcast_to(np.full(values.shape[-1], least), values.shape))
+    return max(distance**2 - 1, 0) * float(least) ** 2 * values.size
 
 
 def quantize_scaled(
