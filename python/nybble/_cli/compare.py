@@ -7,7 +7,7 @@ from pathlib import Path
 from nybble._cli.as_json import print_json
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_table, print_tensor_errors
-from nybble._models.comparison import Comparison, Estimate, Predictions
+from nybble._models.comparison import Comparison, Estimate, Predictions, Vectors
 from nybble._models.defaults import COMPARISON_TOKENS
 from nybble._models.running import CannotRunError
 from nybble._models.waiting import interruptible
@@ -29,7 +29,7 @@ def main(
 
         inputs = (*comparison.original.weight_files, *comparison.file.paths, *([] if text is None else [Path(text)]))
         drawing = Plot(plot, inputs)
-    updates: Iterator[float | Predictions] = iter(())
+    updates: Iterator[float | Predictions | Vectors] = iter(())
     if text is not None:
         # This import takes seconds, which would spoil the estimate of the time if the progress bar were showing.
         from nybble._models.calibration.divergence import compare_predictions
@@ -41,7 +41,7 @@ def main(
     with progress_bar() as show:
         try:
             for update in interruptible(updates):
-                if isinstance(update, Predictions):
+                if isinstance(update, Predictions | Vectors):
                     predictions = update
                 else:
                     show(0.95 * update, "reading the text")
@@ -69,16 +69,22 @@ def main(
         ) from obstacle
 
 
-def _print_predictions(predictions: Predictions) -> None:
+def _print_predictions(predictions: Predictions | Vectors) -> None:
     def row(label: str, estimate: Estimate, style: str) -> list[str]:
         return [label, f"{estimate.value:{style}}", f"+- {estimate.uncertainty:{style}}"]
 
     print(f"\nOver {predictions.tokens} tokens, each figure with its standard error:")
-    rows = [
-        row("KL divergence", predictions.kl_divergence, ".5f"),
-        row("Perplexity", predictions.perplexity, ".3f"),
-        row("Original's perplexity", predictions.original_perplexity, ".3f"),
-        row("Ratio of the two", predictions.perplexity_ratio, ".4f"),
-        row("Same top token", predictions.top_token_agreement, ".1%"),
-    ]
+    if isinstance(predictions, Vectors):
+        rows = [
+            row("Cosine similarity of a token's vectors", predictions.cosine_similarity, ".5f"),
+            row("Their relative error", predictions.relative_error, ".2%"),
+        ]
+    else:
+        rows = [
+            row("KL divergence", predictions.kl_divergence, ".5f"),
+            row("Perplexity", predictions.perplexity, ".3f"),
+            row("Original's perplexity", predictions.original_perplexity, ".3f"),
+            row("Ratio of the two", predictions.perplexity_ratio, ".4f"),
+            row("Same top token", predictions.top_token_agreement, ".1%"),
+        ]
     print_table(("", "", ""), rows)

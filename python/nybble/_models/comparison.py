@@ -45,6 +45,15 @@ class Predictions:
     top_token_agreement: Estimate
 
 
+@dataclass(frozen=True)
+class Vectors:
+    """How near an encoder's vector for each token is to the original's."""
+
+    tokens: int
+    cosine_similarity: Estimate
+    relative_error: Estimate
+
+
 class Comparison:
     """An original model and a quantized file. The constructor checks that the two are the same model."""
 

@@ -34,7 +34,12 @@ class Skeleton(NamedTuple):
 def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callable[[str], Floats]) -> Skeleton:
     """Builds the model for inference."""
     architecture = architecture_of_metadata(metadata)
-    header = Header(metadata, {name: info.shape for name, info in infos.items()}, read)
+
+    def read_checked(name: str) -> Floats:
+        _check_format(infos[name], metadata.origin)
+        return read(name)
+
+    header = Header(metadata, {name: info.shape for name, info in infos.items()}, read_checked)
     sizes = architecture.from_metadata(header)
     for key, meaning in unsupported_keys(metadata):
         if key not in header.asked:
@@ -85,12 +90,16 @@ def _check_tensors(
             raise ValueError(
                 f"{origin}: tensor {name} has shape {list(info.shape)}; its metadata calls for {list(shape)}"
             )
-        if not format_info(info.format).computable:
-            raise ValueError(
-                f"{origin}: tensor {name} has type {info.format}, which nybble cannot compute with; "
-                f"expected one of {', '.join(each.name for each in formats() if each.computable and each.in_gguf)}"
-            )
+        _check_format(info, origin)
 
     idle = set(idle_scales(infos))
     for name in (name for name in infos if name not in shapes and name not in idle):
         raise ValueError(f"{origin}: tensor {name} is unexpected; this {architecture.name} model has no such weight")
+
+
+def _check_format(info: TensorInfo, origin: str) -> None:
+    if not format_info(info.format).computable:
+        raise ValueError(
+            f"{origin}: tensor {info.name} has type {info.format}, which nybble cannot compute with; "
+            f"expected one of {', '.join(each.name for each in formats() if each.computable and each.in_gguf)}"
+        )

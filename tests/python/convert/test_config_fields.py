@@ -21,6 +21,7 @@ import nybble as nb
 from families import FAMILIES
 from tiny_models import (
     PROSE,
+    auto_class,
     edit_json,
     logits,
     nybble_torch,
@@ -60,7 +61,8 @@ CASES = {
     "n_layer": [*size(3), 1], "num_attention_heads": size(2), "n_head": size(2),
     "num_key_value_heads": [*size(4), None], "head_dim": size(16), "max_position_embeddings": size(16),
     "n_positions": size(16), "tie_word_embeddings": [*size(True), *size(False)],
-    "attention_bias": size(True), "mlp_bias": size(True), "add_cross_attention": size(True),
+    "attention_bias": size(True), "mlp_bias": size(True),
+    "add_cross_attention": size(True, is_decoder=True), "type_vocab_size": size(3),
     # Experts.
     "num_experts": size(4), "num_local_experts": size(4), "moe_intermediate_size": size(64),
     "num_experts_per_tok": [1, 3], "norm_topk_prob": [False, GONE], "decoder_sparse_step": size(2),
@@ -81,12 +83,18 @@ CASES = {
     "hidden_act": ["swish", "gelu", "relu", GONE], "rms_norm_eps": [0.1, GONE], "layer_norm_epsilon": [0.1, GONE],
     "activation_function": ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate", "gelu", "relu"],
     "scale_attn_weights": [False], "scale_attn_by_inverse_layer_idx": [True],
+    "hidden_activation": ["gelu_new", "gelu", "silu", GONE], "layer_norm_eps": [0.1, GONE],
+    "query_pre_attn_scalar": [32, GONE], "final_logit_softcapping": [1.0, None, GONE],
+    "attn_logit_softcapping": [0.5, None, GONE], "embedding_multiplier": [5, GONE], "logits_scaling": [8, GONE],
+    "attention_multiplier": [0.5, GONE], "residual_multiplier": [0.25, GONE],
     # Attention.
+    "use_bidirectional_attention": [True, False], "is_decoder": [True],
+    "sliding_window_pattern": [1, *(Case(period, {"layer_types": GONE}) for period in (1, 2, 3, GONE))],
     "is_causal": [False, True, None, Case(False, WINDOWED)],
     "sliding_window": [WINDOW, None, Case(WINDOW // 2, WINDOWED), Case(CONTEXT + 4, WINDOWED), Case(GONE, WINDOWED)],
     "use_sliding_window": [True, Case(False, WINDOWED)],
     "max_window_layers": [0, Case(1, WINDOWED), Case(2, WINDOWED), Case(GONE, WINDOWED)],
-    "layer_types": [
+    "layer_types": [  # A model with more layers repeats the list.
         [FULL, FULL], None, *(Case(types, WINDOWED) for types in ([SLIDING, FULL], [SLIDING] * 2, [FULL] * 2)),
     ],
     "attention_chunk_size": [WINDOW, Case(WINDOW // 2, WINDOWED)],
@@ -94,7 +102,10 @@ CASES = {
     # Rope, as transformers 4 wrote it. ROPE_CASES has the rest.
     "rope_parameters": [GONE, None], "rope_theta": [50.0, Case(50.0, {"rope_parameters": GONE})],
     "rope_scaling": [None, {"type": "linear", "factor": 2.0}, {"rope_type": "dynamic", "factor": 2.0}],
-    "partial_rotary_factor": [0.5],
+    "partial_rotary_factor": [0.5, Case(0.5, {"rope_parameters": GONE})],
+    "rope_local_base_freq": [50.0, Case(50.0, {"rope_parameters": GONE})],
+    "no_rope_layers": [[1, 0, 1, 0], [1, 1, 1, 0, 1], None],
+    "no_rope_layer_interval": [2, Case(2, {"no_rope_layers": GONE})],
     "original_max_position_embeddings": [8, Case(8, {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}})],
     # What is loaded.
     "model_type": ["llama", "mistral"], "transformers_weights": ["model.safetensors", "other.safetensors"],
@@ -112,11 +123,13 @@ INERT = {
     "id2label": {"0": "a"}, "label2id": {"a": 0}, "num_labels": 3, "problem_type": "regression",
     "summary_type": "mean", "summary_use_proj": False, "summary_activation": "tanh", "summary_proj_to_labels": False,
     "summary_first_dropout": 0.5, "bos_token_id": 3, "eos_token_id": 3, "pad_token_id": 3, "sep_token_id": 3,
+    "router_jitter_noise": 0.5, "hidden_dropout_prob": 0.5, "attention_probs_dropout_prob": 0.5,
+    "classifier_dropout": 0.5,
     "output_cross_attentions": True, "num_heads": 2, "vision_aspect_ratio": "a", "vision_feature_layer": 1,
     "vision_feature_select_strategy": "full",
     # With a real value, these ask for parts that the families lack.
     "is_encoder_decoder": False, "decoder": None, "generator": None, "text_config": None, "text_encoder": None,
-    "fusion_config": {}, "distributed_config": None, "mtp_layer_types": [FULL], "mlp_layer_types": ["dense"] * 2,
+    "fusion_config": {}, "distributed_config": None, "mtp_layer_types": [FULL], "mlp_layer_types": None,
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 _LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -138,23 +151,43 @@ ROPE_CASES = {
     "low_freq_factor": [Case(0.25, _LLAMA3)], "high_freq_factor": [Case(16.0, _LLAMA3)],
     "short_factor": [[2.0] * 4], "long_factor": [[2.0] * 4], "mrope_section": [[1, 1, 2]],
 }
+_HALF = {**_LONG, "partial_rotary_factor": 0.5, "short_factor": [1.5, 2], "long_factor": [3.0, 5]}
+# For the families that read their rope in a way of their own.
+OWN_ROPE_CASES = {
+    "phi3": {
+        "rope_type": [Case(kind, {**_LONG, "factor": GONE}) for kind in ("longrope", "su", "yarn", "linear")],
+        "factor": [Case(0.5, _LONG), Case(8.0, _HALF)], "attention_factor": [1.5, Case(1.5, _LONG)],
+        "partial_rotary_factor": [0.5, 0.8], "short_factor": [Case([2.0] * 3, _LONG)], "rope_theta": [50.0, GONE],
+    },
+    "gemma3": {
+        FULL: [GONE, _LINEAR, _YARN, {"rope_theta": 50.0}], SLIDING: [GONE, _LINEAR, {"rope_theta": 50.0}],
+    },
+    "ministral3": {
+        "llama_4_scaling_beta": [0.0, 1.0], "mscale": [2.0, GONE], "mscale_all_dim": [0.5, GONE],
+        "attention_factor": [1.5], "original_max_position_embeddings": [4], "beta_fast": [0.25], "factor": [2.0],
+    },
+}
 # fmt: on
 
 
 def behaviour(model):
     """Logits within the context and past it, in a padded batch, and while generating with a cache."""
     ids = torch.randint(600, (2, CONTEXT + 12), generator=torch.Generator().manual_seed(0))
-    if model.config.model_type == "gpt2":  # Its table of positions ends with the context.
-        ids = ids[:, : model.config.n_positions]
+    if model.config.model_type in ("gpt2", "bert"):  # Their tables of positions end with the context.
+        ids = ids[:, : model.config.max_position_embeddings]
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     options = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None, "use_cache": True, "max_new_tokens": 3}
     with torch.no_grad():
-        parts = [model(ids[:1, :12]).logits, model(ids, attention_mask=mask).logits[:, 3:]]
-        for length in (WINDOW - 1, ids.shape[1] - 3):
+        parts = [_result(model(ids[:1, :12])), _result(model(ids, attention_mask=mask))[:, 3:]]
+        for length in (WINDOW - 1, ids.shape[1] - 3) if model.can_generate() else ():
             prompt = {"input_ids": ids[:1, :length], "attention_mask": mask[:1, :length]}
             parts += model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True).logits
     return torch.cat([part.flatten() for part in parts]).numpy()
+
+
+def _result(output):
+    return output.logits if "logits" in output else output.last_hidden_state
 
 
 def same(first, second):
@@ -197,7 +230,7 @@ def fields_read(small):
 
 @pytest.mark.parametrize("family", SWEPT)
 def test_every_field_has_a_case(fields_read, family):
-    assert {"vocab_size", "is_causal", "transformers_weights", "rope_scaling"} <= fields_read(family)
+    assert {"vocab_size", "is_causal", "transformers_weights"} <= fields_read(family)
     assert sorted(fields_read(family) - {*CASES, *INERT}) == []
 
 
@@ -226,6 +259,8 @@ class Trial:
     def fault(self, field, changes, before, rebuilt=False):
         """What is wrong with converting after `changes`, if anything. `before` leaves only this field out."""
         folder = self._folder
+        if isinstance(types := changes.get("layer_types"), list):
+            changes = changes | {"layer_types": types * (self._config.get("num_hidden_layers", 2) // len(types))}
         if rebuilt:
             folder = save_small_model(folder.with_name("rebuilt"), self._family, CONTEXT, **changes)
         original, expected = self._original(folder, None if rebuilt else changes)
@@ -274,7 +309,7 @@ class Trial:
 def _is_large(config):
     """A missing size stands for that of a model with billions of weights, which transformers would make up."""
     with torch.device("meta"), contextlib.suppress(Exception):
-        empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        empty = auto_class(config := transformers.AutoConfig.for_model(**config)).from_config(config)
         return empty.num_parameters() > 10**6
     return False
 
@@ -315,10 +350,10 @@ def test_the_inert_fields_change_nothing(small, fields_read, tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3"])  # The others share their code with one of these.
+@pytest.mark.parametrize("family", ["llama", "qwen3", *OWN_ROPE_CASES])  # The others share their code with these.
 def test_each_rope_parameter_is_kept_or_refused_by_name(trial, family):
-    faults = []
-    for field, case in _cases(ROPE_CASES, set(ROPE_CASES)):
+    faults, table = [], OWN_ROPE_CASES.get(family, ROPE_CASES)
+    for field, case in _cases(table, set(table)):
         name = f"(?:{field}|rope_type)" if case.beside.get("rope_type") == "llama3" else field  # Qwen cannot have it.
         if fault := trial.fault(name, trial.rope(case.beside | {field: case.value}), trial.rope(case.beside)):
             faults.append(f"{field} = {case}: {fault}")

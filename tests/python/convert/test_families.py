@@ -10,6 +10,7 @@ import nybble as nb
 from families import FAMILIES
 from their_converter import convert_all
 from tiny_models import (
+    MODELS,
     PROSE,
     VOCABULARY,
     decoded_by_gguf,
@@ -18,9 +19,10 @@ from tiny_models import (
     nybble_torch,
     original_model,
     relative_rms,
+    with_metadata,
 )
 
-pytestmark = pytest.mark.parametrize("name", FAMILIES)
+each_family = pytest.mark.parametrize("name", FAMILIES)
 IDS = np.random.default_rng(0).integers(600, size=80).tolist()
 
 
@@ -44,12 +46,14 @@ def theirs(llama_source, checkpoint, tmp_path_factory):
     return lambda name: root / f"{name}.gguf"
 
 
+@each_family
 def test_llama_cpp_computes_what_the_original_does(llama_cpp, converted, original, name):
     ids, actual = llama_cpp.last_logits(converted(name, "f32"), PROSE)
     assert len(ids) > 50
     assert relative_rms(actual, logits(original(name), ids)[-1]) < FAMILIES[name].tolerance
 
 
+@each_family
 def test_the_tensors_and_keys_are_those_of_llama_cpps_converter(converted, theirs, name):
     ours, expected, only_theirs = nb.load(converted(name, "f32")), nb.load(theirs(name)), FAMILIES[name].only_theirs
     tensors = dict(ours)
@@ -66,15 +70,20 @@ def test_the_tensors_and_keys_are_those_of_llama_cpps_converter(converted, their
             np.testing.assert_array_equal(ours.metadata.get(key), expected.metadata[key], strict=True, err_msg=key)
 
 
+@each_family
 def test_our_file_loads_as_the_original(converted, original, name):
     model = nybble_torch.from_pretrained(converted(name, "f32"))
     assert relative_rms(logits(model, IDS), logits(original(name), IDS)) < 1e-5
 
 
-def test_their_file_loads_as_the_original(theirs, original, name):
-    assert relative_rms(logits(nybble_torch.from_pretrained(theirs(name)), IDS), logits(original(name), IDS)) < 1e-5
+@each_family
+def test_their_file_loads_as_the_original(converted, theirs, original, tmp_path, name):
+    vocabulary = {key: value for key, value in nb.load(converted(name, "f32")).metadata.items() if "tokenizer" in key}
+    model = nybble_torch.from_pretrained(with_metadata(theirs(name), tmp_path, vocabulary))
+    assert relative_rms(logits(model, IDS), logits(original(name), IDS)) < 1e-5
 
 
+@each_family
 def test_it_runs_quantized(converted, original, tmp_path, name):
     from nybble.torch._generating import generating
 
@@ -89,3 +98,22 @@ def test_it_runs_quantized(converted, original, tmp_path, name):
         expected = logits_of_each_step(decoded, IDS[:6], eos_token_id=None)
         with generating(model):
             assert relative_rms(logits_of_each_step(model, IDS[:6], eos_token_id=None), expected) < 2e-5
+
+
+@each_family
+def test_the_commands_run_it_and_compare_it(nybble, checkpoint, converted, original, text, name):
+    status, output, errors = nybble("run", path := converted(name, "f32"), "The ferry", "--max-tokens", 3)
+    assert (
+        (status, "generated" in errors) == (0, True) if original(name).can_generate() else "cannot generate" in errors
+    )
+    status, output, errors = nybble("compare", checkpoint(name), path, "--text", text, "--tokens", 256, "--json")
+    assert status == 0, errors
+    result = json.loads(output)["text"]
+    assert abs(result["kl_divergence" if original(name).can_generate() else "relative_error"]["value"]) < 1e-5
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in MODELS])
+def test_calibration_refuses_a_family_that_it_does_not_know(checkpoint, text, tmp_path, name):
+    for options in ({"calibrate": text}, {"size": "1GB"}):
+        with pytest.raises(ValueError, match="calibration knows no other family"):
+            nb.convert(checkpoint(name), tmp_path / "out.gguf", **options)

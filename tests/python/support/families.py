@@ -51,6 +51,35 @@ _SMALL_LINEAR = {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_
 _SHARED_EXPERT = {**_LINEAR_ATTENTION, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 64}
 _QWEN35_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "num_position_embeddings": 4}
 _NO_MTP = ("--no-mtp",)
+_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 20, "final_logit_softcapping": 4.0}
+_SMALL_GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 6, "num_hidden_layers": 2}
+_GEMMA3 = {
+    **_GEMMA,
+    "hidden_size": 64,
+    "num_hidden_layers": 7,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 3e4, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 8 for index in range(12)],
+    "long_factor": [1.0 + index for index in range(12)],
+}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_IMAGES = {"image_token_index": 639, "vision_config": {**_TOWER, "image_size": 16, "patch_size": 4}}
 
 FAMILIES = {
     "llama": Family("llama", "llama2"),
@@ -99,4 +128,48 @@ FAMILIES = {
         },
     ),
     "gpt2": Family("gpt2", "gpt-2", {"n_ctx": 256}, tolerance=GELU),
+    "gemma2": Family("gemma2", "gemma", {**_GEMMA, "attn_logit_softcapping": 2.0}, _SMALL_GEMMA, tolerance=GELU),
+    "gemma3": Family("gemma3_text", "gemma", _GEMMA3, {**_SMALL_GEMMA, "sliding_window_pattern": 2}, tolerance=GELU),
+    "gemma3-vision": Family(
+        "gemma3_text",
+        "gemma",
+        {**_GEMMA3, "final_logit_softcapping": None},
+        tower={"model_type": "gemma3", "mm_tokens_per_image": 4, **_IMAGES},
+        swept=False,
+        tolerance=GELU,
+    ),
+    "phi3": Family(
+        "phi3", "phi-3", {"original_max_position_embeddings": 256}, {"original_max_position_embeddings": 16}
+    ),
+    "phi4-mini": Family(
+        "phi3",
+        "phi-4-mini",
+        {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 48, "tie_word_embeddings": True},
+        swept=False,
+    ),
+    "mixtral": Family("mixtral", "mistral", {"num_local_experts": 6, "intermediate_size": 96}),
+    "mistral3-vision": Family(
+        "mistral",
+        "tekken",
+        {"sliding_window": None},
+        tower={"model_type": "mistral3", "tie_word_embeddings": False, **_IMAGES},
+        swept=False,
+    ),
+    "ministral3": Family("ministral3", "tekken", {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE}),
+    "granite": Family("granite", "smollm", {**_GRANITE, "attention_bias": True, "tie_word_embeddings": True}),
+    "smollm3": Family(
+        "smollm3",
+        "llama-bpe",
+        {"hidden_size": 64, "num_hidden_layers": 5},
+        {"num_hidden_layers": 4},
+        only_theirs=("attention.rope_pattern",),  # llama.cpp does not read it for this architecture.
+    ),
+    "olmo2": Family("olmo2", "smaug-bpe"),
+    "bert": Family(
+        "bert",
+        "bert",
+        {"layer_norm_eps": 1e-3},
+        lacks=("num_key_value_heads", "head_dim", "rms_norm_eps"),
+        tolerance=GELU,
+    ),
 }

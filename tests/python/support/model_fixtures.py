@@ -174,11 +174,13 @@ class LlamaCpp:
         )
 
     def last_logits(self, path, prompt):
-        """The prompt's tokens and the logits after the last, with an f32 cache."""
+        """The prompt's tokens and the logits after the last, or an encoder's vector for it, with an f32 cache."""
         folder = self._folders.mktemp("logits")
         options = ("-c", 256, "-t", 2, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup")
+        if is_encoder := nb.load(path).metadata["general.architecture"] == "bert":
+            options += ("--embedding", "--pooling", "last", "--embd-normalize", -1)
         self._run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", folder, *options)
-        stem = folder / f"llamacpp-{path.stem}"
+        stem = folder / f"llamacpp-{path.stem}{'-embeddings' if is_encoder else ''}"
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 
     def generate(self, path, prompt, *options):

@@ -172,7 +172,7 @@ def family_of(name):
 
 
 def auto_class(config):
-    if hasattr(config, "vision_config"):
+    if "vision_config" in config.sub_configs:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModel if config.model_type == "bert" else transformers.AutoModelForCausalLM
 
@@ -194,7 +194,8 @@ def save_model(folder, name, dtype=None, shard_size="1GB", stacked=False, seed=0
     stored_buffers = [(key, buffer) for key, buffer in model.named_buffers() if key in model.state_dict()]
     for parameter_name, parameter in (*model.named_parameters(), *stored_buffers):
         is_scale = parameter.ndim == 1 and parameter_name.endswith("weight")
-        parameter.data.normal_(1.0 if is_scale else 0.0, 0.2 if parameter.ndim == 1 else 0.07, generator=generator)
+        mean = float(parameter.data.mean()) if is_scale else 0.0  # Some norms multiply by 1 + their weight.
+        parameter.data.normal_(mean, 0.2 if parameter.ndim == 1 else 0.07, generator=generator)
     model.to(dtype or torch.float32).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not stacked
     )

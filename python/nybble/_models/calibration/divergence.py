@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from nybble._gguf import PathLike
-from nybble._models.calibration.layers import Layers, batches
+from nybble._models.calibration.original import Original
 from nybble._models.calibration.text import read_windows
-from nybble._models.comparison import Estimate, Predictions
+from nybble._models.comparison import Estimate, Predictions, Vectors
 from nybble._models.conversion.source import Source
 from nybble._models.running import preparing_to_run
 from nybble.torch import from_pretrained
@@ -20,28 +20,31 @@ _RUN = 32
 @torch.no_grad()
 def compare_predictions(
     original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str
-) -> Iterator[float | Predictions]:
+) -> Iterator[float | Predictions | Vectors]:
     """Yields the share of the work that is done, now and then, and at last the result."""
     with preparing_to_run():
-        layers = Layers(original)
-    windows = read_windows(text, original.metadata, layers.sizes.context, _FEWEST_TOKENS, most_tokens, spread=False)
+        floats = Original(original)
+    windows = read_windows(text, original.metadata, floats.context, _FEWEST_TOKENS, most_tokens, spread=False)
     model = from_pretrained(path, activations=activations, map_experts="auto")
-    for done, states in enumerate(layers.run(windows)):  # noqa: B007  (Only the last stream is wanted.)
-        yield 0.4 * done / len(layers.branches)
+    yield 0.0
+    for done in floats.run(windows):
+        yield 0.4 * done
 
-    # Only the second half of a window is scored, so that each token has some context.
-    scored = slice(windows.shape[1] // 2, -1)
-    norm, output = layers.final_norm(), layers.read(layers.output)
+    # Only the second half of a window is scored, so that each token has some context. An encoder sees all of it.
+    scored = torch.arange(windows.shape[1] // 2, windows.shape[1] - 1)
+    options = {"logits_to_keep": scored} if floats.has_logits else {}
     parts: list[torch.Tensor] = []
-    for ids, batch in zip(batches(windows), batches(states), strict=True):
-        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
-        for window, expected, actual in zip(ids, norm(batch), hidden, strict=True):
-            logits = expected[scored] @ output.T, model.get_submodule("lm_head")(actual[scored])
-            parts.append(_scores(*logits, window[1:][scored.start :]))
-            yield 0.4 + 0.6 * len(parts) / len(windows)
-    divergence, original_loss, loss, agreement = torch.cat(parts, 1).double()
-    if not (divergence + original_loss + loss).isfinite().all():
+    for window, expected in zip(windows, floats.results(**options), strict=True):
+        actual = model(input_ids=window[None], use_cache=False, **options)[0][0]
+        is_logits = floats.has_logits
+        parts.append(_scores(expected, actual, window[scored + 1]) if is_logits else _distances(expected, actual))
+        yield 0.4 + 0.6 * len(parts) / len(windows)
+    if not (scores := torch.cat(parts, 1).double()).isfinite().all():
         raise ValueError(f"the predictions of {path}, or of its original, are not finite on this text")
+    if not floats.has_logits:
+        yield Vectors(tokens=scores.shape[1], cosine_similarity=_mean(scores[0]), relative_error=_mean(scores[1]))
+        return
+    divergence, original_loss, loss, agreement = scores
     yield Predictions(
         tokens=len(divergence),
         kl_divergence=_mean(divergence),
@@ -56,6 +59,11 @@ def _scores(expected: torch.Tensor, actual: torch.Tensor, following: torch.Tenso
     expected, actual = expected.log_softmax(1), actual.log_softmax(1)
     losses = (-each.gather(1, following[:, None]).flatten() for each in (expected, actual))
     return torch.stack([(expected.exp() * (expected - actual)).sum(1), *losses, expected.argmax(1) == actual.argmax(1)])
+
+
+def _distances(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    return torch.stack([torch.cosine_similarity(expected, actual), errors])
 
 
 def _mean(values: torch.Tensor) -> Estimate:

@@ -17,14 +17,15 @@ from nybble._gguf import tensor_info
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, POSITIONS
 from nybble._models.conversion.architectures.tensors import TensorSpec
 from nybble._models.conversion.floats import is_weight_matrix
-from nybble._models.conversion.source import Source
+from nybble._models.conversion.source import Source, SourceTensor
 from nybble.torch._model import assign
-from nybble.torch._skeleton import empty_model
+from nybble.torch._skeleton import Skeleton, empty_model
 
 Product = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 """A function of a matrix's GGUF name, an expert or None, and x [M, K]. It gives x @ W.T, with W in the file's order."""
 
 BATCH_TOKENS = 2048
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt2")
 
 
 def batches(windows: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -35,13 +36,32 @@ def product_with(weights: dict[str, torch.Tensor]) -> Product:
     return lambda name, expert, x: functional.linear(x, weights[name] if expert is None else weights[name][expert])
 
 
+def skeleton_of(source: Source) -> Skeleton:
+    tensors = {tensor.name: tensor for tensor in source.tensors}
+    infos = {name: tensor_info(name, tensor.format, tensor.shape) for name, tensor in tensors.items()}
+    return empty_model(source.metadata, infos, lambda name: tensors[name].floats())
+
+
+def read_finite(tensor: SourceTensor) -> torch.Tensor:
+    values = torch.from_numpy(tensor.floats())
+    if not values.sum().isfinite():
+        for index in (~values.isfinite()).nonzero()[:1].tolist():
+            raise ValueError(f"{tensor.origin}: the value at index {index} is {values[tuple(index)]}")
+    return values
+
+
+def _check_family(source: Source) -> None:
+    """Other families have norms, factors or windows between their branches, which `Layers` would leave out."""
+    reason = "calibration knows no other family"
+    if source.metadata.choice("general.architecture", *_ARCHITECTURES, required=True, because=reason) == "llama":
+        source.metadata.choice("llama.expert_count", 0, because=reason)  # Mixtral's files have that name too.
+
+
 class Layers:
     def __init__(self, source: Source) -> None:
+        _check_family(source)
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
-        infos = {tensor.name: tensor_info(tensor.name, tensor.format, tensor.shape) for tensor in source.tensors}
-        self.model, _, self.sizes, specs, _ = empty_model(
-            source.metadata, infos, lambda name: self.tensors[name].floats()
-        )
+        self.model, _, self.sizes, specs, _ = skeleton_of(source)
         self.output = EMBEDDING if self.sizes.tied else OUTPUT
         self._final_norm = [spec for spec in specs if spec.name.startswith("output_norm.")]
         # Each layer has attention and then a feed-forward part, and each of those starts with its norm.
@@ -49,11 +69,7 @@ class Layers:
         self.branches = [list(part) for _, part in groupby(inner, lambda spec: spec.name.split("_")[0])]
 
     def read(self, name: str) -> torch.Tensor:
-        values = torch.from_numpy(self.tensors[name].floats())
-        if not values.sum().isfinite():
-            for index in (~values.isfinite()).nonzero()[:1].tolist():
-                raise ValueError(f"{self.tensors[name].origin}: the value at index {index} is {values[tuple(index)]}")
-        return values
+        return read_finite(self.tensors[name])
 
     def embed(self, windows: torch.Tensor) -> torch.Tensor:
         states = self.read(EMBEDDING)[windows]

@@ -45,12 +45,10 @@ def open_checkpoint(
     has_tokenizer = any((named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
     # A model with a vision tower may name its special tokens in either config.
     text_config = config.section("text_config").values if config.get("model_type") in architecture.with_tower else {}
-    tokens = Fields(
-        {**text_config, **{key: config.values[key] for key in config.values if key in config}}, config.origin
-    )
+    outer = {key: value for key, value in config.values.items() if key in config}
+    tokens = Fields({**text_config, **outer}, config.origin)
     tokenizer, notes = read_tokenizer(named_folder if has_tokenizer else folder, folder, tokens, model.vocabulary)
-    notes += model.notes
-    notes += pooling.notes
+    notes += model.notes + pooling.notes
 
     fetch(shards.shard_names(folder, config))
     stored = shards.list_tensors(folder, config).values()

@@ -4,40 +4,60 @@ import reprlib
 import shlex
 
 from nybble._models.conversion.architectures import (
+    bert,
     deepseek2,
+    gemma2,
+    gemma3,
     glm4,
     glm4moe,
     gpt2,
     gpt_oss,
+    granite,
     llama,
     mistral,
+    mistral3,
+    mixtral,
+    olmo2,
+    phi3,
     qwen2,
     qwen3,
     qwen3moe,
     qwen3next,
     qwen35,
     qwen35moe,
+    smollm3,
 )
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.fields import Fields
 
 ARCHITECTURES = (
+    bert.BERT,
     deepseek2.DEEPSEEK2,
+    gemma2.GEMMA2,
+    gemma3.GEMMA3,
     glm4.GLM4,
     glm4moe.GLM4MOE,
     gpt2.GPT2,
     gpt_oss.GPT_OSS,
+    granite.GRANITE,
+    mixtral.MIXTRAL,
     mistral.MISTRAL,
     llama.LLAMA,  # It takes the files of its name that the rows above leave.
+    mistral3.MISTRAL_SMALL,
+    mistral3.MINISTRAL3,
+    olmo2.OLMO2,
+    phi3.PHI3,
     qwen2.QWEN2,
     qwen3.QWEN3,
     qwen3moe.QWEN3MOE,
     qwen3next.QWEN3NEXT,
     qwen35.QWEN35,
     qwen35moe.QWEN35MOE,
+    smollm3.SMOLLM3,
 )
-_BY_TYPE = {kind: each for each in ARCHITECTURES for kind in (each.model_type, *each.with_tower)}
+_BY_TYPE = {kind: each for each in reversed(ARCHITECTURES) for kind in (each.model_type, *each.with_tower)}
+"""The first table for each model type."""
 
 
 def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hyperparameters]:
@@ -50,7 +70,7 @@ def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hype
     config.absent("configuration_files", "the model would then depend on the version of transformers")
     architecture = _BY_TYPE[kind]
     if has_tower := kind in architecture.with_tower:
-        config = _text_config(config, architecture, location)
+        architecture, config = _text_part(config, location)
     config.absent("per_layer_config", "the layers of a GGUF file of this architecture are all alike")
     model = architecture.from_config(config)
     if has_tower:
@@ -58,13 +78,16 @@ def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hype
     return architecture, model
 
 
-def _text_config(config: Fields, architecture: Architecture, location: list[str]) -> Fields:
-    """The text part's config. The output layer belongs to the whole model, so the outer config says if it is tied."""
+def _text_part(config: Fields, location: list[str]) -> tuple[Architecture, Fields]:
+    """The text part's table and config. The output layer belongs to the whole model, and follows the outer config."""
+    kind = config.text("model_type")
     text = Fields(config.typed("text_config", dict, "an object"), f"{config.origin}: text_config")
-    if text.get("model_type", architecture.model_type) != architecture.model_type:
-        raise _unsupported(text, location)
-    outer = {**architecture.with_tower[config.get("model_type")], **config.values}
-    return Fields({**text.values, "tie_word_embeddings": outer.get("tie_word_embeddings")}, text.origin)
+    for each in ARCHITECTURES:
+        if kind in each.with_tower and text.get("model_type", each.model_type) == each.model_type:
+            tied = {**each.with_tower[kind], **config.values}.get("tie_word_embeddings")
+            output = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+            return each, Fields({**text.values, **output}, text.origin)
+    raise _unsupported(text, location)
 
 
 def _unsupported(config: Fields, location: list[str]) -> ValueError:

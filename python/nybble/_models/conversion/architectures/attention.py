@@ -15,7 +15,7 @@ from nybble._models.conversion.fields import Fields
 
 WINDOW_KEY = "nybble.attention.sliding_window"
 SLIDING_LAYERS_KEY = "nybble.attention.sliding_layers"
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Attention:
         return config
 
     def layer_types(self) -> list[str]:
-        return [_SLIDING if slides else _FULL for slides in self.sliding]
+        return [SLIDING if slides else FULL for slides in self.sliding]
 
     def context_without_window(self, context: int) -> int:
         """The part of a context in which attending to every token gives the same result."""
@@ -146,7 +146,8 @@ class WindowInEveryLayer(OwnWindow):
 class NativeWindow(Row):
     """Sets `attention` for an architecture in which llama.cpp has a window, in all but the last layer of each period.
 
-    Only some releases of llama.cpp read a list of the layers, so a config must have such a period.
+    Only some releases of llama.cpp read a list of the layers, and some crash without a layer of full attention, so a
+    config must have such a period.
     """
 
     period: int
@@ -161,8 +162,11 @@ class NativeWindow(Row):
         if (sliding := listed_layers(config, model.layers)) is None:
             period = config.count(self.period_field, self.period) if self.period_field else self.period
             sliding = _periodic(period, model.layers)
-        if sliding != _periodic(self._period_of(sliding), model.layers) or (self.key_default and not any(sliding)):
-            raise config.invalid("layer_types", f"sliding layers and a {_FULL!r} at regular intervals")
+        if all(sliding) or sliding != _periodic(_period_of(sliding), model.layers):
+            fields = ", ".join(filter(None, ("layer_types", self.period_field, "num_hidden_layers")))
+            raise ValueError(f"{config.origin}: llama.cpp needs layers of {FULL} at regular intervals ({fields})")
+        if self.key_default and not any(sliding):
+            raise config.invalid("layer_types", f"some {SLIDING!r}, because llama.cpp's {model.architecture} has them")
         model.attention = Attention()
         if any(sliding):
             model.attention = Attention(True, config.count("sliding_window", most=limits.CONTEXT), sliding)
@@ -171,7 +175,7 @@ class NativeWindow(Row):
         if not model.attention.window:
             return {}
         keys = {"attention.sliding_window": np.uint32(model.attention.window)}
-        period = self._period_of(model.attention.sliding)
+        period = _period_of(model.attention.sliding)
         return keys if period == self.period else keys | {"attention.sliding_window_pattern": np.uint32(period)}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
@@ -187,10 +191,11 @@ class NativeWindow(Row):
         model.attention = Attention(True, header.count(window_key, self.key_default, most=limits.CONTEXT), sliding)
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        return {**model.attention.to_config(), "layer_types": model.attention.layer_types() or [_FULL] * model.layers}
+        return {**model.attention.to_config(), "layer_types": model.attention.layer_types() or [FULL] * model.layers}
 
-    def _period_of(self, sliding: tuple[bool, ...]) -> int:
-        return max(self.period, len(sliding) + 1) if all(sliding) else sliding.index(False) + 1
+
+def _period_of(sliding: tuple[bool, ...]) -> int:
+    return sliding.index(False) + 1
 
 
 def _periodic(period: int, layers: int) -> tuple[bool, ...]:
@@ -206,9 +211,9 @@ def listed_layers(config: Fields, layers: int) -> tuple[bool, ...] | None:
     if "layer_types" not in config:
         return None
     types = config.strings("layer_types")
-    if len(types) != layers or not set(types) <= {_FULL, _SLIDING, "attention"}:  # The last is an old name for full.
-        raise config.invalid("layer_types", f"{_FULL!r} or {_SLIDING!r} for each of the {layers} layers")
-    return tuple(each == _SLIDING for each in types)
+    if len(types) != layers or not set(types) <= {FULL, SLIDING, "attention"}:  # The last is an old name for full.
+        raise config.invalid("layer_types", f"{FULL!r} or {SLIDING!r} for each of the {layers} layers")
+    return tuple(each == SLIDING for each in types)
 
 
 def _is_causal(config: Fields) -> bool:

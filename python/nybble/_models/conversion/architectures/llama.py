@@ -30,7 +30,8 @@ DEFAULTS = {
     "rms_norm_eps": 1e-6,
 }
 ROTATION = Rotation((*ROPE_TYPES, "llama3"))
-SETTINGS = (common.SILU, *common.DECODER, ROTATION, _UsualScale())
+USUAL_SCALE = _UsualScale()
+SETTINGS = (common.SILU, *common.DECODER, ROTATION, USUAL_SCALE)
 """What all the files that call themselves llama have in common."""
 BIASES = (
     Presence("attention_bias", "attention_bias", "blk.0.attn_q.bias", default=False),

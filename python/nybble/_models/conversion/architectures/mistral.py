@@ -32,7 +32,6 @@ MISTRAL = Architecture(
     name="llama",
     model_type="mistral",
     claims=lambda metadata: SLIDING_LAYERS_KEY in metadata,
-    with_tower={"mistral3": {"tie_word_embeddings": True}},
     defaults=DEFAULTS | {"sliding_window": 4096},
     settings=(*llama.SETTINGS, _Window()),
     before=common.TOKENS,

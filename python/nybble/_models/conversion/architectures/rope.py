@@ -52,9 +52,9 @@ class Rope:
             return cls(base, divisors=_llama3_divisors(rope, base, head_size, original_context))
         factor = rope.number("factor", context / original_context)
         _check_yarn_ramp(rope, base, head_size, original_context)
-        wanted = usual = _yarn_attention_factor(factor)
+        wanted = usual = yarn_attention_factor(factor)
         if rope.get("mscale") and rope.get("mscale_all_dim"):
-            over, under = (_yarn_attention_factor(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
+            over, under = (yarn_attention_factor(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
             wanted = over / under
         return cls(base, "yarn", factor, original_context, rope.number("attention_factor", wanted) / usual)
 
@@ -110,7 +110,7 @@ class Rope:
         if self.scaling == "yarn":
             parameters["original_max_position_embeddings"] = self.original_context
         if self.attention_gain != 1:
-            parameters["attention_factor"] = self.attention_gain * _yarn_attention_factor(self.factor)
+            parameters["attention_factor"] = self.attention_gain * yarn_attention_factor(self.factor)
         return parameters
 
 
@@ -150,12 +150,15 @@ class Rotation(Row):
         return {_DIVISORS_TENSOR: model.rope.divisors} if model.rope.divisors else {}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
-        key, size = model.key("rope.dimension_count"), getattr(model, self.size)
-        model.rotated = header.count(key, size) if self.partial else int(header.choice(key, size))
-        self._check_rotated(header, key, model)
+        self.read_rotated(header, model)
         model.rope = Rope.from_metadata(header, model.key("rope"), model.context)
         if divisors := header.positive_vector(_DIVISORS_TENSOR, model.rotated // 2):
             model.rope = model.rope.with_divisors(divisors, header.origin)
+
+    def read_rotated(self, header: Header, model: Hyperparameters) -> None:
+        key, size = model.key("rope.dimension_count"), getattr(model, self.size)
+        model.rotated = header.count(key, size) if self.partial else int(header.choice(key, size))
+        self._check_rotated(header, key, model)
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
         parameters, size = model.rope.to_config(model.original_context), getattr(model, self.size)
@@ -175,7 +178,7 @@ def rope_base(fields: Fields, key: str) -> float:
     return base
 
 
-def _yarn_attention_factor(factor: float, strength: float = 1.0) -> float:
+def yarn_attention_factor(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
