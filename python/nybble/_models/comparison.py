@@ -15,8 +15,10 @@ from nybble._conversion.report import TensorReport
 from nybble._dtypes import FLOAT_FORMATS, PLAIN_FORMATS, format_of
 from nybble._formats import format_info
 from nybble._gguf import PathLike, require_known_types
+from nybble._models.conversion.architectures import drafting
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.fused import joined_as
 from nybble._models.conversion.locate import open_source
 from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.scales import Scale, Scaled, idle_scales, read_scales, sum_of_squares, without_scales
@@ -63,8 +65,12 @@ class Comparison:
         self.original = open_source(original, revision)
         other = f"{quantized} was not made from {original}"
         self._scales = read_scales(self.file, quantized)
+        both = self.original.metadata, Fields(self.file.metadata, os.fspath(quantized))
+        # Reading a checkpoint leaves out its draft layers, which another converter's file may have.
+        drafts = drafting.file_prefixes(both[1]) if drafting.NOTE in self.original.notes else ()
         infos = without_scales(self.file.infos, self._scales)
-        self._tensors = {tensor.name: tensor for tensor in self.original.tensors}
+        infos = {name: info for name, info in infos.items() if not name.startswith(drafts)}
+        self._tensors = joined_as({tensor.name: tensor for tensor in self.original.tensors}, infos)
         for tensors in (infos, self._tensors):
             for name in list(idle_scales(tensors)):
                 del tensors[name]
@@ -79,11 +85,12 @@ class Comparison:
             for path, format in ((quantized, self.file.infos[name].format), (original, self._tensors[name].format)):
                 if not (format_info(format).computable or format in PLAIN_FORMATS):
                     raise ValueError(f"{path}: tensor {name} is {format}, a format that nybble cannot decode")
-        both = self.original.metadata, Fields(self.file.metadata, os.fspath(quantized))
         for own, others in (both, both[::-1]):
             # The same weights mean something else under such a key, so they compare only if both files have it.
             for key, meaning in unsupported_keys(own):
-                if not np.array_equal(own.get(key), others.get(key)):
+                if not np.array_equal(own.get(key), others.get(key)) and not (
+                    drafts and key == drafting.count_key(own)
+                ):
                     raise ValueError(f"{own.origin}: {key} stands for {meaning}, and {others.origin} differs in it")
         if not same_vocabulary(*both):
             raise ValueError(f"{other}: their vocabularies differ")

@@ -70,7 +70,7 @@ def from_pretrained(
     tied = architecture.output is not None and sizes.tied
     if experts := [spec for spec in specs if _is_experts(spec)]:
         mapped = not _fits(file) if map_experts == "auto" else map_experts
-        _fill_experts(model, file, scales, experts, activations, mapped)
+        _fill_experts(model, file, scales, experts, places, activations, mapped)
     for parameter, parts in by_parameter(spec for spec in specs if not _is_experts(spec)).items():
         multiplied = parts[0].name not in TABLES or (tied and parts[0].name == EMBEDDING)
         stored = [_stored(file, scales, spec.name, places.get(spec.name)) for spec in parts]
@@ -146,14 +146,16 @@ def _fill_experts(
     file: GgufFile,
     scales: Mapping[str, Scale],
     specs: list[TensorSpec],
+    places: Mapping[str, Place],
     activations: str,
     mapped: bool,
 ) -> None:
     """One implementation runs every layer, so f32 experts are ordinary tensors only if all the others are too."""
-    ordinary = not mapped and all(file.infos[spec.name].format == "f32" for spec in specs)
+    names = {spec: places[spec.name].name if spec.name in places else spec.name for spec in specs}
+    ordinary = not mapped and all(file.infos[name].format == "f32" for name in names.values())
     if not ordinary:
         model.set_experts_implementation(_experts.IMPLEMENTATION)
-    if mapped and (scaled := [spec.name for spec in specs if spec.name in scales]):
+    if mapped and (scaled := [name for name in dict.fromkeys(names.values()) if name in scales]):
         warnings.warn(
             f"experts with scales cannot stay mapped, so {counted(len(scaled), 'stack')} such as {scaled[0]} "
             "will be copied into memory",
@@ -169,7 +171,9 @@ def _fill_experts(
         return QuantizedWeight(nb.pack(stack.stored), transposed, activations, scales=stack.scale)
 
     for parameter, parts in by_parameter(specs).items():
-        stacks, transposed = [_stored(file, scales, spec.name) for spec in parts], parts[0].row.transposed
+        # Gate and up that the file has joined are one stack already.
+        stacks = [_stored(file, scales, name) for name in dict.fromkeys(names[spec] for spec in parts)]
+        transposed = parts[0].row.transposed
         if len(stacks) == 1 or (not mapped and len(_formats(stacks)) == 1):
             assign(model, parameter, weight_of(_joined(parts, stacks), transposed))
         else:

@@ -14,7 +14,7 @@ from nybble._models.conversion.architectures.base import EMBEDDING, Architecture
 from nybble._models.conversion.architectures.settings import Header, Hyperparameters
 from nybble._models.conversion.architectures.tensors import Floats, TensorSpec
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.fused import Place, unfused
+from nybble._models.conversion.fused import Place, taken_apart
 from nybble._models.conversion.scales import idle_scales
 from nybble._models.conversion.tokenizer.stored import role_ids, token_texts
 from nybble._models.conversion.unsupported_keys import unsupported_keys
@@ -48,7 +48,7 @@ def empty_model(metadata: Fields, infos: Mapping[str, TensorInfo], read: Callabl
         raise ValueError(f"{metadata.origin} has {len(tokens)} tokens, but {EMBEDDING} has {sizes.vocabulary} rows")
     specs = list(architecture.tensors(sizes))
     weights = {name: info for name, info in infos.items() if name not in header.asked}
-    weights, places = unfused(architecture, specs, weights, metadata.origin)
+    weights, places = taken_apart(specs, weights, metadata.origin)
     _check_tensors({spec.name: spec.shape for spec in specs}, weights, architecture, metadata.origin)
     kind: Any = AutoModelForCausalLM if architecture.output else AutoModel
     with torch.device("meta"):

@@ -124,12 +124,13 @@ INERT = {
     "summary_type": "mean", "summary_use_proj": False, "summary_activation": "tanh", "summary_proj_to_labels": False,
     "summary_first_dropout": 0.5, "bos_token_id": 3, "eos_token_id": 3, "pad_token_id": 3, "sep_token_id": 3,
     "router_jitter_noise": 0.5, "hidden_dropout_prob": 0.5, "attention_probs_dropout_prob": 0.5,
-    "classifier_dropout": 0.5,
+    "classifier_dropout": 0.5, "scoring_func": "softmax", "number_of_conv_states": 2,
     "output_cross_attentions": True, "num_heads": 2, "vision_aspect_ratio": "a", "vision_feature_layer": 1,
     "vision_feature_select_strategy": "full",
     # With a real value, these ask for parts that the families lack.
     "is_encoder_decoder": False, "decoder": None, "generator": None, "text_config": None, "text_encoder": None,
     "fusion_config": {}, "distributed_config": None, "mtp_layer_types": [FULL], "mlp_layer_types": None,
+    "vision_config": None,
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 _LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -159,6 +160,11 @@ OWN_ROPE_CASES = {
         "factor": [Case(0.5, _LONG), Case(8.0, _HALF)], "attention_factor": [1.5, Case(1.5, _LONG)],
         "partial_rotary_factor": [0.5, 0.8], "short_factor": [Case([2.0] * 3, _LONG)], "rope_theta": [50.0, GONE],
     },
+    "deepseek2": {
+        "mscale": [2.0, GONE], "mscale_all_dim": [1.0, GONE], "attention_factor": [1.5], "factor": [1.0, 0.5],
+        "rope_type": ["default", "linear"],
+    },
+    "qwen35": {"mrope_section": [[2, 1, 1], [1, 1, 2], [4, 0, 0]], "partial_rotary_factor": [0.5, 0.3]},
     "gemma3": {
         FULL: [GONE, _LINEAR, _YARN, {"rope_theta": 50.0}], SLIDING: [GONE, _LINEAR, {"rope_theta": 50.0}],
     },

@@ -1,5 +1,6 @@
 """What published checkpoints and files have that test_families.py's tiny models do not: MXFP4, FP8, draft layers."""
 
+import json
 import shutil
 
 import gguf
@@ -8,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import nybble as nb
+from families import FAMILIES
 from nybble._text import printable
 from their_converter import convert_all
 from tiny_models import (
@@ -29,7 +31,7 @@ from tiny_models import (
 
 IDS = np.random.default_rng(0).integers(600, size=80).tolist()
 STACK = "model.layers.1.mlp.experts.gate_up_proj"
-DRAFTING = ("qwen35", "qwen3next", "glm4moe", "deepseek2")
+DRAFTING = ("qwen35", "glm4moe", "deepseek2", "qwen3next")
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +106,7 @@ def theirs(llama_source, gpt_oss, drafting, fp8, tmp_path_factory):
         **{name: (drafting[name], "f32") for name in DRAFTING},
     }
     jobs = [(folder, "--outfile", root / f"{name}.gguf", "--outtype", type) for name, (folder, type) in sources.items()]
+    jobs[-1] += ("--fuse-gate-up-exps",)
     convert_all(llama_source, jobs)
     return lambda name: root / f"{name}.gguf"
 
@@ -168,11 +171,46 @@ def test_draft_layers_are_left_out_with_a_note(drafting, converted, tmp_path, na
     assert sum("MTP" in note for note in report.notes) == 1
 
 
-@pytest.mark.parametrize("name", DRAFTING[:-1])  # It leaves out DeepSeek's.
-def test_their_file_loads_without_its_draft_layers(theirs, checkpoint, name):
-    assert "blk.2.nextn.eh_proj.weight" in nb.load(theirs(name))
-    expected = logits(original_model(checkpoint(name)), IDS)
-    assert relative_rms(logits(nybble_torch.from_pretrained(theirs(name)), IDS), expected) < 1e-5
+@pytest.mark.parametrize("name", DRAFTING)
+def test_their_file_with_draft_layers_or_joined_matrices_loads_and_compares(
+    nybble, theirs, drafting, checkpoint, converted, text, tmp_path, name
+):
+    assert ("blk.2.nextn.enorm.weight" in nb.load(theirs(name))) == (name != "deepseek2")
+    assert ("blk.1.ffn_gate_up_exps.weight" in nb.load(theirs(name))) == (name == "qwen3next")
+    vocabulary = {key: value for key, value in nb.load(converted(name, "f32")).metadata.items() if "tokenizer" in key}
+    path, expected = with_metadata(theirs(name), tmp_path, vocabulary), logits(original_model(checkpoint(name)), IDS)
+    for map_experts in (False, True):
+        assert relative_rms(logits(nybble_torch.from_pretrained(path, map_experts=map_experts), IDS), expected) < 1e-5
+    for original in (drafting[name], path):
+        status, output, errors = nybble("compare", original, path, "--text", text, "--tokens", 256, "--json")
+        assert status == 0, errors
+        assert abs(json.loads(output)["text"]["kl_divergence"]["value"]) < 1e-5
+        assert max(tensor["error"] for tensor in json.loads(output)["tensors"]) < 1e-6
+
+
+def test_an_importance_file_serves_matrices_whether_joined_or_apart(theirs, checkpoint, tmp_path):
+    generator, ours = (
+        np.random.default_rng(0),
+        nb.load(nb.convert(checkpoint("qwen35"), tmp_path / "f.gguf", "f32").path),
+    )
+    sums = {
+        name: generator.exponential(size=info.shape[-1]) for name, info in ours.infos.items() if len(info.shape) == 2
+    }
+    del sums["blk.0.ssm_conv1d.weight"]
+    joined = dict(sums)
+    for whole, (first, second) in FAMILIES["qwen35"].joined.items():
+        del joined[f"blk.0.{second}.weight"]
+        joined[f"blk.0.{whole}.weight"] = sums[f"blk.0.{second}.weight"] = joined.pop(f"blk.0.{first}.weight")
+    for source in (checkpoint("qwen35"), theirs("qwen35")):
+        results = []
+        for entries in (sums, joined):
+            tensors = {f"{name}.in_sum2": values.astype("f4") for name, values in entries.items()}
+            nb.save(tmp_path / "imatrix.gguf", tensors | {f"{name}.counts": np.ones(1, "f4") for name in entries}, {})
+            report = nb.convert(
+                source, tmp_path / "out.gguf", "q4_0", imatrix=tmp_path / "imatrix.gguf", overwrite=True
+            )
+            results.append(content_of(report.path)[1])
+        assert results[0] == results[1]
 
 
 def test_fp8_is_refused_with_two_commands(fp8, tmp_path):

@@ -149,8 +149,9 @@ def _add_bytes_as_vocabulary(converter):
 
 def main(source, out, *names):
     sys.path[:0] = [source, f"{source}/gguf-py"]
-    import conversion
     import gguf
+
+    import conversion
 
     for name in names or (*MODELS, *PROJECTORS):
         is_projector = name in PROJECTORS

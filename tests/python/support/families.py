@@ -51,6 +51,8 @@ _SMALL_LINEAR = {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_
 _SHARED_EXPERT = {**_LINEAR_ATTENTION, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 64}
 _QWEN35_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "num_position_embeddings": 4}
 _NO_MTP = ("--no-mtp",)
+# llama.cpp b9222 leaves out the epsilon with which transformers normalizes linear attention's queries and keys.
+_LINEAR = {"converter_options": _NO_MTP, "tolerance": 1e-3}
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 20, "final_logit_softcapping": 4.0}
 _SMALL_GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 6, "num_hidden_layers": 2}
 _GEMMA3 = {
@@ -88,19 +90,17 @@ FAMILIES = {
     "qwen3": Family("qwen3", "qwen2", {"head_dim": 64}),
     "qwen3moe": Family("qwen3_moe", "qwen2", _QWEN_EXPERTS),
     "qwen3next": Family(
-        "qwen3_next", "qwen2", _SHARED_EXPERT, _SMALL_LINEAR | {"moe_intermediate_size": 32}, converter_options=_NO_MTP
+        "qwen3_next", "qwen2", _SHARED_EXPERT, _SMALL_LINEAR | {"moe_intermediate_size": 32}, **_LINEAR
     ),
     "qwen35": Family(
         "qwen3_5_text",
         "qwen35",
         _LINEAR_ATTENTION,
         _SMALL_LINEAR,
-        converter_options=_NO_MTP,
         joined={"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")},
+        **_LINEAR,
     ),
-    "qwen35moe": Family(
-        "qwen3_5_moe_text", "qwen35", _SHARED_EXPERT, _SMALL_LINEAR, ("intermediate_size",), converter_options=_NO_MTP
-    ),
+    "qwen35moe": Family("qwen3_5_moe_text", "qwen35", _SHARED_EXPERT, _SMALL_LINEAR, ("intermediate_size",), **_LINEAR),
     "qwen35moe-vision": Family(
         "qwen3_5_moe_text",
         "qwen35",
@@ -109,7 +109,7 @@ FAMILIES = {
         ("intermediate_size",),
         tower={"model_type": "qwen3_5_moe", "vision_config": _QWEN35_VISION, "tie_word_embeddings": True},
         swept=False,
-        converter_options=_NO_MTP,
+        **_LINEAR,
     ),
     "deepseek2": Family(
         "deepseek_v3", "deepseek-v3", _DEEPSEEK, {"num_key_value_heads": 4, "moe_intermediate_size": 32}, ("head_dim",)

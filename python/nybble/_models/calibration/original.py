@@ -13,7 +13,7 @@ import torch
 
 from nybble._models.calibration.layers import read_finite, skeleton_of
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT, OUTPUT_PARAMETER
-from nybble._models.conversion.architectures.tensors import TensorSpec, by_parameter
+from nybble._models.conversion.architectures.tensors import Floats, TensorSpec, by_parameter
 from nybble._models.conversion.source import Source
 from nybble.torch._model import assign, float_parameter
 
@@ -21,7 +21,7 @@ from nybble.torch._model import assign, float_parameter
 class Original:
     def __init__(self, source: Source) -> None:
         self._tensors = {tensor.name: tensor for tensor in source.tensors}
-        self._model, architecture, sizes, self._specs, _ = skeleton_of(source)
+        self._model, architecture, sizes, self._specs, self._places = skeleton_of(source)
         self._layers = list(self._model.get_submodule(architecture.layers_module).children())
         self.context: int = sizes.context
         self.has_logits = architecture.output is not None
@@ -62,9 +62,13 @@ class Original:
     def _fill(self, specs: Iterable[TensorSpec]) -> list[str]:
         groups = by_parameter(specs)
         for parameter, parts in groups.items():
-            values = (read_finite(self._tensors[spec.name]).numpy() for spec in parts)
-            assign(self._model, parameter, float_parameter(parts, values))
+            assign(self._model, parameter, float_parameter(parts, (self._read(spec.name) for spec in parts)))
         return list(groups)
+
+    def _read(self, name: str) -> Floats:
+        place = self._places.get(name)
+        values: Floats = read_finite(self._tensors[place.name if place else name]).numpy()
+        return values[..., place.rows, :] if place else values
 
     @contextmanager
     def _filled(self, specs: Iterable[TensorSpec]) -> Iterator[None]:

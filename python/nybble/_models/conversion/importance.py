@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
-from nybble._models.conversion import limits
+from nybble._models.conversion import fused, limits
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._models.conversion.floats import DIFFUSION_PREFIX, is_weight_matrix
 from nybble._models.conversion.inputs import check_model_file
@@ -35,10 +35,9 @@ def read_importance(
     check_model_file(path := Path(path))
     found: dict[str, Importance] = {}
     # The values come mapped, so they take no memory before their count is checked.
-    for stored_name, values in _gguf_entries(path) if _is_gguf(path) else _binary_entries(path, {}):
-        if _VIEW.search(stored_name):
-            continue
-        if (name := _name_in_model(stored_name, shapes)) not in shapes:
+    entries = _gguf_entries(path) if _is_gguf(path) else _binary_entries(path, {})
+    for name, values in ((name, values) for stored, values in entries for name in _names_in_model(stored, shapes)):
+        if name not in shapes:
             raise ValueError(f"{path} is for another model: it has tensor {name}, which this one lacks")
         if len(shapes[name]) > 2 and not is_weight_matrix(name, shapes[name]):
             continue  # The inputs of a convolution are whole patches.
@@ -59,10 +58,14 @@ def read_importance(
     return found
 
 
-def _name_in_model(name: str, names: Collection[str]) -> str:
+def _names_in_model(name: str, names: Collection[str]) -> list[str]:
+    if _VIEW.search(name):
+        return []
     if name in names:
-        return name
-    return EMBEDDING if name == OUTPUT else name.removeprefix(DIFFUSION_PREFIX)
+        return [name]
+    if (others := fused.counterparts(name, names)) is not None:
+        return others
+    return [EMBEDDING if name == OUTPUT else name.removeprefix(DIFFUSION_PREFIX)]
 
 
 def importance_keys(path: str | os.PathLike[str]) -> dict[str, object]:

@@ -35,7 +35,7 @@ class Parameters:
         self._claimed: set[str] = set()
         self.notes: list[str] = []
         named = [(architecture.parameter_name(tensor.name), tensor) for tensor in tensors]
-        drafts = drafting.draft_prefixes((parameter for parameter, _ in named), model.layers)
+        drafts = drafting.checkpoint_prefixes((parameter for parameter, _ in named), model.layers)
         for parameter, tensor in named:
             note = drafting.NOTE if parameter.startswith(drafts) else architecture.why_dropped(parameter)
             if note is None:

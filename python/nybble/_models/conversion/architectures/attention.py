@@ -161,8 +161,8 @@ class NativeWindow(Row):
             raise config.invalid("is_causal", "true, because llama.cpp's sliding window looks only backwards")
         if (sliding := listed_layers(config, model.layers)) is None:
             period = config.count(self.period_field, self.period) if self.period_field else self.period
-            sliding = _periodic(period, model.layers)
-        if all(sliding) or sliding != _periodic(_period_of(sliding), model.layers):
+            sliding = periodic(period, model.layers)
+        if all(sliding) or sliding != periodic(_period_of(sliding), model.layers):
             fields = ", ".join(filter(None, ("layer_types", self.period_field, "num_hidden_layers")))
             raise ValueError(f"{config.origin}: llama.cpp needs layers of {FULL} at regular intervals ({fields})")
         if self.key_default and not any(sliding):
@@ -187,7 +187,7 @@ class NativeWindow(Row):
         if isinstance(listed := header.get(pattern_key), np.ndarray) and listed.shape == (model.layers,):
             sliding = tuple(listed.astype(bool).tolist())
         else:
-            sliding = _periodic(header.count(pattern_key, self.period), model.layers)
+            sliding = periodic(header.count(pattern_key, self.period), model.layers)
         model.attention = Attention(True, header.count(window_key, self.key_default, most=limits.CONTEXT), sliding)
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
@@ -198,7 +198,8 @@ def _period_of(sliding: tuple[bool, ...]) -> int:
     return sliding.index(False) + 1
 
 
-def _periodic(period: int, layers: int) -> tuple[bool, ...]:
+def periodic(period: int, layers: int) -> tuple[bool, ...]:
+    """For each layer, whether it is not the last of a period."""
     return tuple((layer + 1) % period != 0 for layer in range(layers))
 
 

@@ -53,8 +53,6 @@ class Architecture:
     """Regular expressions for the stored tensors that are left out, each with a note if the user should know."""
     has_mxfp4: bool = False
     """Whether a checkpoint may have its experts in MXFP4."""
-    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Matrices of a layer that other converters make by joining the rows of these. They are loaded, and not written."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """What transformers' class takes beside its config."""
 

@@ -90,6 +90,4 @@ QWEN35 = Architecture(
     before=common.TOKENS,
     layer=(*ATTENTION, *common.gated_mlp()),
     after=qwen3next.FINAL_NORM,
-    # llama.cpp's converter joins these, which b9222 cannot read. Every release reads them apart.
-    fused={"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")},
 )

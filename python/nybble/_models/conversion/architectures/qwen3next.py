@@ -10,7 +10,7 @@ import numpy as np
 
 from nybble._models.conversion import limits
 from nybble._models.conversion.architectures import common, qwen3moe
-from nybble._models.conversion.architectures.attention import Attention, NoWindow
+from nybble._models.conversion.architectures.attention import FULL, Attention, NoWindow, periodic
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.drafting import DraftLayers
 from nybble._models.conversion.architectures.rope import Rotation
@@ -28,7 +28,7 @@ from nybble._models.conversion.architectures.settings import (
 from nybble._models.conversion.architectures.tensors import PLUS_ONE, Indices, Tensor, ValueMap, only_if, weight
 from nybble._models.conversion.fields import Fields
 
-_LINEAR, _FULL = "linear_attention", "full_attention"
+_LINEAR = "linear_attention"
 _INTERVAL, _LISTED_KEY = "full_attention_interval", "attention.recurrent_layers"
 _USUAL_INTERVAL = 4
 _DECAY = ValueMap(lambda values: -np.exp(values), lambda values: np.log(-values))
@@ -46,41 +46,33 @@ class _LinearLayers(Setting):
 
     def from_config(self, config: Fields, model: Hyperparameters) -> None:
         if "layer_types" not in config:
-            model.linear = _periodic(config.count(_INTERVAL, _USUAL_INTERVAL), model.layers)
-        elif len(types := config.strings("layer_types")) == model.layers and set(types) <= {_LINEAR, _FULL}:
+            model.linear = periodic(config.count(_INTERVAL, _USUAL_INTERVAL), model.layers)
+        elif len(types := config.strings("layer_types")) == model.layers and set(types) <= {_LINEAR, FULL}:
             model.linear = tuple(each == _LINEAR for each in types)
         else:
-            raise config.invalid("layer_types", f"{_LINEAR!r} or {_FULL!r} for each of the {model.layers} layers")
+            raise config.invalid("layer_types", f"{_LINEAR!r} or {FULL!r} for each of the {model.layers} layers")
         if len(set(model.linear)) == 1:
             raise ValueError(
                 f"{config.origin}: by num_hidden_layers, and layer_types or {_INTERVAL}, all layers have one kind of "
                 "attention; llama.cpp needs some of each kind"
             )
-        if model.linear != _periodic(_interval_of(model.linear), model.layers):
+        if model.linear != periodic(model.linear.index(False) + 1, model.layers):
             model.notes.append("layer_types is not periodic, which llama.cpp follows as of ggml 1.0; b9222 refuses it")
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
-        return {_LISTED_KEY: np.array(model.linear), _INTERVAL: np.uint32(_interval_of(model.linear))}
+        return {_LISTED_KEY: np.array(model.linear), _INTERVAL: np.uint32(model.linear.index(False) + 1)}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
         total = header.count(model.key("block_count"))  # The list has the draft layers too.
         if (listed := header.get(key := model.key(_LISTED_KEY))) is None:
-            model.linear = _periodic(header.count(model.key(_INTERVAL), _USUAL_INTERVAL), model.layers)
+            model.linear = periodic(header.count(model.key(_INTERVAL), _USUAL_INTERVAL), model.layers)
         elif isinstance(listed, np.ndarray) and listed.shape == (total,):
             model.linear = tuple(listed[: model.layers].astype(bool).tolist())
         else:
             raise header.invalid(key, f"a boolean for each of the {total} layers")
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        return {"layer_types": [_LINEAR if each else _FULL for each in model.linear]}
-
-
-def _periodic(interval: int, layers: int) -> tuple[bool, ...]:
-    return tuple((layer + 1) % interval != 0 for layer in range(layers))
-
-
-def _interval_of(linear: tuple[bool, ...]) -> int:
-    return linear.index(False) + 1
+        return {"layer_types": [_LINEAR if each else FULL for each in model.linear]}
 
 
 DEFAULTS = {
