@@ -180,7 +180,7 @@ bench-pytorch: package
 
 bench-conversion: package llama-source
 	@tools/build_llama_cpp.sh "$(GGML)" quantize
-	python bench/conversion.py "$(GGML)/native/bin/llama-quantize" $(CONVERSION_OPTIONS)
+	python bench/converting.py "$(GGML)/native/bin/llama-quantize" $(CONVERSION_OPTIONS)
 
 bench-llama-plugin: package plugin
 	@tools/build_llama_cpp.sh "$(GGML)" native

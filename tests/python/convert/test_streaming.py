@@ -44,7 +44,7 @@ def uneven(tmp_path):
         "token_embd.weight": random.normal(size=(333, 256)) * np.geomspace(1e-3, 1, 333)[:, None],
         STACK: random.standard_t(3, (5, 64, 256)) * np.geomspace(1e-3, 1, 5)[:, None, None],
     }
-    metadata = {"general.architecture": "llama", "llama.block_count": 1, "llama.expert_count": 5}
+    metadata = {"general.architecture": "qwen3moe", "qwen3moe.block_count": 1, "qwen3moe.expert_count": 5}
     nb.save(tmp_path / "uneven.gguf", {name: values.astype("f2") for name, values in tensors.items()}, metadata)
     entries = {f"{STACK}.in_sum2": random.lognormal(0, 2, (5, 256)), f"{STACK}.counts": np.ones((5, 1))}
     nb.save(tmp_path / "importance.gguf", {name: values.astype("f4") for name, values in entries.items()})
