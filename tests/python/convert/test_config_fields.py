@@ -112,6 +112,8 @@ CASES = {
     "configuration_files": [["config.4.0.0.json"]], "quantization_config": [None, {"quant_method": "gptq", "bits": 4}],
     "per_layer_config": [{}, {"1": {"rms_norm_eps": 0.1, "layer_norm_epsilon": 0.1}}],
 }
+# Some of transformers' implementations of attention heed these, though the default one does not. They are refused.
+DEPENDS_ON_THE_KERNEL = {("gemma2", "use_bidirectional_attention")}
 # These matter to training, to other heads, to speed or to the form of the result. Tokens have tests of their own.
 INERT = {
     "architectures": ["Other"], "auto_map": {"AutoModel": "own.Own"}, "transformers_version": "4.0.0",
@@ -255,7 +257,7 @@ class Trial:
         self._config = json.loads((source / "config.json").read_text())
         other = save_small_model(folder / "other", family, CONTEXT, seed=1)
         shutil.copy(other / "model.safetensors", self._folder / "other.safetensors")
-        other_config = self._config | {"rms_norm_eps": 0.1, "layer_norm_epsilon": 0.1}
+        other_config = self._config | dict.fromkeys(("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"), 0.1)
         (self._folder / "config.4.0.0.json").write_text(json.dumps(other_config))
         self._converted = {}
 
@@ -273,6 +275,9 @@ class Trial:
         try:
             path = nb.convert(folder, folder.with_name("out.gguf"), "f32", overwrite=True).path
         except ValueError as error:
+            # Another type reads the other fields by its own rules, and names the one that it refuses.
+            if field == "model_type" or (self._family, field) in DEPENDS_ON_THE_KERNEL:
+                return None
             if original and not re.search(rf"\b{field}\b", str(error)):
                 return f"the refusal does not name it: {error}"
             _, unchanged = self._original(self._folder, before)

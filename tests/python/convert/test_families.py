@@ -19,6 +19,7 @@ from tiny_models import (
     nybble_torch,
     original_model,
     relative_rms,
+    torch,
     with_metadata,
 )
 
@@ -78,9 +79,15 @@ def test_our_file_loads_as_the_original(converted, original, name):
 
 @each_family
 def test_their_file_loads_as_the_original(converted, theirs, original, tmp_path, name):
+    from nybble._models.calibration.original import Original
+    from nybble._models.conversion.source import open_gguf
+
     vocabulary = {key: value for key, value in nb.load(converted(name, "f32")).metadata.items() if "tokenizer" in key}
-    model = nybble_torch.from_pretrained(with_metadata(theirs(name), tmp_path, vocabulary))
-    assert relative_rms(logits(model, IDS), logits(original(name), IDS)) < 1e-5
+    path, expected = with_metadata(theirs(name), tmp_path, vocabulary), logits(original(name), IDS)
+    assert relative_rms(logits(nybble_torch.from_pretrained(path), IDS), expected) < 1e-5
+    by_layers = Original(open_gguf(path))  # This is how `nybble compare` runs an original.
+    assert list(by_layers.run(torch.tensor([IDS])))[-1] == 1
+    assert relative_rms(next(by_layers.results()).numpy(), expected) < 1e-5
 
 
 @each_family

@@ -39,6 +39,10 @@ MERGED = [
     ("qwen3moe", {"target_modules": "all-linear", "use_rslora": True}),
     ("qwen3moe", {"target_modules": [], "target_parameters": STACKS, "rank_pattern": {"gate_up_proj": 3}}),
     *(("qwen3moe", {"target_parameters": [stack]}) for stack in STACKS),
+    ("mixtral", {"target_modules": ["q_proj", "w1", "w2", "w3"]}),
+    ("phi3", {"target_modules": "all-linear"}),
+    ("gemma2", {"modules_to_save": ["norm"]}),
+    ("gemma3-vision", {}),
 ]
 REFUSED = {
     "peft_type": "IA3",

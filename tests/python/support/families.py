@@ -55,6 +55,7 @@ _NO_MTP = ("--no-mtp",)
 _LINEAR = {"converter_options": _NO_MTP, "tolerance": 1e-3}
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 20, "final_logit_softcapping": 4.0}
 _SMALL_GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 6, "num_hidden_layers": 2}
+_SMALL_GEMMA3 = {**_SMALL_GEMMA, "sliding_window_pattern": 2}
 _GEMMA3 = {
     **_GEMMA,
     "hidden_size": 64,
@@ -129,11 +130,12 @@ FAMILIES = {
     ),
     "gpt2": Family("gpt2", "gpt-2", {"n_ctx": 256}, tolerance=GELU),
     "gemma2": Family("gemma2", "gemma", {**_GEMMA, "attn_logit_softcapping": 2.0}, _SMALL_GEMMA, tolerance=GELU),
-    "gemma3": Family("gemma3_text", "gemma", _GEMMA3, {**_SMALL_GEMMA, "sliding_window_pattern": 2}, tolerance=GELU),
+    "gemma3": Family("gemma3_text", "gemma", _GEMMA3, _SMALL_GEMMA3, tolerance=GELU),
     "gemma3-vision": Family(
         "gemma3_text",
         "gemma",
         {**_GEMMA3, "final_logit_softcapping": None},
+        _SMALL_GEMMA3,
         tower={"model_type": "gemma3", "mm_tokens_per_image": 4, **_IMAGES},
         swept=False,
         tolerance=GELU,

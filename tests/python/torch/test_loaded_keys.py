@@ -39,8 +39,8 @@ REFUSED = {
     )},
 }
 REFUSED_IN = {
-    "llama": {"%s.attention.scale": F(0.1), "%s.rope.scaling.attn_factor": F(2), "%s.expert_count": 8},
-    "qwen3": {"%s.rope.dimension_count": 4},
+    "llama": {"%s.attention.scale": F(0.1), "%s.rope.scaling.attn_factor": F(2)},
+    "qwen3": {"%s.rope.dimension_count": 4, "%s.expert_count": 8},
 }
 # Every file has them, and its tensors must agree.
 SIZES = ("%s.context_length", "%s.embedding_length", "%s.block_count", "%s.expert_feed_forward_length")

@@ -81,6 +81,7 @@ def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hype
 def _text_part(config: Fields, location: list[str]) -> tuple[Architecture, Fields]:
     """The text part's table and config. The output layer belongs to the whole model, and follows the outer config."""
     kind = config.text("model_type")
+    config.choice("is_causal", True, because="only the one in text_config is followed")
     text = Fields(config.typed("text_config", dict, "an object"), f"{config.origin}: text_config")
     for each in ARCHITECTURES:
         if kind in each.with_tower and text.get("model_type", each.model_type) == each.model_type:

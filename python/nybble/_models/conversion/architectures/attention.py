@@ -180,6 +180,8 @@ class NativeWindow(Row):
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
         header.choice(model.key("attention.causal"), True)
+        for key in ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"):
+            header.choice(model.key(key), model.head_size)
         window_key, pattern_key = (model.key(f"attention.sliding_window{ending}") for ending in ("", "_pattern"))
         model.attention = Attention()
         if self.key_default is None and np.array_equal(header.get(window_key, 0), 0):

@@ -37,7 +37,7 @@ def settings(layers_of_27b: int) -> tuple[Row, ...]:
         FixedField("use_bidirectional_attention", False),
         common.NO_ATTENTION_BIAS,
         *common.DECODER,
-        FixedField("query_pre_attn_scalar", scalar, because="llama.cpp assumes that for a model of these sizes"),
+        FixedField("query_pre_attn_scalar", scalar, because="llama.cpp derives it from head_dim and the other sizes"),
     )
 
 

@@ -1,9 +1,7 @@
 """SmolLM3: Llama in which every fourth layer does not rotate its queries and keys."""
 
-from typing import Any
-
-from nybble._models.conversion.architectures import common, llama, mistral
-from nybble._models.conversion.architectures.attention import Attention, OwnWindow, listed_layers, window_size
+from nybble._models.conversion.architectures import common, llama, mistral, qwen2
+from nybble._models.conversion.architectures.attention import Attention, listed_layers, window_size
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.rope import Rotation
 from nybble._models.conversion.architectures.settings import FixedField, Hyperparameters, Row
@@ -27,16 +25,13 @@ class _EveryFourthLayer(Row):
             raise config.invalid(field, "no rotation in just every fourth layer, which llama.cpp assumes")
 
 
-class _Window(OwnWindow):
+class _Window(qwen2.QwenWindow):
     """Unless the layers are listed, a switch gives the window to those that do not rotate."""
 
     def attention_of(self, config: Fields, layers: int) -> Attention:
         if (sliding := listed_layers(config, layers)) is None:
             sliding = tuple(config.flag("use_sliding_window", False) and not each for each in _rotating(layers))
         return Attention.with_window(config, window_size(config), sliding)
-
-    def fields_for(self, attention: Attention) -> dict[str, Any]:
-        return {"use_sliding_window": True, "layer_types": attention.layer_types()} if attention.sliding else {}
 
 
 SMOLLM3 = Architecture(
