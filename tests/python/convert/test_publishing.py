@@ -133,6 +133,14 @@ def test_a_dry_run_writes_nothing_and_foretells_every_byte(model, text, tmp_path
     assert [(tensor.name, tensor.format, tensor.nbytes) for tensor in plan.tensors] == written
 
 
+def test_no_padding_hides_a_miscounted_header(tmp_path):
+    nb.save(source := tmp_path / "source.gguf", {"a.weight": np.ones((3, 32), "f4"), "b": np.ones(3, "f2")})
+    for length in range(8):
+        metadata = {"general.alignment": 8, "text": "a" * length, "texts": ["é", ""], "numbers": np.int16([1, 2, 3])}
+        report = nb.convert(source, tmp_path / "out.gguf", "q8_0", metadata=metadata)
+        assert report.output_bytes == report.path.stat().st_size
+
+
 def test_a_dry_run_reads_no_weights_and_warns_of_a_file_in_the_way(nybble, floats, tmp_path, monkeypatch):
     size = nb.convert(floats, out := tmp_path / "out.gguf").output_bytes
     out.write_text("mine")
