@@ -45,7 +45,7 @@ class Attention:
         elif not any(listed):
             cache_window = None
         elif cache_window is not None and not all(listed):
-            raise config.invalid("layer_types", "one type for all layers, since this model has one attention mask")
+            raise config.invalid("layer_types", "one type for all layers, since this model_type has one attention mask")
         return cls(_is_causal(config), cache_window)
 
     @classmethod
