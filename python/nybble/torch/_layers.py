@@ -83,17 +83,20 @@ def identity(weight: torch.Tensor) -> object:
     return id(weight)
 
 
-def reason_to_leave(model: nn.Module, uses: list[Use], filter: Filter | None) -> str | None:
-    """Why a weight must stay as it is, or None. A shared weight stays shared, so a reason in one use holds for all."""
+def reason_to_leave(model: nn.Module, uses: list[Use], filter: Filter | None, loading: bool = False) -> str | None:
+    """Why a weight must stay as it is, or None. A shared weight stays shared, so a reason in one use holds for all.
+
+    `loading` says that the model's values are yet to come, so that being on the meta device is no reason.
+    """
     for use in uses:
-        for reason in _reasons(model, use, filter):
+        for reason in _reasons(model, use, filter, loading):
             return reason if use is uses[0] else f"as {use.name}, {reason}"
     if len({use.transposed for use in uses}) > 1:
         return "its layers multiply it along different axes"
     return None
 
 
-def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]:
+def _reasons(model: nn.Module, use: Use, filter: Filter | None, loading: bool) -> Iterator[str]:
     weight, parts = use.weight, use.path.split(".")
     if isinstance(weight, QuantizedWeight):
         yield f"it is {weight.format} already"
@@ -109,9 +112,9 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None) -> Iterator[str]
         yield f"it is not a plain, dense parameter, but a {type(weight).__name__} of layout {weight.layout}"
     if weight.dtype not in FLOAT_TYPES:
         yield f"its type is {weight.dtype}, not float32, float16 or bfloat16"
-    if weight.is_meta:
+    if weight.is_meta and not loading:
         yield "it is on meta, as a weight is when offloaded or not yet loaded; load the whole model into memory"
-    if not (weight.is_cpu or weight.is_cuda):
+    if not (weight.is_cpu or weight.is_cuda or weight.is_meta):
         yield f"it is on {weight.device}, not the CPU or a CUDA device"
     if weight.numel() == 0 or weight.ndim != (3 if use.is_stack else 2):
         yield "it is empty, or does not have its layer's usual axes"
