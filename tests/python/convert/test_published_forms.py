@@ -236,6 +236,17 @@ def test_a_file_of_llama_quantize_stays_quantized(llama_cpp, converted, tmp_path
     assert relative_rms(logits(model, IDS), logits(decoded_by_gguf(path, tmp_path), IDS)) < 2e-5
 
 
+def test_a_weight_in_another_order_does_not_load_unnoticed(checkpoint, converted):
+    layer = nybble_torch.from_pretrained(converted("qwen35", "q8_0")).model.layers[0].linear_attn.out_proj
+    with pytest.raises(RuntimeError, match=r"Missing key.*columns"), pytest.warns(UserWarning, match="quantiz"):
+        layer.load_state_dict(original_model(checkpoint("qwen35")).model.layers[0].linear_attn.out_proj.state_dict())
+
+
+def test_an_epsilon_that_llama_cpp_uses_in_more_places_gets_a_note(editable, tmp_path):
+    edit_json((folder := editable("deepseek2")) / "config.json", {"rms_norm_eps": 1e-5})
+    assert any("latent vectors" in note for note in nb.convert(folder, tmp_path / "out.gguf", dry_run=True).notes)
+
+
 def test_an_older_file_of_deepseek_has_kv_b_proj_whole(llama_cpp, checkpoint, converted, tmp_path):
     file, original = nb.load(converted("deepseek2", "f32")), original_model(checkpoint("deepseek2"))
     tensors = {name: file[name] for name in file if not name.endswith(("attn_k_b.weight", "attn_v_b.weight"))}
