@@ -242,6 +242,14 @@ def test_a_weight_in_another_order_does_not_load_unnoticed(checkpoint, converted
         layer.load_state_dict(original_model(checkpoint("qwen35")).model.layers[0].linear_attn.out_proj.state_dict())
 
 
+def test_as_many_value_heads_as_key_heads_need_no_other_order(tmp_path):
+    folder = save_model(tmp_path / "model", "qwen35", linear_num_value_heads=2)
+    model = nybble_torch.from_pretrained(nb.convert(folder, tmp_path / "out.gguf", "f16").path)
+    layer = model.model.layers[0].linear_attn.out_proj
+    assert (type(layer), layer.weight.format) == (torch.nn.Linear, "f16")
+    assert relative_rms(logits(model, IDS), logits(original_model(folder), IDS)) < 0.01
+
+
 def test_an_epsilon_that_llama_cpp_uses_in_more_places_gets_a_note(editable, tmp_path):
     edit_json((folder := editable("deepseek2")) / "config.json", {"rms_norm_eps": 1e-5})
     assert any("latent vectors" in note for note in nb.convert(folder, tmp_path / "out.gguf", dry_run=True).notes)

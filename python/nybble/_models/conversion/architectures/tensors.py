@@ -60,6 +60,8 @@ class Tensor:
     def spec(self, model: Hyperparameters) -> "TensorSpec":
         """The row with one model's numbers in it."""
         rows, columns = (None if each is None else np.asarray(each(model)) for each in (self.rows, self.columns))
+        if columns is not None and np.all(np.diff(columns) > 0):
+            columns = None  # With these sizes no column moves, so the weight loads as an ordinary one.
         parameter_shape = sizes_of(self.shape, model)
         selected = list(_swapped(parameter_shape, self.transposed))
         if rows is not None:
