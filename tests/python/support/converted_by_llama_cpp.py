@@ -149,9 +149,8 @@ def _add_bytes_as_vocabulary(converter):
 
 def main(source, out, *names):
     sys.path[:0] = [source, f"{source}/gguf-py"]
-    import gguf
-
     import conversion
+    import gguf
 
     for name in names or (*MODELS, *PROJECTORS):
         is_projector = name in PROJECTORS
