@@ -178,6 +178,9 @@ def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     if target.is_meta:
         return target
     _memory.make_writable(target._memory)
+    if _memory.tail_of(target._description) and _are_alike(source, target):
+        target._memory.copy_(source._memory)  # type: ignore[attr-defined]
+        return target
     room, scales = target.quantized, target.scales
     if not isinstance(source, QuantizedWeight):
         warnings.warn(
@@ -200,6 +203,13 @@ def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
         scales.copy_(torch.ones(()) if given is None else given)
     torch.autograd.graph.increment_version(target._memory)
     return target
+
+
+def _are_alike(source: torch.Tensor, target: QuantizedWeight) -> bool:
+    """Whether the bytes of one, as they are, mean the same in the other."""
+    return isinstance(source, QuantizedWeight) and all(
+        getattr(source, name) == getattr(target, name) for name in ("_description", "transposed", "device")
+    )
 
 
 @_handles(_aten.equal.default)

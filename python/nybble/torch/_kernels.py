@@ -14,8 +14,9 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from nybble import _core
 from nybble._formats import ACTIVATIONS
+from nybble.torch import _tails
 from nybble.torch._bands import Bands
-from nybble.torch._memory import checked, picked, split
+from nybble.torch._memory import checked, in_bands, picked, split
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ID_TYPES = (torch.int64, torch.int32)
@@ -23,6 +24,8 @@ _DECODED_ON_CPU = 2 << 20
 """How many weights of a matrix a backward pass on the CPU holds as floats at a time."""
 _DECODED_ON_GPU = 128 << 20
 """How many weights of a stack one on a GPU holds, unless one matrix has more. Launches cost little beside so many."""
+_SCALED_INPUTS = 4 << 20
+"""How many scaled copies of input values a product with a grid of scales holds at a time, unless one row needs more."""
 _PANEL_ROWS = 16
 """A view of a packed matrix starts at a multiple of this many rows, as docs/formats.md promises."""
 
@@ -81,17 +84,39 @@ def _new_values(memory: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
     return memory.new_empty(shape, dtype=dtype)
 
 
-def _checked_bias(bias: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _checked_bias(bias: torch.Tensor, *shape: int) -> torch.Tensor:
     """Checks a bias that the library will not see, since it is added after the scales."""
-    if bias.shape != scales.shape:
-        raise ValueError(f"the bias has shape {list(bias.shape)}; the weight takes {list(scales.shape)}")
+    if bias.shape != shape:
+        raise ValueError(f"the bias has shape {list(bias.shape)}; the weight takes {list(shape)}")
     return bias
 
 
-def _scaled(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype not in FLOAT_TYPES:
         _refuse_type("the result", dtype, FLOAT_TYPES)
-    return values.mul_(scales.unsqueeze(-1)).to(dtype)
+    return values.to(dtype)
+
+
+def _grid_product(
+    x: torch.Tensor, stored: torch.Tensor, description: str, grids: torch.Tensor, ids: torch.Tensor | None, mode: int
+) -> torch.Tensor:
+    """`x[M, K]` times the matrices `ids[M]` of a stack, or times a matrix, in f32, where each has a grid of scales.
+
+    The rows that share their scales count as an expert, which is given its own copy of x with those scales applied.
+    """
+    *_, bands, groups = grids.shape
+    desc, (_, height, depth) = checked(stored, in_bands(description, bands))
+    y = x.new_empty((len(x), bands, height), dtype=torch.float32)
+    places = torch.arange(bands, device=stored.device)
+    places = places.expand(len(x), -1) if ids is None else ids.unsqueeze(-1) * bands + places
+    at_once = max(1, _SCALED_INPUTS // (bands * depth))
+    for first in range(0, len(x), at_once):
+        part = slice(first, first + at_once)
+        scales = grids if ids is None else grids[ids[part].clamp(0, len(grids) - 1)]
+        inputs = (x[part].float().reshape(-1, 1, groups, depth // groups) * scales.unsqueeze(-1)).flatten(-2)
+        picks = to_dlpack(places[part].contiguous())
+        _run(_KERNELS.expert_linear, stored, desc, y[part], to_dlpack(inputs.contiguous()), None, mode, picks)
+    return y
 
 
 def linear(
@@ -100,11 +125,15 @@ def linear(
     """`x[..., K] @ W.T + bias[N]`."""
     desc, (outputs, depth) = _weight(memory, description, 2)
     source, addend, mode = _operand(x, "the input"), _operand(bias, "the bias"), ACTIVATIONS.number(activations)
-    (stored, scales), shape = split(memory, description), (*_rows_of(x, depth), outputs)
-    if scales is None:
+    (stored, tail), shape = split(memory, description), (*_rows_of(x, depth), outputs)
+    if tail is None or _tails.is_order(tail):
+        source = source if tail is None else to_dlpack(x.index_select(-1, tail))
         return _run(_KERNELS.linear, stored, desc, x.new_empty(shape), source, addend, mode)
-    y = _run(_KERNELS.linear, stored, desc, x.new_empty(shape, dtype=torch.float32), source, None, mode).mul_(scales)
-    return (y if bias is None else y.add_(_checked_bias(bias, scales))).to(x.dtype)
+    if tail.ndim == 2:
+        y = _grid_product(x.reshape(-1, depth), stored, description, tail, None, mode).view(shape)
+    else:
+        y = _run(_KERNELS.linear, stored, desc, x.new_empty(shape, dtype=torch.float32), source, None, mode).mul_(tail)
+    return (y if bias is None else y.add_(_checked_bias(bias, outputs))).to(x.dtype)
 
 
 def expert_linear(
@@ -116,18 +145,33 @@ def expert_linear(
     ids: torch.Tensor,
 ) -> torch.Tensor:
     """As `nybble.expert_matmul`. An id one past the last means no expert, and gives zeros."""
-    desc, (count, outputs, _) = _weight(memory, description, 3)
+    desc, (count, outputs, depth) = _weight(memory, description, 3)
     source, addend, mode = _operand(x, "the input"), _operand(bias, "the bias"), ACTIVATIONS.number(activations)
     picks = expert_ids(ids, count)
-    (stored, scales), shape = split(memory, description), (*ids.shape, outputs)
-    if scales is None:
+    (stored, tail), shape = split(memory, description), (*ids.shape, outputs)
+    if tail is None:
         return _run(_KERNELS.expert_linear, stored, desc, x.new_empty(shape), source, addend, mode, picks)
-    y = _run(_KERNELS.expert_linear, stored, desc, x.new_empty(shape, dtype=torch.float32), source, None, mode, picks)
-    within = ids.to(y.device).clamp(0, count - 1)
-    y *= _rows_at(scales, within)
+    ids = ids.to(x.device)
+    within = ids.clamp(0, count - 1)
+    if _tails.is_order(tail):
+        source = to_dlpack(_for_each_id(x, ids, depth).gather(-1, _rows_at(tail, within).long()))
+        return _run(_KERNELS.expert_linear, stored, desc, x.new_empty(shape), source, addend, mode, picks)
+    if tail.ndim == 3:
+        rows = _for_each_id(x, ids, depth).reshape(-1, depth)
+        y = _grid_product(rows, stored, description, tail, ids.flatten().long().clamp(-1, count), mode).view(shape)
+    else:
+        y = x.new_empty(shape, dtype=torch.float32)
+        _run(_KERNELS.expert_linear, stored, desc, y, source, None, mode, picks).mul_(_rows_at(tail, within))
     if bias is not None:
-        y += _rows_at(_checked_bias(bias, scales), within).masked_fill_((within != ids.to(y.device)).unsqueeze(-1), 0)
+        y += _rows_at(_checked_bias(bias, count, outputs), within).masked_fill_((within != ids).unsqueeze(-1), 0)
     return y.to(x.dtype)
+
+
+def _for_each_id(x: torch.Tensor, ids: torch.Tensor, depth: int) -> torch.Tensor:
+    """A view of x with a row for each id, where it may have had one for each token."""
+    if (rows := tuple(_rows_of(x, depth))) not in (ids.shape, ids.shape[:-1]):
+        raise ValueError(f"the input has shape {list(x.shape)}; expected a row for each of {list(ids.shape)} ids")
+    return x if rows == ids.shape else x.unsqueeze(-2).expand(*ids.shape, depth)
 
 
 def expert_ids(ids: torch.Tensor, count: int) -> object:
@@ -147,10 +191,13 @@ def _rows_at(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 def embedding(ids: torch.Tensor, memory: torch.Tensor, description: str, dtype: torch.dtype) -> torch.Tensor:
     """The rows `ids[...]`, as `[..., K]`."""
     desc, (rows, depth) = _weight(memory, description, 2)
-    stored, scales = split(memory, description)
-    out = _new_values(memory, (*ids.shape, depth), dtype if scales is None else torch.float32)
+    stored, tail = split(memory, description)
+    out = _new_values(memory, (*ids.shape, depth), dtype if tail is None else torch.float32)
     _run(_KERNELS.embedding, stored, desc, out, _operand(ids, "the ids", _ID_TYPES))
-    return out if scales is None else _scaled(out, _rows_at(scales, ids.to(out.device).clamp(0, rows - 1)), dtype)
+    if tail is None:
+        return out
+    picks = ids.to(out.device).clamp(0, rows - 1).flatten()
+    return _cast(_tails.finished(out.view(-1, depth), tail, picks, rows), dtype).view(out.shape)
 
 
 def dequantize(
@@ -161,10 +208,16 @@ def dequantize(
     count = whole if count is None else count
     if not 0 <= first <= first + count <= whole:
         raise IndexError(f"{count} rows or experts from {first} on do not lie within the weight's {whole}")
-    stored, scales = split(memory, description)
-    out = _new_values(memory, (count, *rest), dtype if scales is None else torch.float32)
+    stored, tail = split(memory, description)
+    out = _new_values(memory, (count, *rest), dtype if tail is None else torch.float32)
     _run(_KERNELS.dequantize, stored, desc, out, first)
-    return out if scales is None else _scaled(out, scales[first : first + count], dtype)
+    if tail is None:
+        return out
+    if len(rest) == 1:
+        return _cast(_tails.finished(out, tail, torch.arange(first, first + count, device=out.device), whole), dtype)
+    return _cast(
+        _tails.finished(out, tail[first : first + count], torch.arange(rest[0], device=out.device), rest[0]), dtype
+    )
 
 
 def linear_backward(grad: torch.Tensor, memory: torch.Tensor, description: str) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """A nybble tensor as torch can hold it: its bytes in an int8 tensor, and a string that describes them.
 
 Where the description says "scaled", an f32 for each row follows those bytes, and the weight is the product of the two.
-So the scales go wherever the weight goes, and no cast of a model rounds them.
+So the scales go wherever the weight goes, and no cast of a model rounds them. Two other kinds of *tail* can take their
+place, which `_tails` describes.
 """
 
 import json
@@ -23,6 +24,7 @@ from nybble._formats import CPU, CUDA_DEVICES, LAYOUTS, format_info
 from nybble._runtime import device_number
 from nybble._tensor import Tensor, fastest_layout
 from nybble._text import printable
+from nybble.torch import _tails
 
 _LONGEST_DESCRIPTION = 256
 """A bound in characters. The longest real description has about 150, and this many cannot nest past Python's stack."""
@@ -30,10 +32,10 @@ _mapped: "weakref.WeakValueDictionary[int, NDArray[np.int8]]" = weakref.WeakValu
 """The bytes of mapped files that torch holds, by address. torch cannot know that a write to them would be a crash."""
 
 
-def description_of(q: Tensor, layout: str | None = None, scaled: bool = False) -> str:
+def description_of(q: Tensor, layout: str | None = None, tail: torch.Tensor | None = None) -> str:
     """The arguments of `nybble.zeros` for such a tensor, in JSON. Saved files hold it, so it may only gain keys."""
     fields = {"format": q.format, "shape": q.shape, "layout": layout or q.layout, **q._options()}
-    return json.dumps(fields | {"scaled": True} if scaled else fields)
+    return json.dumps(fields | _tails.keys_for(tail, q.shape))
 
 
 @cache
@@ -43,9 +45,9 @@ def parse(description: str, device: int = CPU) -> tuple[_core.Desc, tuple[int, .
         raise ValueError(f"a weight's description is {reprlib.repr(description)}, which is too long to be one")
     try:
         fields = {**json.loads(description)}
-        if fields.get("scaled") is True:
-            del fields["scaled"]
+        keys = {key: fields.pop(key) for key in _tails.KEYS if key in fields}
         desc = describe(**fields, device=device)
+        _tails.form_of(keys, desc.shape)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a weight's description is {description!r}: {printable(str(error))}") from error
     if not format_info(desc.format).computable or len(desc.shape) not in (2, 3) or 0 in desc.shape:
@@ -66,17 +68,24 @@ def is_packed(description: str) -> bool:
 
 
 @cache
-def is_scaled(description: str) -> bool:
-    """The description must be one that `parse` has accepted."""
-    return "scaled" in json.loads(description)
+def tail_of(description: str) -> _tails.Form | None:
+    return _tails.form_of(json.loads(description), parse(description)[1])
+
+
+@cache
+def in_bands(description: str, count: int) -> str:
+    """Describes the same bytes, without their tail, as a stack in which each matrix is cut into `count` by its rows."""
+    *stack, outputs, depth = parse(description)[1]
+    fields = {key: value for key, value in json.loads(description).items() if key not in _tails.KEYS}
+    return json.dumps(fields | {"shape": [math.prod(stack) * count, outputs // count, depth]})
 
 
 def split(memory: torch.Tensor, description: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Views of the nybble tensor's bytes, and of the rows' scales if there are any, which are [N] or [G, N]."""
-    if not is_scaled(description):
+    """Views of the nybble tensor's bytes, and of the tail if there is one. `adopt` and `copy_to` take any tail."""
+    if (tail := tail_of(description)) is None:
         return memory, None
-    desc, shape = checked(memory, description)
-    return memory[: desc.nbytes], memory[-4 * math.prod(shape[:-1]) :].view(torch.float32).view(shape[:-1])
+    desc, _ = checked(memory, description)
+    return memory[: desc.nbytes], memory[-tail.nbytes :].view(tail.dtype).view(tail.shape)
 
 
 def laid_out(q: Tensor, multiplied: bool) -> Tensor:
@@ -97,9 +106,9 @@ def checked(memory: torch.Tensor, description: str) -> tuple[_core.Desc, tuple[i
 def sized(description: str, cuda_index: int) -> tuple[_core.Desc, tuple[int, ...], int]:
     """Adds the size in bytes, since each kind of device packs to its own. The index is -1 for any but CUDA."""
     desc, shape = parse(description, device_number("cpu" if cuda_index < 0 else f"cuda:{cuda_index}"))
-    if not is_scaled(description):
+    if (tail := tail_of(description)) is None:
         return desc, shape, desc.nbytes
-    return desc, shape, desc.nbytes + -desc.nbytes % 4 + 4 * math.prod(shape[:-1])
+    return desc, shape, desc.nbytes + -desc.nbytes % 4 + tail.nbytes
 
 
 def picked(memory: torch.Tensor, description: str, indices: torch.Tensor) -> tuple[torch.Tensor, str]:
@@ -159,7 +168,7 @@ def copy_to(
         layout = fastest_layout(q, number)
     if number == CPU and scales is None:
         return adopt(Tensor(q._handle.copy(LAYOUTS.number(layout), number, 0)))
-    description = description_of(q, layout, scales is not None)
+    description = description_of(q, layout, scales)
     if number == CPU:
         nbytes = sized(description, -1)[2]
         pages = nb.zeros((nbytes // 4096 + 1, 1024), "f32")._handle.memory()

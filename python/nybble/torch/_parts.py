@@ -10,7 +10,7 @@ from torch.nn.modules import module as modules
 from transformers import activations
 
 from nybble.torch._kernels import FLOAT_TYPES
-from nybble.torch._memory import is_scaled
+from nybble.torch._memory import tail_of
 from nybble.torch._ops import is_plain
 from nybble.torch._weight import QuantizedWeight
 from nybble.torch._whole import Matrix
@@ -53,7 +53,7 @@ def member(module: nn.Module, name: str) -> Any:
 
 def matrix_of(weight: object, bias: torch.Tensor | None = None, transposed: bool = False) -> Matrix | None:
     """A quantized weight as a whole layer takes it, if its inputs run along the axis that `transposed` says."""
-    if type(weight) is not QuantizedWeight or weight._transposed != transposed or is_scaled(weight._description):
+    if type(weight) is not QuantizedWeight or weight._transposed != transposed or tail_of(weight._description):
         return None
     memory = weight._memory
     if type(memory) is not torch.Tensor or memory.is_meta:

@@ -9,7 +9,7 @@ import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import ACTIVATIONS
 from nybble._tensor import handle_of
-from nybble.torch import _memory, _ops
+from nybble.torch import _memory, _ops, _tails
 from nybble.torch._kernels import FLOAT_TYPES
 
 Handler = Callable[..., Any]
@@ -64,7 +64,13 @@ class QuantizedWeight(torch.Tensor):
 
     @property
     def scales(self) -> torch.Tensor | None:
-        """What each row of `quantized` is multiplied by, if anything: f32 over this weight's memory."""
+        """What each row of `quantized` is multiplied by, if anything: f32 over this weight's memory.
+
+        Raises:
+            TypeError: No such numbers make `quantized` into this weight, as with GPTQ's activation order or block FP8.
+        """
+        if (tail := _memory.tail_of(self._description)) and tail.kind != "rows":
+            refuse(f"taking apart a matrix with {_tails.MEANINGS[tail.kind]}")
         return _memory.split(self._memory, self._description)[1]
 
     @property
