@@ -106,6 +106,7 @@ def check(report):
             report.add("Quantized layers never wait", f"not run, for want of {', '.join(wanted)}")
         else:
             report.run("Quantized layers never wait", *pytest, "tests/python/torch/test_gpu_paths.py", **environment)
+            report.run("Offloading with accelerate", *pytest, "tests/python/torch/test_offloading.py", **environment)
     report.run("Speed beside cuBLAS", PROGRAMS / "nybble_gpu_bench", markdown=True)
     report.run("Speed of PyTorch's int4 kernel", sys.executable, "bench/gpu_torch.py", markdown=True)
     # Some checks make calls fail on purpose.

@@ -7,10 +7,19 @@ for _package in ("torch", "transformers"):
         raise ModuleNotFoundError(f"running a model needs {_package}: pip install 'nybble[models]'", name=_package)
 
 from nybble.torch import _handlers, _stored  # noqa: E402, F401  (They register the weights' operations and pickling.)
+from nybble.torch._config import NybbleConfig  # noqa: E402
 from nybble.torch._model import from_pretrained  # noqa: E402
 from nybble.torch._quantize import quantize_  # noqa: E402
 from nybble.torch._report import LayerReport, QuantizationReport  # noqa: E402
 from nybble.torch._tokenizer import load_tokenizer  # noqa: E402
 from nybble.torch._weight import QuantizedWeight  # noqa: E402
 
-__all__ = ["LayerReport", "QuantizationReport", "QuantizedWeight", "from_pretrained", "load_tokenizer", "quantize_"]
+__all__ = [
+    "LayerReport",
+    "NybbleConfig",
+    "QuantizationReport",
+    "QuantizedWeight",
+    "from_pretrained",
+    "load_tokenizer",
+    "quantize_",
+]

@@ -72,6 +72,11 @@ def tail_of(description: str) -> _tails.Form | None:
     return _tails.form_of(json.loads(description), parse(description)[1])
 
 
+def stacked(description: str, count: int) -> str:
+    """Describes a stack of `count` such matrices."""
+    return json.dumps(json.loads(description) | {"shape": [count, *parse(description)[1]]})
+
+
 @cache
 def in_bands(description: str, count: int) -> str:
     """Describes the same bytes, without their tail, as a stack in which each matrix is cut into `count` by its rows."""
@@ -170,15 +175,23 @@ def copy_to(
         return adopt(Tensor(q._handle.copy(LAYOUTS.number(layout), number, 0)))
     description = description_of(q, layout, scales)
     if number == CPU:
-        nbytes = sized(description, -1)[2]
-        pages = nb.zeros((nbytes // 4096 + 1, 1024), "f32")._handle.memory()
-        memory = torch.from_numpy(pages.view(np.int8)[:nbytes])
+        memory = zeroed(sized(description, -1)[2])
     else:
         memory = torch.empty(sized(description, number - CUDA_DEVICES[0])[2], dtype=torch.int8, device=device)
-    tensor_in(memory, description).copy_from(q)
-    if (room := split(memory, description)[1]) is not None and scales is not None:
-        room.copy_(scales)
+    fill(memory, description, q, scales)
     return memory, description
+
+
+def zeroed(nbytes: int) -> torch.Tensor:
+    """Bytes on the CPU, in nybble's memory."""
+    pages = nb.zeros((nbytes // 4096 + 1, 1024), "f32")._handle.memory()
+    return torch.from_numpy(pages.view(np.int8)[:nbytes])
+
+
+def fill(memory: torch.Tensor, description: str, q: Tensor, tail: torch.Tensor | None) -> None:
+    tensor_in(memory, description).copy_from(q)
+    if (room := split(memory, description)[1]) is not None and tail is not None:
+        room.copy_(tail)
 
 
 def copy(memory: torch.Tensor, description: str, device: torch.device) -> tuple[torch.Tensor, str]:

@@ -21,10 +21,10 @@ from nybble._models.conversion.scales import Scale, Scaled, read_scales, without
 from nybble._tensor import as_tensor
 from nybble._text import counted
 from nybble.torch import _experts
+from nybble.torch._hosts import make_ready
 from nybble.torch._memory import laid_out
 from nybble.torch._rearranged import JoinedLinear, ReorderedLinear
 from nybble.torch._room import spare_bytes
-from nybble.torch._shortcuts import add_shortcuts
 from nybble.torch._skeleton import empty_model
 from nybble.torch._tokenizer import generation_config_of
 from nybble.torch._weight import QuantizedWeight, over_mapping
@@ -82,7 +82,7 @@ def from_pretrained(
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
     if architecture.output:
         model.generation_config = generation_config_of(metadata, sizes.vocabulary)
-    add_shortcuts(model)
+    make_ready(model)
     return model
 
 

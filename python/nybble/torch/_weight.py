@@ -31,6 +31,8 @@ class QuantizedWeight(torch.Tensor):
         activations: As for `nybble.matmul`.
         dtype: The type that it reports, and that lookups give.
         scales: What to multiply the rows by, as an array that broadcasts to [N] or [G, N]. The memory is then a copy.
+        requires_grad: For accelerate, which makes a moved weight a parameter again with
+            `type(weight)(weight, requires_grad=...)`. The result is frozen either way.
     """
 
     _memory: torch.Tensor
@@ -48,7 +50,10 @@ class QuantizedWeight(torch.Tensor):
         dtype: torch.dtype = torch.float32,
         *,
         scales: Any = None,
+        requires_grad: bool | None = None,
     ) -> "QuantizedWeight":
+        if isinstance(quantized, QuantizedWeight) and requires_grad is not None:
+            return frozen(quantized)
         handle_of(quantized)
         ACTIVATIONS.number(activations)
         own = None if scales is None else _checked_scales(scales, quantized.shape[:-1])
@@ -89,6 +94,13 @@ class QuantizedWeight(torch.Tensor):
         """The values, as an ordinary tensor."""
         values: torch.Tensor = _ops.dequantize(self._memory, self._description, self.dtype)
         return values.mT if self.transposed else values
+
+    def data_ptr(self) -> int:
+        """The address of the bytes, negated, or 0 on the meta device.
+
+        accelerate tells tied weights by this number. It is negative so that no kernel can read the bytes as floats.
+        """
+        return -self._memory.data_ptr()
 
     def __repr__(self) -> str:  # type: ignore[override]
         device = "" if self.is_cpu else f", device='{self.device}'"

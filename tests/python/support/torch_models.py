@@ -69,3 +69,25 @@ def some_ids(*shape):
 def output_of(model):
     with torch.no_grad():
         return model(some_ids()).logits
+
+
+def load(folder, config=None, **options):
+    options |= {"quantization_config": config} if config else {}  # None would replace the folder's own.
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def assert_same_model(actual, expected, run=lambda model: model(some_ids())[0]):
+    """The same weights, held and tied in the same way, and the same bits from them."""
+
+    def summary(tensor):
+        if not is_quantized(tensor):
+            return tensor.dtype, tensor.shape, tensor.float().numpy().tobytes()
+        values = tensor.dequantize().float().numpy().tobytes()
+        return tensor.dtype, tensor.transposed, tensor.activations, tensor.quantized.tobytes(), values
+
+    assert quantized_keys(expected)
+    assert dict(actual.named_parameters()).keys() == dict(expected.named_parameters()).keys()
+    state = actual.state_dict()
+    assert [key for key, tensor in expected.state_dict().items() if summary(state[key]) != summary(tensor)] == []
+    with torch.no_grad():
+        assert torch.equal(run(actual), run(expected))

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from safetensors.torch import save_file
 
 import nybble as nb
 from marks import slow_except
@@ -102,7 +103,7 @@ def test_nothing_expands_to_float_unasked(converted, tmp_path):
     with pytest.raises(TypeError, match="float64"):
         weight.double()
     with pytest.raises(TypeError, match="dequantize"):
-        model.save_pretrained(tmp_path)
+        save_file({"weight": weight}, tmp_path / "model.safetensors")
     assert "q6_k" in repr(weight)
     assert torch.equal(x @ weight.T, model.lm_head(x))
 

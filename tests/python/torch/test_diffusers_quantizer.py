@@ -1,0 +1,97 @@
+"""diffusers' classes take a NybbleConfig, and save and reload what it makes."""
+
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+
+from tiny_models import nybble_torch, torch
+from torch_models import assert_same_model, is_quantized, normal, quantized, randomized
+
+
+@pytest.fixture(scope="module")
+def diffusers(needs):
+    needs("accelerate")
+    return needs("diffusers")
+
+
+@pytest.fixture(scope="module")
+def kind(diffusers):
+    return diffusers.FluxTransformer2DModel
+
+
+@pytest.fixture(scope="module")
+def floats(kind, tmp_path_factory):
+    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    model = randomized(kind(in_channels=32, num_layers=1, num_single_layers=1, axes_dims_rope=[8, 12, 12], **sizes))
+    model.save_pretrained(folder := tmp_path_factory.mktemp("flux"), max_shard_size="500KB")
+    return folder
+
+
+@pytest.fixture
+def config():
+    return nybble_torch.NybbleConfig("q4_k_m", method="fast")
+
+
+def run(model):
+    image, text, pooled = (normal(*shape).to(model.dtype) for shape in [(1, 6, 32), (1, 3, 32), (1, 32)])
+    return model(image, text, pooled, torch.ones(1), normal(6, 3), normal(3, 3)).sample
+
+
+@pytest.mark.parametrize(("dtype", "shard_size"), [(None, "1GB"), (torch.bfloat16, "50KB")])
+def test_loading_saving_and_reloading(kind, floats, config, dtype, shard_size, tmp_path):
+    expected = quantized(kind.from_pretrained(floats, torch_dtype=dtype))
+    model = kind.from_pretrained(floats, quantization_config=config, torch_dtype=dtype)
+    assert_same_model(model, expected, run)
+    for index, each in enumerate((model, expected)):
+        each.save_pretrained(tmp_path / str(index), max_shard_size=shard_size)
+        assert_same_model(kind.from_pretrained(tmp_path / str(index), torch_dtype=dtype), expected, run)
+
+
+@pytest.mark.parametrize("source", ["floats", "saved"])
+def test_a_block_on_disk(kind, floats, config, source, tmp_path):
+    (expected := quantized(kind.from_pretrained(floats))).save_pretrained(tmp_path / "saved")
+    places = {name: "disk" if name == "transformer_blocks" else "cpu" for name, _ in expected.named_children()}
+    folder, config = (floats, config) if source == "floats" else (tmp_path / "saved", None)
+    model = kind.from_pretrained(
+        folder, quantization_config=config, device_map=places, offload_folder=tmp_path / "disk"
+    )
+    weight = model.transformer_blocks[0].attn.to_q.weight
+    assert is_quantized(weight)
+    assert weight.is_meta
+    with torch.no_grad():
+        assert torch.equal(run(model), run(expected))
+
+
+def test_a_single_file(kind, floats, config, tmp_path):
+    state = {key: value for path in floats.glob("*.safetensors") for key, value in load_file(path).items()}
+    model = kind.from_single_file(state, config=str(floats), quantization_config=config, local_files_only=True)
+    assert_same_model(model, quantized(kind.from_pretrained(floats)), run)
+    model.save_pretrained(tmp_path)
+    assert_same_model(kind.from_pretrained(tmp_path), model, run)
+
+
+def test_a_pipeline(diffusers, tmp_path):
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"], "block_out_channels": [32]}
+    unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path / "floats")
+    config = diffusers.PipelineQuantizationConfig(quant_mapping={"unet": nybble_torch.NybbleConfig("q8_0")})
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "floats", quantization_config=config)
+    pipe.save_pretrained(tmp_path / "saved")
+    loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
+    assert_same_model(loaded.unet, pipe.unet, lambda model: model(normal(1, 3, 4, 4), 5).sample)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import nybble.torch; assert 'diffusers' not in sys.modules; from diffusers import FluxTransformer2DModel",
+        "from diffusers import FluxTransformer2DModel; import nybble.torch",
+    ],
+)
+def test_either_package_may_be_imported_first(kind, floats, imports, tmp_path):
+    quantized(kind.from_pretrained(floats)).save_pretrained(tmp_path)
+    check = "assert FluxTransformer2DModel.from_pretrained(sys.argv[1]).proj_out.weight.format"
+    subprocess.run([sys.executable, "-c", f"import sys; {imports}; {check}", tmp_path], check=True)
