@@ -6,7 +6,7 @@ for _package in ("torch", "transformers"):
     if _find_spec(_package) is None:
         raise ModuleNotFoundError(f"running a model needs {_package}: pip install 'nybble[models]'", name=_package)
 
-from nybble.torch import _handlers, _stored  # noqa: E402, F401  (They register the weights' operations and pickling.)
+from nybble.torch import _handlers, _resizing, _stored  # noqa: E402, F401  (They register what weights can do.)
 from nybble.torch._config import NybbleConfig  # noqa: E402
 from nybble.torch._model import from_pretrained  # noqa: E402
 from nybble.torch._quantize import quantize_  # noqa: E402

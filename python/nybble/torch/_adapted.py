@@ -3,10 +3,12 @@
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nybble.torch import _kernels
 from nybble.torch._bands import Bands
-from nybble.torch._weight import QuantizedWeight, refuse
+from nybble.torch._refusal import refuse
+from nybble.torch._weight import QuantizedWeight
 
 
 class AdaptedStack(torch.Tensor):
@@ -23,8 +25,8 @@ class AdaptedStack(torch.Tensor):
         return stack
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
-        refuse(func)
+    def __torch_dispatch__(cls, func: Any, *given: object, **_: object) -> NoReturn:  # type: ignore[override]
+        refuse(func, [stack.base for stack in tree_leaves(given) if isinstance(stack, cls)])
 
     def change(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """What the adapter adds to the experts' `[M, A, N]`. `x` is `[M, K]` or `[M, A, K]`."""

@@ -26,7 +26,7 @@ _DECODED_ON_GPU = 128 << 20
 """How many weights of a stack one on a GPU holds, unless one matrix has more. Launches cost little beside so many."""
 _SCALED_INPUTS = 4 << 20
 """How many scaled copies of input values a product with a grid of scales holds at a time, unless one row needs more."""
-_PANEL_ROWS = 16
+PANEL_ROWS = 16
 """A view of a packed matrix starts at a multiple of this many rows, as docs/formats.md promises."""
 
 # A torch without OpenMP has no such functions. nybble's own pool then does the work.
@@ -229,7 +229,7 @@ def linear_backward(grad: torch.Tensor, memory: torch.Tensor, description: str) 
             total = rows @ dequantize(memory, description, grad.dtype)
         else:
             total = rows.new_zeros((len(rows), depth), dtype=torch.float32)
-            count = (_DECODED_ON_CPU // (depth * _PANEL_ROWS + 1) + 1) * _PANEL_ROWS
+            count = (_DECODED_ON_CPU // (depth * PANEL_ROWS + 1) + 1) * PANEL_ROWS
             for first in range(0, outputs, count):
                 part = rows[:, first : first + count]
                 total += part @ dequantize(memory, description, grad.dtype, first, part.shape[1])

@@ -23,6 +23,23 @@ _ROUTERS = ("gate", "shared_expert_gate")
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
 # The layers of these packages derive from torch's, but compute on the weight's values in order to round them.
 _QUANTIZING_PACKAGES = ("bitsandbytes.", "torch.ao.", "torchao.", "transformers.integrations.")
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+# These classes multiply their experts by themselves, in ways that a quantized weight serves. Each has the names of its
+# weights, and whether they are transposed.
+_OWN_EXPERTS = {
+    "DbrxExpertGLU": {"w1": False, "v1": False, "w2": False},
+    "InklingSharedExperts": {"gate_proj": False, "up_proj": False, "down_proj": False},
+    "JetMoeParallelExperts": {"weight": False},
+    "Llama4TextExperts": {"gate_up_proj": True, "down_proj": True},
+}
+# These classes compute on the values of some of their layers' weights, which therefore stay floats.
+_POSITION_BIASES = ("rel_pos_bias", "rel_pos_x_bias", "rel_pos_y_bias")
+_READERS = {
+    "LayoutLMv2Encoder": _POSITION_BIASES,
+    "LayoutLMv3Encoder": _POSITION_BIASES,
+    "LSHSelfAttention": ("query_key", "value"),  # Reformer's, once it has generated more than a chunk.
+    "MobileBertLMPredictionHead": ("dense", "decoder"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +62,22 @@ class Use:
 
     @property
     def is_stack(self) -> bool:
-        return _experts.is_experts(self.module) and self.attribute in _experts.stack_names(self.module)
+        if _experts.is_experts(self.module):
+            return self.attribute in _experts.stack_names(self.module)
+        return self.attribute in self._own_experts and self.weight.ndim == 3
+
+    @property
+    def _own_experts(self) -> dict[str, bool]:
+        return _OWN_EXPERTS.get(type(self.module).__name__, {})
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is the weight of a linear layer or an embedding, a projection of torch's attention, or experts."""
+        if self.attribute in self._own_experts:
+            return not self.is_stack
+        if isinstance(self.module, nn.MultiheadAttention):
+            return self.attribute in _ATTENTION_WEIGHTS
+        return self.attribute == "weight" and isinstance(self.module, nn.Linear | Conv1D | nn.Embedding)
 
     @property
     def is_table(self) -> bool:
@@ -54,7 +86,9 @@ class Use:
     @property
     def transposed(self) -> bool:
         """Whether the inputs run along the weight's last axis but one."""
-        return bool(self.module.is_transposed) if self.is_stack else isinstance(self.module, Conv1D)
+        if self.is_stack and _experts.is_experts(self.module):
+            return bool(self.module.is_transposed)
+        return self._own_experts.get(self.attribute, isinstance(self.module, Conv1D))
 
 
 def weights_of(model: nn.Module) -> list[list[Use]]:
@@ -100,9 +134,7 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None, loading: bool) -
     weight, parts = use.weight, use.path.split(".")
     if isinstance(weight, QuantizedWeight):
         yield f"it is {weight.format} already"
-    if not use.is_stack and not (
-        use.attribute == "weight" and isinstance(use.module, nn.Linear | Conv1D | nn.Embedding)
-    ):
+    if not (use.is_stack or use.is_matrix):
         yield f"it is not the weight of a linear layer, an embedding or experts, but is in {type(use.module).__name__}"
     if filter is not None and not filter(use.module, use.path):
         yield FILTERED
@@ -130,3 +162,5 @@ def _reasons(model: nn.Module, use: Use, filter: Filter | None, loading: bool) -
             yield "a router is small, and its error would change the choice of experts"
         if part in _TASK_HEADS and isinstance(owner, PreTrainedModel):
             yield "a task's head is small, and is trained along with an adapter"
+        if part in _READERS.get(type(owner).__name__, ()):
+            yield f"{type(owner).__name__} computes on its values"

@@ -10,7 +10,8 @@ from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._models.conversion.outline import Outline
 from nybble.torch._layers import Use
 
-# Patterns for the end of a module's name, for each of the roles that some mix gives a format of its own.
+# Patterns for the end of a module's name, for each of the roles that some mix gives a format of its own. diffusers'
+# to_q, to_k and to_v are not among them, since `fuse_qkv_projections` needs the three in one format.
 _ROLES = {
     "attn_v": r"v_proj|value|v|v_lin|wv|c_attn|qkv|qkv_proj|Wqkv|query_key_value",
     "attn_k": r"k_proj|key|k|k_lin|wk",
@@ -70,10 +71,17 @@ def _outline(config: object, layers: int) -> Outline:
 
 def _role(use: Use) -> str:
     if use.is_stack:
-        return "ffn_down_exps" if use.attribute == "down_proj" else "ffn_up_exps"
+        is_down = use.attribute == "down_proj" or use.path.endswith("mlp.output_linear")  # The second is JetMoE's.
+        return "ffn_down_exps" if is_down else "ffn_up_exps"
     return next((role for role, pattern in _PATTERNS.items() if pattern.search(_path(use))), "other")
 
 
 def _path(use: Use) -> str:
-    """The layer's path as it was before PEFT moved the layer into an adapter."""
-    return use.path.removesuffix(".base_layer")
+    """The layer's path as it was before PEFT moved the layer into an adapter.
+
+    torch's attention has its projections as parameters, such as `v_proj_weight`, which count as layers of that name.
+    """
+    path = use.path.removesuffix(".base_layer")
+    if isinstance(use.module, nn.MultiheadAttention):
+        return f"{path}.{use.attribute.removesuffix('_weight').replace('in_proj', 'qkv')}"
+    return path

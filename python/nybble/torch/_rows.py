@@ -145,8 +145,8 @@ def _written_by(operator: Any) -> list[tuple[int, str]]:
 
 def _refuse_write(operation: object) -> NoReturn:
     raise TypeError(
-        f"{operation} would write to part of a quantized weight, which is read-only; change the floats before "
-        "quantize_, copy_ into the whole weight, or clone() the part for a tensor of your own"
+        f"{operation} would write to part of a quantized weight, which is read-only; assign to the rows, as in "
+        "weight[5] = values, or clone() the part for a tensor of your own"
     )
 
 

@@ -1,7 +1,7 @@
 """A quantized matrix, or stack of experts, that stands in for a module's `weight`."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -11,6 +11,7 @@ from nybble._formats import ACTIVATIONS
 from nybble._tensor import handle_of
 from nybble.torch import _memory, _ops, _tails
 from nybble.torch._kernels import FLOAT_TYPES
+from nybble.torch._refusal import refuse
 
 Handler = Callable[..., Any]
 FUNCTIONS: dict[object, Handler] = {}
@@ -75,7 +76,7 @@ class QuantizedWeight(torch.Tensor):
             TypeError: No such numbers make `quantized` into this weight, as with GPTQ's activation order or block FP8.
         """
         if (tail := _memory.tail_of(self._description)) and tail.kind != "rows":
-            refuse(f"taking apart a matrix with {_tails.MEANINGS[tail.kind]}")
+            refuse(f"taking apart a matrix with {_tails.MEANINGS[tail.kind]}", self)
         return _memory.split(self._memory, self._description)[1]
 
     @property
@@ -121,7 +122,7 @@ class QuantizedWeight(torch.Tensor):
     ) -> Any:
         # In inference mode, operators such as `to` arrive before torch has broken them into those of the table.
         result = OPERATORS.get(func, func.decompose)(*args, **(kwargs or {}))
-        return refuse(func) if result is NotImplemented else result
+        return refuse(func, args, kwargs) if result is NotImplemented else result
 
     # torch.compile takes the weight apart and puts it together with the next two methods.
 
@@ -192,10 +193,3 @@ def wrap(held: tuple[torch.Tensor, str], transposed: bool, activations: str, dty
 def frozen(weight: QuantizedWeight) -> QuantizedWeight:
     """Makes a weight a parameter without gradients. It stays a QuantizedWeight."""
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
-
-
-def refuse(operation: object) -> NoReturn:
-    raise TypeError(
-        f"{operation} is not supported on a quantized weight, which serves linear layers, experts and embeddings; "
-        "call its dequantize() for a float copy, or leave its layer out with quantize_'s filter"
-    )

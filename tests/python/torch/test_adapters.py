@@ -43,8 +43,9 @@ def test_a_lora_adapter_trains_and_is_saved(peft, tmp_path, name, adapter_first)
     assert torch.equal(
         output_of(peft.PeftModel.from_pretrained(quantized(small_model(name)), tmp_path)), output_of(model)
     )
-    with pytest.raises(TypeError, match="dequantize"):
-        model.merge_and_unload()
+    merged = model.merge_and_unload()
+    assert len(quantized_keys(merged)) == len(frozen)
+    assert merged(some_ids(), labels=some_ids()).loss < 1.3 * losses[-1]
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

@@ -87,7 +87,7 @@ def test_copies_and_casts_keep_the_experts_quantized(converted):
 def test_what_the_experts_cannot_do_is_refused(converted):
     model = nybble_torch.from_pretrained(converted("qwen3moe", "q8_0"))
     experts, (x, ids, weights) = experts_of(model), routed([[0, 1]])
-    for view in (lambda w: w.mT, lambda w: w.transpose(0, 2), lambda w: w.permute(1, 0, 2), lambda w: w[0]):
+    for view in (lambda w: w.transpose(0, 2), lambda w: w.permute(1, 0, 2), lambda w: w[:, 0], lambda w: x @ w):
         with pytest.raises(TypeError, match="dequantize"):
             view(experts.down_proj)
     experts.down_proj = torch.nn.Parameter(experts.down_proj.dequantize())

@@ -94,7 +94,13 @@ def test_a_tied_pair_is_one_buffer_and_a_gathered_table_stays_unpacked(converted
 def test_nothing_expands_to_float_unasked(converted, tmp_path):
     model = nybble_torch.from_pretrained(converted("llama", "q4_k_m"))
     weight, x = model.lm_head.weight, torch.ones(1, 256)
-    for operation in (weight.sum, weight.zero_, lambda: weight[:], lambda: torch.cat([weight, x]), lambda: weight * 2):
+    for operation in (
+        weight.sum,
+        weight.zero_,
+        lambda: weight[:, :32],
+        lambda: torch.cat([weight, x]),
+        lambda: weight * 2,
+    ):
         with pytest.raises(TypeError):
             operation()
     for export in (x.add, np.asarray, np.from_dlpack, torch.Tensor.tolist):

@@ -67,9 +67,11 @@ def test_a_model_on_the_meta_device_is_filled_by_assignment(tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "bert"])
 def test_the_guide_s_way_of_loading_keeps_the_buffers(kind, recwarn):
+    from transformers.initialization import no_init_weights
+
     config = transformers.AutoConfig.for_model(kind, **CONFIGS["llama"], vocab_size=640, is_decoder=True)
     model = quantized(transformers.AutoModelForCausalLM.from_config(config).eval())
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         other = transformers.AutoModelForCausalLM.from_config(config).eval()
     other.load_state_dict(torch.load(saved(model.state_dict())), assign=True)
     assert_same(other, model)
@@ -244,10 +246,6 @@ def test_a_table_can_be_indexed_and_sliced():
     for lookup in (lambda: table[50], lambda: torch.nn.functional.embedding(torch.tensor([50]), table)):
         with pytest.raises(IndexError, match="50"):
             lookup()
-    with pytest.raises(TypeError, match="dequantize"):
-        table[0] = 0
     packed = quantized(randomized(torch.nn.Linear(64, 50)), "q4_0").weight
     assert torch.equal(packed[5], packed.dequantize()[5])
-    for expanding in (lambda: table[:], lambda: packed[:32]):
-        with pytest.raises(TypeError, match="dequantize"):
-            expanding()
+    assert [part.format for part in (table[:], packed[:32])] == ["q4_0", "q4_0"]

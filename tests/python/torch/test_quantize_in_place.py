@@ -242,7 +242,7 @@ def test_torch_s_own_transformer():
     encoder = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     for block, inputs in ((layer, (normal(2, 5, 64), normal(2, 7, 64))), (encoder, (normal(2, 5, 64),))):
         model, twin = with_decoded_twin(randomized(block).eval(), "q4_0")
-        assert {"linear1.weight", "self_attn.out_proj.weight"} <= set(quantized_keys(model))
+        assert {"linear1.weight", "self_attn.in_proj_weight", "self_attn.out_proj.weight"} <= set(quantized_keys(model))
         with torch.no_grad():
             assert relative_rms(model(*inputs), twin(*inputs)) < 1e-5
 

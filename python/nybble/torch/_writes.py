@@ -1,0 +1,158 @@
+"""Writes to a quantized weight. Each takes effect in the weight's own format, or raises and changes nothing."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import nybble as nb
+from nybble._dtypes import FLOAT_FORMATS
+from nybble._formats import format_info
+from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble.torch import _memory
+from nybble.torch._kernels import PANEL_ROWS
+from nybble.torch._refusal import refuse
+from nybble.torch._small_changes import surviving
+from nybble.torch._splitting import is_part
+from nybble.torch._weight import QuantizedWeight, frozen
+
+_DECODED = 1 << 20
+"""How many weights an update holds as floats at a time."""
+_SEED = 0x6E7962
+"""With one seed a merge is repeatable, and subtracting an adapter moves the very weights that adding it moved. A usual
+one, such as 0, would give the numbers from which a random model's weights were made."""
+
+
+def quantized_like(weight: QuantizedWeight, values: torch.Tensor) -> QuantizedWeight:
+    """Quantizes rows or matrices in the weight's format, on the CPU. `values` are not transposed, even if it is."""
+    result = _rounded(weight, values.detach().cpu())
+    return QuantizedWeight(result.stored, *weight._settings(), scales=result.scale)
+
+
+def _rounded(weight: QuantizedWeight, values: torch.Tensor) -> Scaled:
+    quantize = partial(nb.quantize, format=weight.format, method="best", **weight.quantized._options())
+    return quantize_scaled(values, weight.format, quantize, may_scale=weight.scales is not None)
+
+
+def _open(weight: QuantizedWeight) -> None:
+    if is_part(weight):
+        refuse(
+            "a write to a read-only part",
+            weight,
+            way_out="assign to the rows of the whole weight, or clone() the part for a weight of your own",
+        )
+    _memory.make_writable(weight._memory)
+    torch.autograd.graph.increment_version(weight._memory)
+
+
+def copy_into(target: QuantizedWeight, source: torch.Tensor) -> None:
+    """A quantized source's bytes are copied as they are, and floats are quantized."""
+    if source.shape != target.shape:
+        raise ValueError(f"a tensor of shape {list(source.shape)} cannot be copied into {target}")
+    if target.is_meta:
+        return
+    if _memory.tail_of(target._description) and _are_alike(source, target):
+        _open(target)
+        target._memory.copy_(source._memory)  # type: ignore[attr-defined]
+        return
+    if not isinstance(source, QuantizedWeight):
+        warnings.warn(
+            "floats that are loaded into a quantized model are quantized with no care for outlier channels; "
+            "for the best result, load them first and then call quantize_",
+            stacklevel=1,
+        )
+        source = quantized_like(target, source.mT if target.transposed else source)
+    _require_room(target, source)
+    _open(target)
+    target.quantized.copy_from(source.quantized)
+    if target.scales is not None:
+        target.scales.copy_(torch.ones(()) if source.scales is None else source.scales)
+
+
+def _are_alike(source: torch.Tensor, target: QuantizedWeight) -> bool:
+    """Whether the bytes of one, as they are, mean the same in the other."""
+    return isinstance(source, QuantizedWeight) and all(
+        getattr(source, name) == getattr(target, name) for name in ("_description", "transposed", "device")
+    )
+
+
+def _require_room(target: QuantizedWeight, source: QuantizedWeight) -> None:
+    if (source.format, source.transposed) != (target.format, target.transposed):
+        raise TypeError(f"{source} cannot be copied into {target} without loss; expected one format and orientation")
+    if target.scales is None and source.scales is not None:
+        raise TypeError(f"{source} has scales, for which {target} has no room; load it with assign=True")
+
+
+def put_rows(target: QuantizedWeight, ids: torch.Tensor, rows: QuantizedWeight, matrix: tuple[int, ...] = ()) -> None:
+    """Replaces the rows `ids`, which are distinct, and keeps the bits of all others. `matrix` picks one of a stack."""
+    _require_room(target, rows)
+    _open(target)
+    first = int(ids.min()) // PANEL_ROWS * PANEL_ROWS
+    room = _matrix_in(target.quantized, matrix)[first : (int(ids.max()) // PANEL_ROWS + 1) * PANEL_ROWS]
+    order = np.arange(len(room))
+    order[ids.cpu().numpy() - first] = len(room) + np.arange(len(ids))
+    room.copy_from(nb.concatenate(q.to("cpu", "rows") for q in (room, rows.quantized)).take(order))
+    if target.scales is not None:
+        target.scales[matrix][ids] = 1 if rows.scales is None else rows.scales.to(target.device)
+
+
+def update(
+    weight: QuantizedWeight, operation: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], other: Any
+) -> None:
+    """Sets the weight to `operation(weight, other)`, elementwise. A row whose values stay keeps its bits."""
+    operand = other.dequantize() if isinstance(other, QuantizedWeight) else other
+    operand = (operand.detach() if isinstance(operand, torch.Tensor) else torch.tensor(operand)).expand(weight.shape)
+    operand = operand.mT if weight.transposed else operand
+    if weight.is_meta:
+        return
+    generator = torch.Generator().manual_seed(_SEED)
+    stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0  # The grid is stretched along with it.
+    results = []
+    for place, old in _pieces(weight):
+        values = torch.from_numpy(old.floats())
+        wanted = operation(values, operand[place].to("cpu", torch.float32))
+        if not wanted.isfinite().all():
+            refuse("a write of values that are not finite", weight, way_out="look for NaN in what is written to it")
+        changed = (wanted != values).any(-1)
+        if not changed.any():
+            continue
+        if not (stretches or weight.format in FLOAT_FORMATS):
+            group = old.stored.group_size or format_info(weight.format).group_size or values.shape[-1]
+            wanted = values + surviving(wanted - values, values, group, partial(_after_rounding, weight), generator)
+        results.append((place, changed, quantized_like(weight, wanted[changed])))
+    for (*matrix, run), changed, rows in results:
+        put_rows(weight, changed.nonzero()[:, 0] + run.start, rows, tuple(matrix))
+
+
+def _after_rounding(weight: QuantizedWeight, values: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(_rounded(weight, values).floats())
+
+
+def _pieces(weight: QuantizedWeight) -> Iterator[tuple[tuple[Any, ...], Scaled]]:
+    """Runs of rows on the CPU, each with the index that picks it: a slice, after the matrix's number in a stack."""
+    q, scales = weight.quantized, weight.scales
+    *stack, rows, depth = q.shape
+    height = -(-_DECODED // (depth * PANEL_ROWS)) * PANEL_ROWS
+    for matrix in np.ndindex(*stack):
+        for first in range(0, rows, height):
+            place = (*matrix, slice(first, first + height))
+            stored = _matrix_in(q, matrix)[place[-1]].to("cpu")
+            yield place, Scaled(stored, None if scales is None else scales[place].cpu().numpy())
+
+
+def _matrix_in(q: nb.Tensor, matrix: tuple[int, ...]) -> nb.Tensor:
+    return q[matrix[0]] if matrix else q
+
+
+def become(target: torch.Tensor, source: QuantizedWeight) -> None:
+    """Turns a float parameter into a copy of `source`, in place, so that every module that has it sees the change."""
+    if source.shape != target.shape:
+        raise ValueError(f"{source} cannot be copied into a parameter of shape {list(target.shape)}")
+    # The two users are the parameter, and the storage object that is asked.
+    if torch._C._storage_Use_Count(target.untyped_storage()._cdata) > 2:
+        refuse("a copy into floats that another tensor shares", source, way_out="make it a new Parameter instead")
+    weight: Any = source.to(target.device, target.dtype, copy=True)
+    torch.utils.swap_tensors(target, frozen(weight))  # type: ignore[no-untyped-call]

@@ -1,0 +1,114 @@
+"""Writes that quantize again: merging an adapter, arithmetic in place, and assigning to rows."""
+
+import copy
+
+import pytest
+
+import nybble as nb
+from tiny_models import nybble_torch, relative_rms, torch
+from torch_models import normal, quantized, quantized_keys, randomized, small_model, with_decoded_twin
+
+
+def share_kept(actual, wanted):
+    """How much of a wanted change is in the actual one. Noise adds nothing to this."""
+    return float((actual * wanted).sum() / wanted.square().sum())
+
+
+def weight_of(type="q4_k", rows=64):
+    return quantized(randomized(torch.nn.Linear(1024, rows)), type).weight
+
+
+@pytest.mark.parametrize("type", ["q4_0", "q4_k", "q6_k", "q8_0", "q2_k", "iq4_xs", "int4", "nvfp4", "f8_e4m3", "f16"])
+def test_a_change_of_any_size_survives(type):
+    layer = randomized(torch.nn.Linear(1024, 64))
+    original = layer.weight.detach()
+    nybble_torch.quantize_(layer, type)  # After the search, a second one finds the same grid, which is the hard case.
+    for size in (0.003, 0.03, 0.1, 1):  # The weights' own RMS is 1 here.
+        weight, change = layer.weight.clone(), normal(64, 8, seed=2) @ normal(8, 1024, seed=1) * (0.07 * size / 8**0.5)
+        before = weight.dequantize()
+        weight.data += change
+        actual = weight.dequantize() - before
+        assert weight.format == type
+        assert (0.7 if type == "q2_k" else 0.85) < share_kept(actual, change) < 1.1, size
+        assert (actual - change).norm() < 1.5 * (before - original).norm(), size
+
+
+def test_rounding_alone_would_lose_a_small_change():
+    def rounding(values):
+        return torch.from_numpy(nb.dequantize(nb.quantize(values, "q4_k", "best")))
+
+    values, change = rounding(normal(64, 1024)), 0.03 * normal(64, 1024, seed=1)
+    rounded = rounding(values + change)
+    assert share_kept(rounded - values, change) < 0.2
+
+
+@pytest.mark.parametrize("type", ["q4_k", "nvfp4"])
+def test_rows_that_are_not_written_keep_their_bits(type):
+    rows = torch.tensor([3, 1023, 1024, 1040])  # These are on either side of where an update is cut.
+    original, values = weight_of(type, 1050), normal(4, 1024)
+    change = torch.zeros(1050, 1024).index_copy(0, rows, values)
+    for write in (
+        "w.add_(change, alpha=2)",
+        "w.T.sub_(change.T)",
+        "w[rows] = values",
+        "w.data[rows.flip(0).tolist(), :] = values",
+        "w[1023:1025, 32:] = 1",
+        "w[-1] = values[0]",
+        "w[change.any(1)] = values[1]",
+    ):
+        weight, expected = original.clone(), original.dequantize()
+        for w in (weight, expected):
+            exec(write, {"w": w, "rows": rows, "values": values, "change": change})
+        changed = (expected != original.dequantize()).any(1)
+        assert torch.equal(weight.dequantize()[~changed], expected[~changed]), write
+        assert relative_rms(weight.dequantize()[changed], expected[changed]) < 0.1, write
+
+
+@pytest.mark.parametrize("type", ["q4_k", "nvfp4"])
+def test_quantized_rows_are_assigned_without_loss(type):
+    weight = weight_of(type)
+    expected = weight.dequantize()
+    for w in (weight, expected):
+        w[[40, 2, 17]] = w[5:8].clone()
+    assert torch.equal(weight.dequantize(), expected)
+
+
+def test_scaling_adds_no_noise():
+    weight = weight_of("q4_0")
+    before, factors = weight.dequantize(), 1 + 0.02 * normal(64, 1)
+    weight *= factors
+    assert relative_rms(weight.dequantize(), before * factors) < 0.01
+
+
+def test_a_write_that_is_not_finite_changes_nothing():
+    weight, change = weight_of("q4_0", 1050), torch.ones(1050, 1024)
+    change[-1, -1] = torch.nan
+    with pytest.raises(TypeError, match="not finite"):
+        weight += change
+    assert torch.equal(weight, weight_of("q4_0", 1050))
+
+
+ADAPTERS = {
+    "llama": {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"]},
+    "gpt2": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
+    "gpt_oss": {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("safe", [False, True])
+def test_peft_merges_an_adapter_as_into_floats(needs, name, safe):
+    peft, states = needs("peft"), []
+    model, twin = with_decoded_twin(small_model(name, tie_word_embeddings=False))
+    before, keys = copy.deepcopy(twin.state_dict()), quantized_keys(model)
+    for each in (model, twin):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(each, peft.LoraConfig(lora_alpha=1, init_lora_weights=False, **ADAPTERS[name]))
+        states.append(tuned.merge_and_unload(safe_merge=safe).state_dict())
+    assert quantized_keys(model) == keys
+    assert not any(model.get_parameter(key).requires_grad for key in keys)
+    changes = [[(states[0][key].dequantize() - before[key]), states[1][key] - before[key]] for key in keys]
+    assert all(torch.equal(actual, wanted) for actual, wanted in changes if not wanted.any())
+    shares = [share_kept(actual, wanted) for actual, wanted in changes if wanted.any()]
+    assert len(shares) >= 4
+    assert 0.85 < min(shares) <= max(shares) < 1.1
