@@ -178,6 +178,9 @@ bench-pytorch: package
 	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m --force
 	python bench/generation.py build/demo.gguf
 
+bench-diffusion: package clients
+	python bench/diffusion.py $(DIFFUSION_OPTIONS)
+
 bench-conversion: package llama-source
 	@tools/build_llama_cpp.sh "$(GGML)" quantize
 	python bench/converting.py "$(GGML)/native/bin/llama-quantize" $(CONVERSION_OPTIONS)

@@ -8,6 +8,7 @@ for _package in ("torch", "transformers"):
 
 from nybble.torch import _handlers, _resizing, _stored  # noqa: E402, F401  (They register what weights can do.)
 from nybble.torch._config import NybbleConfig  # noqa: E402
+from nybble.torch._filling.load import load_gguf_  # noqa: E402
 from nybble.torch._model import from_pretrained  # noqa: E402
 from nybble.torch._quantize import quantize_  # noqa: E402
 from nybble.torch._report import LayerReport, QuantizationReport  # noqa: E402
@@ -20,6 +21,7 @@ __all__ = [
     "QuantizationReport",
     "QuantizedWeight",
     "from_pretrained",
+    "load_gguf_",
     "load_tokenizer",
     "quantize_",
 ]

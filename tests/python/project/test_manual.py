@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import diffusion_models
 import manual
 from marks import slow_except
 from tiny_models import CHAT_TEMPLATE, relative_rms, save_text, torch
@@ -17,7 +18,7 @@ MODELS = {
     "MODEL": "llama",
     "ORIGINAL": "llama",
 }
-CHECKED_BELOW = ("README.md", "docs/pytorch.md")
+CHECKED_BELOW = ("README.md", "docs/diffusion.md", "docs/pytorch.md")
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +64,17 @@ def test_the_pytorch_guide(needs, tmp_path, monkeypatch):
         assert relative_rms(names["logits"], names["tuned"](names["prompt"].input_ids).logits) < 1e-3
     assert names["losses"][-1] < 0.95 * names["losses"][0]
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_diffusion_guide(needs, tmp_path):
+    needs("diffusers"), needs("peft")
+    diffusion_models.save_stand_ins(tmp_path)
+    names = manual.run("docs/diffusion.md")
+    pipe = names["pipe"]
+    assert pipe.transformer.transformer_blocks[0].attn.to_q.weight.format == "q4_k"
+    assert pipe.text_encoder_2.shared.weight.format == "q8_0"
+    assert names["sd3"].transformer_blocks[0].attn.to_v.weight.format == "q5_k"
+    assert names["image"].size == (512, 512)
+    assert names["styled"].tobytes() != names["image"].tobytes()
+    assert names["own"][0].weight.format == "q4_k"
