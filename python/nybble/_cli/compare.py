@@ -35,7 +35,7 @@ def main(
         from nybble._models.calibration.divergence import compare_predictions
 
         updates = compare_predictions(
-            comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "auto"
+            comparison.original, quantized, text, tokens or COMPARISON_TOKENS, activations or "auto", comparison.rows
         )
     predictions, tensors, obstacle = None, [], None
     with progress_bar() as show:

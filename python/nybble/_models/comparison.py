@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any
 
@@ -23,7 +23,7 @@ from nybble._models.conversion.locate import open_source
 from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.scales import Scale, Scaled, idle_scales, read_scales, sum_of_squares, without_scales
 from nybble._models.conversion.source import SourceTensor
-from nybble._models.conversion.tokenizer.stored import same_vocabulary
+from nybble._models.conversion.tokenizer.stored import rows_left_by_cutting, same_vocabulary
 from nybble._models.conversion.unsupported_keys import unsupported_keys
 from nybble._tensor import as_tensor
 from nybble._text import blaming
@@ -76,12 +76,14 @@ class Comparison:
                 del tensors[name]
         if OUTPUT in self.file and EMBEDDING in self._tensors:  # Some converters store a tied matrix twice.
             self._tensors.setdefault(OUTPUT, self._tensors[EMBEDDING])
-        shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        for name in {**shapes, **infos}:
-            if name not in shapes or name not in self.file:
+        self.rows = rows_left_by_cutting(*both)
+        """How many tokens are compared, if not all."""
+        for name in {**self._tensors, **infos}:
+            if name not in self._tensors or name not in self.file:
                 raise ValueError(f"{other}: only one of them has tensor {name}")
-            if _without_leading_ones(shape := self.file.infos[name].shape) != _without_leading_ones(shapes[name]):
-                raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(shapes[name])}")
+            shape, expected = self.file.infos[name].shape, self._tensors[name].shape
+            if self._compared_shape(name, shape) != self._compared_shape(name, expected):
+                raise ValueError(f"{other}: tensor {name} has shape {list(shape)} and not {list(expected)}")
             for path, format in ((quantized, self.file.infos[name].format), (original, self._tensors[name].format)):
                 if not (format_info(format).computable or format in PLAIN_FORMATS):
                     raise ValueError(f"{path}: tensor {name} is {format}, a format that nybble cannot decode")
@@ -92,7 +94,7 @@ class Comparison:
                     drafts and key == drafting.count_key(own)
                 ):
                     raise ValueError(f"{own.origin}: {key} stands for {meaning}, and {others.origin} differs in it")
-        if not same_vocabulary(*both):
+        if not same_vocabulary(*both, self.rows):
             raise ValueError(f"{other}: their vocabularies differ")
 
     def __len__(self) -> int:
@@ -101,9 +103,22 @@ class Comparison:
     def tensors(self) -> Iterator[TensorReport]:
         for name, tensor in self._tensors.items():
             info, stored = self.file.infos[name], Scaled(_decodable(self.file[name]), self._scales.get(name))
+            if rows := self._compared_rows(name, info.shape):
+                stored, tensor = Scaled(stored.stored[:rows], stored.scale), _first_rows(tensor, rows)
             with blaming(tensor.origin):
                 error = _error(stored, tensor)
             yield TensorReport(info.name, info.shape, info.format, info.nbytes, error, None)
+
+    def _compared_rows(self, name: str, shape: tuple[int, ...]) -> int | None:
+        return self.rows if name in (EMBEDDING, OUTPUT) and len(shape) == 2 else None
+
+    def _compared_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        rows = self._compared_rows(name, shape)
+        return (min(rows, shape[0]), shape[1]) if rows else _without_leading_ones(shape)
+
+
+def _first_rows(tensor: SourceTensor, rows: int) -> SourceTensor:
+    return replace(tensor, shape=(min(rows, tensor.shape[0]), tensor.shape[1]), read=lambda: tensor.read()[:rows])
 
 
 def _error(stored: Scaled, tensor: SourceTensor) -> float:

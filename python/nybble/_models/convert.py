@@ -136,10 +136,11 @@ class Conversion:
         if not options.dry_run and (is_hub_id(model) or is_file_id(model)):  # Nor should the refusal to replace a file.
             self._destination.check_replaceable()
 
-        self._source = source = open_source(model, options.revision)
+        is_sized = options.most_bytes is not None
+        calibrates = is_sized or options.calibrate is not None
+        self._source = source = open_source(model, options.revision, calibrates=calibrates)
         self._destination.check_inputs((*source.files, *extras))
         self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
-        is_sized = options.most_bytes is not None
         if not extras:
             refuse_blind_rounding(item for item in self._items if not (is_sized and item.is_free))
         self._importance: dict[str, importance.Importance] = {}

@@ -120,7 +120,11 @@ def test_the_commands_run_it_and_compare_it(nybble, checkpoint, converted, origi
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in MODELS])
-def test_calibration_refuses_a_family_that_it_does_not_know(checkpoint, text, tmp_path, name):
-    for options in ({"calibrate": text}, {"size": "1GB"}):
-        with pytest.raises(ValueError, match="calibration knows no other family"):
-            nb.convert(checkpoint(name), tmp_path / "out.gguf", **options)
+def test_calibration_refuses_a_family_that_it_does_not_know(checkpoint, converted, hub, text, tmp_path, name):
+    hub["someone/model"] = checkpoint(name)
+    for model in ("someone/model", converted(name, "f32")):
+        for options in ({"calibrate": text}, {"size": "1GB"}):
+            with pytest.raises(ValueError, match=r"calibration knows no other family.*--imatrix"):
+                nb.convert(model, tmp_path / "out.gguf", **options)
+    assert list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,9 +1,11 @@
 """What is special about single families, beyond the tests that each of them gets."""
 
+import json
 import shlex
 
 import numpy as np
 import pytest
+from gguf import TokenType
 
 import nybble as nb
 from families import GELU
@@ -70,6 +72,51 @@ def test_gemma_27b_scales_attention_by_the_width(llama_cpp, tmp_path, name, laye
         as_f32(folder)
 
 
+def test_ministral_keeps_its_own_ramp(llama_cpp, tmp_path):
+    """Devstral 2 has these ends, and neither growing queries nor damping."""
+    rope = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 64.0, "original_max_position_embeddings": 256}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+    folder = save_small_model(tmp_path / "model", "ministral3", 16384, head_dim=32, rope_parameters=rope)
+    usual = original_model(folder)
+    edit_json(folder / "config.json", {"rope_parameters": rope | {"beta_fast": 4.0, "beta_slow": 1.0}})
+    ids, actual = llama_cpp.last_logits(path := as_f32(folder).path, PROSE)
+    expected = logits(original_model(folder), ids)
+    assert relative_rms(logits(usual, ids)[-1], expected[-1]) > 0.01
+    assert relative_rms(actual, expected[-1]) < 1e-4
+    assert relative_rms(logits(nybble_torch.from_pretrained(path), ids), expected) < 1e-5
+
+
+def test_compare_takes_a_gemma_3_whose_spare_rows_were_cut_off(nybble, text, tmp_path):
+    """llama.cpp's converter keeps only the rows of tokenizer.model, so the added token for images goes too."""
+    folder = save_small_model(tmp_path / "model", "gemma3", 64)
+    whole = nb.load(as_f32(folder).path)
+    types = whole.metadata["tokenizer.ggml.token_type"]
+    ordinary = int(np.flatnonzero(types == TokenType.NORMAL)[-1]) + 1
+    assert TokenType.UNUSED in types[ordinary:]
+
+    def cut(rows):
+        keys = {key: value for key, value in whole.metadata.items() if not key.startswith("nybble.")}
+        keys |= {
+            key: keys[key][:rows] for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type"))
+        }
+        tensors = dict(whole) | {"token_embd.weight": whole["token_embd.weight"][:rows]}
+        nb.save(path := tmp_path / f"{rows}.gguf", tensors, keys)
+        return path
+
+    for pair in ((folder, path := cut(ordinary)), (path, folder.with_suffix(".gguf"))):
+        status, output, errors = nybble("compare", *pair, "--text", text, "--tokens", 128, "--json")
+        assert status == 0, errors
+        result = json.loads(output)
+        assert [tensor["error"] for tensor in result["tensors"]] == [0] * len(whole)
+        assert abs(result["text"]["kl_divergence"]["value"]) < 1e-6
+    assert "was not made from" in nybble("compare", folder, cut(ordinary - 1))[2]
+
+
+def test_gemma_loads_with_the_activation_that_it_is_published_with(converted):
+    """gelu_new computes the same, in eight operators."""
+    assert nybble_torch.from_pretrained(converted("gemma3", "f32")).config.hidden_activation == "gelu_pytorch_tanh"
+
+
 def test_phi_generates_past_the_switch_of_its_rope(checkpoint, converted):
     from nybble.torch._generating import generating
 
@@ -111,7 +158,7 @@ def test_bert_from_pretraining_with_its_old_names(tmp_path):
         ("gemma3", "gemma3.rope.scaling.type", "yarn"),
         ("granite", "granite.rope.scaling.finetuned", False),
         ("granite", "granite.expert_count", 4),
-        ("ministral3", "mistral3.rope.scaling.yarn_beta_fast", np.float32(8)),
+        ("mistral3-vision", "mistral3.rope.scaling.yarn_beta_fast", np.float32(8)),
         ("olmo2", "olmo2.attention.sliding_window", 16),
         ("phi3", "phi3.rope.scaling.factor", np.float32(2)),
     ],

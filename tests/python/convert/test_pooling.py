@@ -27,7 +27,7 @@ def saved(library, tmp_path):
     def save(name, mode, normalizes=True, **config):
         modules = library.sentence_transformer.modules
         base = save_small_model(tmp_path / "base", name, 128, **config)
-        edit_json(base / "tokenizer_config.json", {"pad_token": "</s>"})
+        edit_json(base / "tokenizer_config.json", {} if name == "bert" else {"pad_token": "</s>"})
         parts = [modules.Transformer(str(base)), modules.Pooling(32, mode), modules.Dropout(), modules.Normalize()]
         model = library.SentenceTransformer(modules=parts[: 3 + normalizes], device="cpu")
         model.save(str(folder := tmp_path / "model"), create_model_card=False)
@@ -126,6 +126,16 @@ def test_settings_that_llama_cpp_lacks_are_refused_by_name(saved, tmp_path):
         edit_json((folder := shutil.copytree(source, tmp_path / name)) / file, change)
         with pytest.raises(ValueError, match=f"{re.escape(file)}.*{name}"):
             nb.convert(folder, tmp_path / "out.gguf")
+
+
+def test_do_lower_case_is_no_obstacle_if_the_tokenizer_is_uncased(library, saved, llama_cpp, tmp_path):
+    """The BGE models are published so."""
+    edit_json((folder := saved("bert", "cls")) / TRANSFORMER, {"do_lower_case": True})
+    expected = library.SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
+    assert relative_rms(llama_cpp.embed(nb.convert(folder, tmp_path / "out.gguf", "f32").path, TEXTS), expected) < 2e-3
+    edit_json(folder / "tokenizer_config.json", {"do_lower_case": False})
+    with pytest.raises(ValueError, match=f"{TRANSFORMER}: do_lower_case"):
+        nb.convert(folder, tmp_path / "cased.gguf")
 
 
 def test_the_file_that_llama_cpps_converter_reads_without_modules(tmp_path):

@@ -19,12 +19,17 @@ _RUN = 32
 
 @torch.no_grad()
 def compare_predictions(
-    original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str
+    original: Source, path: PathLike, text: PathLike, most_tokens: int, activations: str, rows: int | None
 ) -> Iterator[float | Predictions | Vectors]:
-    """Yields the share of the work that is done, now and then, and at last the result."""
+    """Yields the share of the work that is done, now and then, and at last the result.
+
+    With `rows`, both models choose among only so many tokens.
+    """
     with preparing_to_run():
         floats = Original(original)
     windows = read_windows(text, original.metadata, floats.context, _FEWEST_TOKENS, most_tokens, spread=False)
+    if rows and (last := int(windows.max())) >= rows:
+        raise ValueError(f"{text} has the token of id {last}, which only one of the two models has")
     model = from_pretrained(path, activations=activations, map_experts="auto")
     yield 0.0
     for done in floats.run(windows):
@@ -36,8 +41,10 @@ def compare_predictions(
     parts: list[torch.Tensor] = []
     for window, expected in zip(windows, floats.results(**options), strict=True):
         actual = model(input_ids=window[None], use_cache=False, **options)[0][0]
-        is_logits = floats.has_logits
-        parts.append(_scores(expected, actual, window[scored + 1]) if is_logits else _distances(expected, actual))
+        if floats.has_logits:
+            parts.append(_scores(expected[:, :rows], actual[:, :rows], window[scored + 1]))
+        else:
+            parts.append(_distances(expected, actual))
         yield 0.4 + 0.6 * len(parts) / len(windows)
     if not (scores := torch.cat(parts, 1).double()).isfinite().all():
         raise ValueError(f"the predictions of {path}, or of its original, are not finite on this text")

@@ -25,7 +25,6 @@ Product = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 """A function of a matrix's GGUF name, an expert or None, and x [M, K]. It gives x @ W.T, with W in the file's order."""
 
 BATCH_TOKENS = 2048
-_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt2")
 
 
 def batches(windows: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -50,16 +49,10 @@ def read_finite(tensor: SourceTensor) -> torch.Tensor:
     return values
 
 
-def _check_family(source: Source) -> None:
-    """Other families have norms, factors or windows between their branches, which `Layers` would leave out."""
-    reason = "calibration knows no other family"
-    if source.metadata.choice("general.architecture", *_ARCHITECTURES, required=True, because=reason) == "llama":
-        source.metadata.choice("llama.expert_count", 0, because=reason)  # Mixtral's files have that name too.
-
-
 class Layers:
+    """The model must have passed `check_calibration`."""
+
     def __init__(self, source: Source) -> None:
-        _check_family(source)
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
         self.model, _, self.sizes, specs, _ = skeleton_of(source)
         self.output = EMBEDDING if self.sizes.tied else OUTPUT

@@ -14,7 +14,7 @@ from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
-from nybble._models.running import CannotRunError, preparing_to_run
+from nybble._models.running import WITHOUT_RUNNING, CannotRunError, check_calibration, preparing_to_run
 
 FEWEST_TOKENS = 256
 # The sample is ordinary text of many kinds. Calibration is checked on it, and each format's effect measured.
@@ -35,16 +35,14 @@ class Study:
     def __init__(self, source: Source, text: PathLike | None, most_tokens: int) -> None:
         self.calibrates = text is not None
         self.notes: list[str] = []
+        check_calibration(source.metadata)
         try:
             with preparing_to_run():
                 self._source, self._layers = source, Layers(source)
             path, context = _SAMPLE if text is None else text, self._layers.sizes.context
             self._windows = read_windows(path, source.metadata, context, FEWEST_TOKENS, most_tokens, spread=True)
         except CannotRunError as error:
-            raise ValueError(
-                f"{error}. Calibrating and fitting a size run the model; a type, overrides and an importance file "
-                "(--imatrix) work for any"
-            ) from error
+            raise ValueError(f"{error}. {WITHOUT_RUNNING}") from error
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
             self.notes.append(f"the text gave {tokens} tokens; up to {most_tokens} would calibrate better")
 

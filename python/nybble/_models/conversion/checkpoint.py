@@ -16,6 +16,8 @@ from nybble._models.conversion.parameters import Parameters
 from nybble._models.conversion.pooling import POOLING_FILES, read_pooling
 from nybble._models.conversion.source import Source
 from nybble._models.conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
+from nybble._models.conversion.tokenizer.wordpiece import LOWERCASE_KEY
+from nybble._models.running import check_calibration
 
 _ROTATIONS_FILE = "hadamard_packing.json"
 SETTINGS_FILES = (
@@ -27,7 +29,11 @@ SETTINGS_FILES = (
 
 
 def open_checkpoint(
-    folder: Path, adapter: AdapterSettings | None, hub_id: str | None, fetch: Callable[[list[str]], None]
+    folder: Path,
+    adapter: AdapterSettings | None,
+    hub_id: str | None,
+    fetch: Callable[[list[str]], None],
+    calibrates: bool,
 ) -> Source:
     """Checks the config and tokenizer before it calls `fetch` with the shards' names, so a refusal needs no download.
 
@@ -39,15 +45,17 @@ def open_checkpoint(
         raise FileNotFoundError(f"{folder} has no config.json; expected a model as transformers saves it")
     config = Fields.read(folder / "config.json")
     architecture, model = read_config(config, ["--remote", hub_id] if hub_id else [str(folder)])
+    if calibrates:
+        check_calibration(Fields({"general.architecture": architecture.name} | architecture.to_metadata(model), folder))
     if (folder / _ROTATIONS_FILE).exists():
         raise ValueError(f"{folder / _ROTATIONS_FILE} says that the weights are rotated; convert the original")
-    pooling = read_pooling(named_folder, model.width, model.context)
     has_tokenizer = any((named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
     # A model with a vision tower may name its special tokens in either config.
     text_config = config.section("text_config").values if config.get("model_type") in architecture.with_tower else {}
     outer = {key: value for key, value in config.values.items() if key in config}
     tokens = Fields({**text_config, **outer}, config.origin)
     tokenizer, notes = read_tokenizer(named_folder if has_tokenizer else folder, folder, tokens, model.vocabulary)
+    pooling = read_pooling(named_folder, model.width, model.context, tokenizer.get(LOWERCASE_KEY, False))
     notes += model.notes + pooling.notes
 
     fetch(shards.shard_names(folder, config))

@@ -15,7 +15,8 @@ _HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 _ACCEPTED = "expected a model folder, a GGUF file or a Hugging Face id"
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(model: str | os.PathLike[str], revision: str | None = None, *, calibrates: bool = False) -> Source:
+    """With `calibrates`, a checkpoint that calibration cannot run is refused before its weights are downloaded."""
     if not os.fspath(model):
         raise ValueError(f"the model's name is empty; {_ACCEPTED}")
     if is_file_id(model):
@@ -23,7 +24,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     check_revision(model, revision, is_hub_id(model))
     path = Path(model)
     if path.is_dir():
-        return _open_folder(path, None)
+        return _open_folder(path, None, calibrates)
     if path.exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} holds weights alone; give its folder, which has the config and tokenizer too")
@@ -32,7 +33,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
         folder = _download_settings(str(model), revision)
         if not any((folder / name).exists() for name in ("config.json", CONFIG_FILE)):
             raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
-        return _open_folder(folder, str(model))
+        return _open_folder(folder, str(model), calibrates)
     raise FileNotFoundError(f"{path} does not exist; {_ACCEPTED}")
 
 
@@ -42,7 +43,7 @@ def is_hub_id(model: str | os.PathLike[str]) -> bool:
     return looks_like_one and Path(model).suffix not in (".gguf", ".safetensors") and not Path(model).exists()
 
 
-def _open_folder(folder: Path, hub_id: str | None) -> Source:
+def _open_folder(folder: Path, hub_id: str | None, calibrates: bool) -> Source:
     adapter = AdapterSettings(folder) if (folder / CONFIG_FILE).exists() else None
     base, base_id = _base_of(adapter, hub_id) if adapter else (folder, hub_id)
 
@@ -52,7 +53,7 @@ def _open_folder(folder: Path, hub_id: str | None) -> Source:
         if base_id:
             _download_weights(base_id, base, shard_names)
 
-    return open_checkpoint(base, adapter, hub_id, fetch)
+    return open_checkpoint(base, adapter, hub_id, fetch, calibrates)
 
 
 def _base_of(adapter: AdapterSettings, hub_id: str | None) -> tuple[Path, str | None]:

@@ -41,13 +41,14 @@ class Pooling:
     notes: list[str] = field(default_factory=list)
 
 
-def read_pooling(folder: Path, width: int, context: int) -> Pooling:
+def read_pooling(folder: Path, width: int, context: int, lowers_case: bool) -> Pooling:
+    """`lowers_case` says whether the tokenizer does so by itself."""
     if not (folder / _MODULES_FILE).exists():
         # A model that is not for sentence-transformers can name its pooling here, for llama.cpp's converter.
         named = Fields.read(folder / _EMBEDDING_FILE, optional=True).choice("pooling", None, "last_token")
         return Pooling(PoolingType.LAST if named else None)
     modules = _modules(folder / _MODULES_FILE)
-    notes = _check_transformer(Fields.read(folder / _TRANSFORMER_FILE, optional=True), context)
+    notes = _check_transformer(Fields.read(folder / _TRANSFORMER_FILE, optional=True), context, lowers_case)
     if "Pooling" not in modules:
         return Pooling(notes=notes)
     if not is_file_name(modules["Pooling"].text("path")):
@@ -92,11 +93,12 @@ def _modules(path: Path) -> dict[str, Fields]:
     return modules
 
 
-def _check_transformer(settings: Fields, context: int) -> list[str]:
+def _check_transformer(settings: Fields, context: int, lowers_case: bool) -> list[str]:
     """Refuses the settings of the Transformer module that llama.cpp cannot follow, and gives notes on the rest."""
     settings.choice("transformer_task", "feature-extraction")
     settings.choice("module_output_name", "token_embeddings")
-    settings.absent("do_lower_case", _DO_IT_YOURSELF.format("lower the case of each text"))
+    if not lowers_case:
+        settings.absent("do_lower_case", _DO_IT_YOURSELF.format("lower the case of each text"))
     modalities = settings.section("modality_config")
     modalities.absent("message", _DO_IT_YOURSELF.format("put each text through the chat template"))
     modalities.section("text").choice("method", "forward")

@@ -33,7 +33,7 @@ def settings(layers_of_27b: int) -> tuple[Row, ...]:
         return model.width // model.heads if model.layers == layers_of_27b else model.head_size
 
     return (
-        FixedField("hidden_activation", *common.TANH_GELUS),
+        FixedField("hidden_activation", *dict.fromkeys(("gelu_pytorch_tanh", *common.TANH_GELUS))),
         FixedField("use_bidirectional_attention", False),
         common.NO_ATTENTION_BIAS,
         *common.DECODER,

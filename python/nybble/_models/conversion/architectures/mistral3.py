@@ -8,12 +8,14 @@ import numpy as np
 
 from nybble._models.conversion.architectures import common, llama, mistral
 from nybble._models.conversion.architectures.attention import WindowInEveryLayer
-from nybble._models.conversion.architectures.rope import Rope, Rotation, yarn_attention_factor
+from nybble._models.conversion.architectures.rope import USUAL_RAMP, Rope, Rotation, yarn_attention_factor
 from nybble._models.conversion.architectures.settings import FixedKey, Header, Hyperparameters
 from nybble._models.conversion.fields import Fields
 
 _GROWTH_FIELD, _GROWTH_KEY = "llama_4_scaling_beta", "attention.temperature_scale"
 _DAMPING_KEY = "rope.scaling.yarn_log_multiplier"
+_RAMP_KEYS = {field: f"rope.scaling.yarn_{field}" for field in USUAL_RAMP}
+"""llama.cpp heeds these for this architecture, and not for the others."""
 _USUAL_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
@@ -27,7 +29,7 @@ _TOWER = {"mistral3": {"tie_word_embeddings": True}}
 
 
 class _Yarn(Rotation):
-    """Also sets the `growth` of the queries with each original context that has passed, and YaRN's `damping`.
+    """Also sets the `growth` of the queries with each original context that passes, and YaRN's `ramp` and `damping`.
 
     llama.cpp divides YaRN's attention factor by another, for which `damping` is the strength.
     """
@@ -40,13 +42,15 @@ class _Yarn(Rotation):
         rope.choice("type" if "rope_type" not in rope and "type" in rope else "rope_type", "yarn", required=True)
         model.growth = 0.0 if rope.get(_GROWTH_FIELD) == 0 else rope.number(_GROWTH_FIELD)
         model.damping = rope.number("mscale_all_dim") if rope.get("mscale_all_dim") else 0.0
-        return super().rope_of(config, rope, model)
+        model.ramp = _ramp(rope, *USUAL_RAMP)
+        return super().rope_of(config, Fields({**rope.values, **USUAL_RAMP}, rope.origin), model)
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
         gain = model.rope.attention_gain * yarn_attention_factor(model.rope.factor, model.damping)
         keys = replace(model.rope, attention_gain=1.0 if math.isclose(gain, 1) else gain).to_metadata()
         own = {_GROWTH_KEY: np.float32(model.growth), _DAMPING_KEY: np.float32(model.damping)}
-        return {"rope.dimension_count": np.uint32(model.rotated), **keys, **own}
+        ramp = {_RAMP_KEYS[field]: np.float32(turns) for field, turns in model.ramp.items()}
+        return {"rope.dimension_count": np.uint32(model.rotated), **keys, **own, **ramp}
 
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
         header.choice(model.key("rope.scaling.type"), "yarn", required=True)
@@ -55,9 +59,19 @@ class _Yarn(Rotation):
         model.growth, damping = (0.0 if np.array_equal(header.get(key, 0), 0) else header.number(key) for key in keys)
         gain = model.rope.attention_gain / yarn_attention_factor(model.rope.factor, damping)
         model.rope = replace(model.rope, attention_gain=gain)
+        model.ramp = _ramp(header, *map(model.key, _RAMP_KEYS.values()))
 
     def to_config(self, model: Hyperparameters) -> dict[str, Any]:
-        return {"rope_parameters": {**super().to_config(model)["rope_parameters"], _GROWTH_FIELD: model.growth}}
+        own = {_GROWTH_FIELD: model.growth, **model.ramp}
+        return {"rope_parameters": super().to_config(model)["rope_parameters"] | own}
+
+
+def _ramp(fields: Fields, fast_key: str, slow_key: str) -> dict[str, float]:
+    """How often the frequencies at the two ends of YaRN's blend turn within the original context."""
+    fast, slow = map(fields.number, (fast_key, slow_key), USUAL_RAMP.values())
+    if fast < slow:
+        raise ValueError(f"{fields.origin}: {fast_key} is {fast}; expected at least {slow_key}, which is {slow}")
+    return {"beta_fast": fast, "beta_slow": slow}
 
 
 MISTRAL_SMALL = replace(
@@ -65,7 +79,11 @@ MISTRAL_SMALL = replace(
     name="mistral3",
     claims=lambda metadata: f"mistral3.{_GROWTH_KEY}" not in metadata,
     with_tower=_TOWER,
-    settings=(*mistral.MISTRAL.settings, FixedKey(_DAMPING_KEY, 0)),
+    settings=(
+        *mistral.MISTRAL.settings,
+        FixedKey(_DAMPING_KEY, 0),
+        *(FixedKey(key, USUAL_RAMP[field]) for field, key in _RAMP_KEYS.items()),
+    ),
 )
 MINISTRAL3 = replace(
     MISTRAL_SMALL,
@@ -83,8 +101,6 @@ MINISTRAL3 = replace(
         common.SILU,
         *common.DECODER,
         _Yarn(("yarn",)),
-        FixedKey("rope.scaling.yarn_beta_fast", 32, written=np.float32),
-        FixedKey("rope.scaling.yarn_beta_slow", 1, written=np.float32),
         llama.USUAL_SCALE,
         WindowInEveryLayer(),
     ),

@@ -1,5 +1,6 @@
 """Reads the tokens of a GGUF file and their roles, with llama.cpp's defaults."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,26 @@ def token_texts(metadata: Fields) -> list[str]:
     return tokens
 
 
-def same_vocabulary(one: Fields, other: Fields) -> bool:
-    """Whether two files have the same tokens, but for spare rows, spaces and tabs, in which converters differ."""
+def rows_left_by_cutting(one: Fields, other: Fields) -> int | None:
+    """How many tokens two files share if one has lost its last, which are all spare or added. Otherwise None.
+
+    llama.cpp's converter cuts those off Gemma 3's embedding, and off no other.
+    """
+    if not np.array_equal(one.get(Keys.General.ARCHITECTURE), "gemma3"):
+        return None
+    (shared, _), (size, longer) = sorted(((len(token_texts(each)), each) for each in (one, other)), key=itemgetter(0))
+    return shared if 0 < shared < size and TokenType.NORMAL not in token_types(longer, size)[shared:] else None
+
+
+def same_vocabulary(one: Fields, other: Fields, rows: int | None = None) -> bool:
+    """Whether two files have the same tokens, but for spare rows, spaces and tabs, in which converters differ.
+
+    With `rows`, only so many tokens count.
+    """
     lists = [each.get(Keys.Tokenizer.LIST) for each in (one, other)]
     if all(isinstance(tokens, list) for tokens in lists) and lists[0] == lists[1]:  # They need not be valid UTF-8.
         return True
-    first, second = token_texts(one), token_texts(other)
+    first, second = token_texts(one)[:rows], token_texts(other)[:rows]
     return len(first) == len(second) and all(
         filler(index) in texts
         or len({text.replace(sentencepiece.SPACE, " ").replace("<0x09>", "\t") for text in texts}) == 1
