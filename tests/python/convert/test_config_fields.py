@@ -128,7 +128,7 @@ INERT = {
     "router_jitter_noise": 0.5, "hidden_dropout_prob": 0.5, "attention_probs_dropout_prob": 0.5,
     "classifier_dropout": 0.5, "scoring_func": "softmax", "number_of_conv_states": 2,
     "output_cross_attentions": True, "num_heads": 2, "vision_aspect_ratio": "a", "vision_feature_layer": 1,
-    "vision_feature_select_strategy": "full",
+    "vision_feature_select_strategy": "full", "n_ctx": 8,
     # With a real value, these ask for parts that the families lack.
     "is_encoder_decoder": False, "decoder": None, "generator": None, "text_config": None, "text_encoder": None,
     "fusion_config": {}, "distributed_config": None, "mtp_layer_types": [FULL], "mlp_layer_types": None,
@@ -155,8 +155,11 @@ ROPE_CASES = {
     "short_factor": [[2.0] * 4], "long_factor": [[2.0] * 4], "mrope_section": [[1, 1, 2]],
 }
 _HALF = {**_LONG, "partial_rotary_factor": 0.5, "short_factor": [1.5, 2], "long_factor": [3.0, 5]}
-# For the families that read their rope in a way of their own.
+_SCALINGS = {"rope_type": [Case("linear", {"factor": 2.0})], "attention_factor": [Case(1.5, _YARN)]}
+# For the families that read their rope in a way of their own, or that llama.cpp rotates with code of their own.
 OWN_ROPE_CASES = {
+    **dict.fromkeys(("gemma2", "glm4", "glm4moe", "granite", "olmo2", "qwen3next", "smollm3"), _SCALINGS),
+    "gpt-oss": {**_SCALINGS, "beta_fast": [0.5], "factor": [2.0], "rope_theta": [50.0]},
     "phi3": {
         "rope_type": [Case(kind, {**_LONG, "factor": GONE}) for kind in ("longrope", "su", "yarn", "linear")],
         "factor": [Case(0.5, _LONG), Case(8.0, _HALF)], "attention_factor": [1.5, Case(1.5, _LONG)],
@@ -166,7 +169,7 @@ OWN_ROPE_CASES = {
         "mscale": [2.0, GONE], "mscale_all_dim": [1.0, GONE], "attention_factor": [1.5], "factor": [1.0, 0.5],
         "rope_type": ["default", "linear"],
     },
-    "qwen35": {"mrope_section": [[2, 1, 1], [1, 1, 2], [4, 0, 0]], "partial_rotary_factor": [0.5, 0.3]},
+    "qwen35": {"mrope_section": [[2, 1, 1], [1, 1, 2], [4, 0, 0]], "partial_rotary_factor": [0.5, 0.3], **_SCALINGS},
     "gemma3": {
         FULL: [GONE, _LINEAR, _YARN, {"rope_theta": 50.0}], SLIDING: [GONE, _LINEAR, {"rope_theta": 50.0}],
     },
@@ -239,6 +242,7 @@ def fields_read(small):
 @pytest.mark.parametrize("family", SWEPT)
 def test_every_field_has_a_case(fields_read, family):
     assert {"vocab_size", "is_causal", "transformers_weights"} <= fields_read(family)
+    assert "rope_scaling" in fields_read(family)
     assert sorted(fields_read(family) - {*CASES, *INERT}) == []
 
 
