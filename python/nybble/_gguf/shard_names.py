@@ -13,6 +13,11 @@ def shard_names(whole: str, count: int) -> list[str]:
     return _numbered(whole.removesuffix(".gguf"), count)
 
 
+def whole_name(name: str) -> str | None:
+    """The name that a shard's model would have as a single file, or None if this is not the name of a shard."""
+    return f"{match[1]}.gguf" if (match := _SHARD.fullmatch(name)) else None
+
+
 def fellow_shards(name: str) -> list[str]:
     """The names of all the files of the model that a file belongs to, as far as its name tells."""
     match = _SHARD.fullmatch(name)
@@ -21,8 +26,8 @@ def fellow_shards(name: str) -> list[str]:
 
 def existing_shards(whole: Path) -> list[Path]:
     """The files in its folder that are named as shards of `whole`, of any count."""
-    matches = (_SHARD.fullmatch(path.name) for path in whole.parent.glob("*-of-*.gguf"))
-    return sorted(whole.with_name(each[0]) for each in matches if each and each[1] == whole.name.removesuffix(".gguf"))
+    name = f"{whole.name.removesuffix('.gguf')}.gguf"
+    return sorted(path for path in whole.parent.glob("*-of-*.gguf") if whole_name(path.name) == name)
 
 
 def _numbered(stem: str, count: int) -> list[str]:

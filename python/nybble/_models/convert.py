@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 from nybble._conversion.report import ConversionReport, TensorReport
-from nybble._gguf import PathLike, without_split_keys
+from nybble._gguf import PathLike, start_file, without_split_keys
 from nybble._gguf.hub import is_file_id, local_path
 from nybble._models.conversion import coverage, effects, importance, mixes, overwriting, splitting
 from nybble._models.conversion.budget import Budget
@@ -154,6 +154,7 @@ class Conversion:
         self._metadata = self._output_metadata()
         self._budget = None
         if options.most_bytes is not None:
+            start_file(self._destination.path, self._metadata, ()).close()  # A bad key should not wait for the trials.
             self._budget = Budget(options.most_bytes, self._items, self._metadata, bool(extras), options.split_bytes)
         self._study: Study | None = None
         if is_sized or (options.calibrate is not None and any(item.rounds for item in self._items)):
@@ -167,6 +168,7 @@ class Conversion:
 
     def run(self, progress: Progress = lambda done, what: None) -> ConversionReport:
         options, weighted = self._options, list(self._importance)
+        source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
         if options.method == "best":
             self._importance = importance.output_importance(self._source) | self._importance
         if options.dry_run:
@@ -179,7 +181,7 @@ class Conversion:
             path=self.files[0].path,
             architecture=self._source.architecture,
             type=self._type,
-            source_bytes=sum(path.stat().st_size for path in self._source.weight_files),
+            source_bytes=source_bytes,
             output_bytes=sum(file.nbytes for file in self.files),
             tensors=tuple(tensors),
             notes=(
@@ -190,7 +192,7 @@ class Conversion:
                 *coverage.notes(self._items, weighted),
                 *effects.idle_notes(self._items, self._given, list(options.overrides), weighted, sized=is_sized),
                 *splitting.oversize_notes(self.files, options.split_bytes),
-                *self._destination.notes(),
+                *self._destination.notes(self.files, dry_run=options.dry_run),
                 *notes,
             ),
             shards=tuple(file.path for file in self.files) if len(self.files) > 1 else (),

@@ -73,6 +73,42 @@ def test_a_key_keeps_its_type_or_gets_the_usual_one(nybble, floats, tmp_path):
     assert {each: keys[each.partition("=")[0]] for each in SETTINGS} == SETTINGS
 
 
+def test_a_new_standard_key_gets_the_type_that_llama_cpps_package_writes(nybble, tmp_path):
+    nb.save(source := tmp_path / "source.gguf", {"a.weight": np.ones((3, 32), "f4")})
+    writer = gguf.GGUFWriter(None, "llama")
+    for name in (
+        *("sampling_top_k", "sampling_mirostat", "sampling_mirostat_tau", "sampling_xtc_threshold", "logit_scale"),
+        *("embedding_scale", "expert_weights_scale", "attention_scale", "clamp_kqv", "max_alibi_bias"),
+        *("rope_scaling_yarn_beta_fast", "rope_scaling_yarn_log_mul", "rope_scaling_orig_ctx_len", "sliding_window"),
+        *("add_bos_token", "add_space_prefix", "causal_attention", "expert_weights_norm", "vision_use_gelu"),
+    ):
+        getattr(writer, f"add_{name}")(1)
+    types = {key: entry.type.name for key, entry in writer.kv_data[0].items() if key != "general.architecture"}
+    settings = [f"--set={key}={'true' if type == 'BOOL' else 1}" for key, type in types.items()]
+    assert nybble("quantize", source, out := tmp_path / "out.gguf", *settings)[0] == 0
+    assert {key: entry for key, entry in keys_of(out).items() if key in types} == {k: (t, 1) for k, t in types.items()}
+    for key in (key for key in types if types[key] == "BOOL"):  # llama.cpp would refuse the file for a number.
+        assert "true or false" in nybble("quantize", source, out, f"--set={key}=1")[2]
+
+
+def test_an_architecture_is_renamed_only_with_its_keys(tmp_path):
+    source, out, tensors = tmp_path / "source.gguf", tmp_path / "out.gguf", {"a.weight": np.ones((3, 32), "f4")}
+    nb.save(source, tensors, {"general.architecture": "ferry", "ferry.block_count": 1})
+    with pytest.raises(ValueError, match=r"keys such as ferry\.block_count are named after it"):
+        nb.convert(source, out, metadata={"general.architecture": "barge"})
+    nb.convert(source, out, metadata={"general.architecture": "barge", "barge.block_count": 1})
+    assert nb.load(out).metadata["general.architecture"] == "barge"
+    nb.save(source, tensors, {"general.architecture": "ferry"})
+    nb.convert(source, out, metadata={"general.architecture": "flux"}, overwrite=True)
+    assert nb.load(out).metadata["general.architecture"] == "flux"
+
+
+def test_a_bad_key_does_not_wait_for_the_trials_of_a_size(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble._models.calibration.study.Study.measure", lambda *_: pytest.fail("it measures"))
+    with pytest.raises(ValueError, match="power of two"):
+        nb.convert(model, tmp_path / "out.gguf", size="60kB", metadata={"general.alignment": 12})
+
+
 def test_keys_in_python(floats, tmp_path):
     source = with_metadata(floats, tmp_path, {"wide": np.uint64(1), "list": np.int16([1]), "llama.context_length": 9})
     metadata = {"wide": 2, "list": [3, 4], "llama.context_length": np.int64(5), "text": "6", "byte": np.int8(7)}

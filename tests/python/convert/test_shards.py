@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from nybble._models.conversion.overwriting import Fingerprint
 from nybble._models.convert import Conversion
 from tiny_models import save_small_model
 
@@ -80,6 +81,51 @@ def test_an_earlier_conversion_goes_whatever_its_number_of_files(source, tmp_pat
     report = convert(source, tmp_path, None)
     assert set(contents(tmp_path)) == {*names(3), *names(1), other.name}
     assert "left as they are" in report.notes[-1]
+
+
+def test_a_note_names_the_files_that_go(source, tmp_path):
+    first = convert(source, tmp_path).path
+    assert convert(source, tmp_path).notes == ()
+    ending = f"{first} and 2 more files, since the new output has other names"
+    assert convert(source, tmp_path, "1MB", dry_run=True).notes == (f"a real run would remove {ending}",)
+    assert convert(source, tmp_path, "1MB").notes == (f"removed {ending}",)
+
+
+@pytest.mark.parametrize("split_size", ["10kB", "1MB"])
+def test_a_link_to_the_first_shard_cannot_lose_both_outputs(source, tmp_path, split_size):
+    """A single file would be written through the link, and then removed as an outdated shard."""
+    (tmp_path / "out.gguf").symlink_to(convert(source, tmp_path).path.name)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="lead to one file; remove the link"):
+        convert(source, tmp_path, split_size, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_the_first_shards_name_as_the_output_does_not_break_its_set(source, tmp_path):
+    first, before = convert(source, tmp_path).path, contents(tmp_path)
+    with pytest.raises(ValueError, match=r"named as a shard.*such as .*/out\.gguf$"):
+        nb.convert(source, first, split_size="10kB", overwrite=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out-00002-of-00003.gguf"])
+@pytest.mark.parametrize("blob", [f"models--a--b/blobs/{'5e' * 32}", f"blobs/5e/{'5e' * 32}", f"blobs/{'5e' * 20}"])
+def test_a_download_in_the_hubs_cache_is_never_changed(source, tmp_path, name, blob):
+    (snapshot := tmp_path / "models--a--b/snapshots/main").mkdir(parents=True)
+    (tmp_path / blob).parent.mkdir(parents=True)
+    (tmp_path / blob).write_text("a download")
+    (snapshot / name).symlink_to(f"../../../{blob}")
+    with pytest.raises(ValueError, match="a download in a cache"):
+        convert(source, snapshot, "1MB" if name == "out.gguf" else "10kB", overwrite=True)
+    assert contents(snapshot) == {name: b"a download"}
+
+
+def test_a_source_that_is_moved_during_the_work(source, tmp_path, monkeypatch):
+    (moving := tmp_path / "moving.gguf").write_bytes(source.read_bytes())
+    conversion = Conversion(moving, tmp_path / "out.gguf", "q4_0", "fast")
+    monkeypatch.setattr(Fingerprint, "is_ready", lambda self: bool(self.wait()))
+    report = conversion.run(lambda done, _: done > 0.99 and moving.rename(tmp_path / "moved.gguf"))
+    assert report.source_bytes == source.stat().st_size
 
 
 @pytest.mark.parametrize("split_size", ["10kB", "15kB", "1MB"])

@@ -1,5 +1,6 @@
 """Where a conversion goes: checks what it would replace, and gives its files their names once all are complete."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from nybble._gguf import PathLike
-from nybble._gguf.shard_names import existing_shards
+from nybble._gguf.shard_names import existing_shards, whole_name
 from nybble._models.conversion import overwriting
 from nybble._models.conversion.outputs import check_output, refuse_overwriting
-from nybble._models.conversion.splitting import OpenFiles
+from nybble._models.conversion.splitting import OpenFiles, PlannedFile
 from nybble._models.conversion.switching import replace_together
+from nybble._text import counted
 
 
 class Destination:
@@ -20,6 +22,12 @@ class Destination:
     def __init__(self, out: PathLike, origin: str, *, splits: bool, overwrite: bool) -> None:
         self.path = check_output(out)
         self._origin, self._splits, self._overwrite = origin, splits, overwrite
+        self._removed: list[Path] = []
+        if splits and (whole := whole_name(self.path.name)):
+            raise ValueError(
+                f"the output {self.path} is named as a shard, and splitting adds the numbers itself; "
+                f"expected a name such as {self.path.with_name(whole)}"
+            )
         self.check_inputs(())
 
     def check_inputs(self, inputs: Sequence[PathLike]) -> None:
@@ -30,7 +38,12 @@ class Destination:
         """Refuses to replace what was not converted from the source. Without a fingerprint, any conversion passes."""
         self._check(self._names(), fingerprint)
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, files: Sequence[PlannedFile], *, dry_run: bool) -> Iterator[str]:
+        """Yields a note on the files under the output's other names."""
+        if removed := self._outdated(files) if dry_run else self._removed:
+            others = f" and {counted(len(removed) - 1, 'more file')}" * (len(removed) > 1)
+            done = "a real run would remove" if dry_run else "removed"
+            yield f"{done} {removed[0]}{others}, since the new output has other names"
         if not self._splits and (shards := existing_shards(self.path)):
             yield f"{shards[0]} and its fellow shards are left as they are, beside the new file"
 
@@ -39,10 +52,9 @@ class Destination:
             worker.submit(self._commit, opened, fingerprint).result()
 
     def _commit(self, opened: OpenFiles, fingerprint: str) -> None:
-        paths = [file.path for file in opened.files]
-        outdated = [path for path in self._names() if path not in paths]
+        outdated = self._outdated(opened.files)
         opened.record(fingerprint)
-        if len(paths) > 1:
+        if len(opened.files) > 1:
             self._commit_shards(opened, outdated, fingerprint)
         else:
             self._check(outdated, fingerprint)
@@ -50,6 +62,7 @@ class Destination:
                 opened.writers[0].commit()
         for path in outdated:
             path.unlink(missing_ok=True)
+        self._removed = outdated
 
     def _commit_shards(self, opened: OpenFiles, outdated: list[Path], fingerprint: str) -> None:
         with ExitStack() as claims:
@@ -71,7 +84,18 @@ class Destination:
         return overwriting.claimed(path, lambda: self._check([path], fingerprint))
 
     def _names(self) -> list[Path]:
-        return [self.path, *(existing_shards(self.path) if self._splits else ())]
+        """Links must not join two of them, since replacing or removing one would then undo the writing of another."""
+        names: dict[str, Path] = {}
+        for path in (self.path, *(existing_shards(self.path) if self._splits else ())):
+            if (other := names.setdefault(os.path.realpath(path), path)) != path:
+                raise ValueError(
+                    f"{other} and {path} are both names of the output, and lead to one file; remove the link"
+                )
+        return list(names.values())
+
+    def _outdated(self, files: Sequence[PlannedFile]) -> list[Path]:
+        needed = {file.path for file in files}
+        return [path for path in self._names() if path not in needed and os.path.lexists(path)]
 
     def _check(self, paths: Iterable[Path], fingerprint: str | None) -> None:
         for path in () if self._overwrite else paths:

@@ -1,11 +1,15 @@
 """Checks an output's path before the long work starts, and names it in the errors of writing."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from nybble._gguf import PathLike
+
+# The caches of Hugging Face and Ollama keep each download under its checksum, and never check it again.
+_CACHED = re.compile(r".*/blobs/([0-9a-f]{2}/)?(sha256-)?([0-9a-f]{40}|[0-9a-f]{64})", re.DOTALL)
 
 
 def check_output(out: PathLike) -> Path:
@@ -14,6 +18,11 @@ def check_output(out: PathLike) -> Path:
         raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
     if path.exists() and not path.is_file():
         raise ValueError(f"the output {path} is a pipe or a device; expected the name of an ordinary file")
+    if _CACHED.fullmatch(target := os.path.realpath(path)):
+        raise ValueError(
+            f"the output {path} leads to {target}, a download in a cache, which other models may share; "
+            "choose another path"
+        )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK):

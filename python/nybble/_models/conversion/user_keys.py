@@ -12,6 +12,7 @@ from nybble._gguf.metadata import typed_numbers
 from nybble._models.conversion.fields import is_unicode
 from nybble._models.conversion.overwriting import FINGERPRINT_KEY
 
+_ARCHITECTURE_KEY = "general.architecture"
 # Examples of the types of llama-quantize's --override-kv, whose values start with one of these names and a colon.
 _NAMED_TYPES = {"str": "", "int": np.int64(0), "float": np.float32(0), "bool": False}
 # Examples of the types of standard keys that a file may lack, where a value such as 2 would suggest another.
@@ -20,8 +21,12 @@ _USUAL_TYPES = {
     r"general\.(alignment|file_type|quantization_version|.*\.count)": np.uint32(0),
     r"general\.(?!sampling\.).*": "",
     r"tokenizer\.chat_template(\..*)?|tokenizer\.ggml\.(model|pre)|quantize\.imatrix\.(file|dataset)": "",
-    r".*(\.rope\..*(factor|freq_base\w*)|_epsilon|_softcapping)": np.float32(0),
-    r"general\.sampling\.(temp|top_p|min_p|penalty_repeat)": np.float32(0),
+    r".*\.rope\..*(factor|freq_base\w*|alpha|yarn_log_multiplier|yarn_beta_\w+)": np.float32(0),
+    r".*(_epsilon|_softcapping|(?<!sparsity)_scale|\.attention\.(scale|clamp_kqv|max_alibi_bias))": np.float32(0),
+    r"general\.sampling\.(temp|top_p|min_p|penalty_repeat|xtc_\w+|mirostat_\w+)": np.float32(0),
+    r"general\.sampling\.(top_k|penalty_last_n|mirostat)": np.int32(0),
+    r"tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces)|clip\.(has|use)_\w+|diffusion\.shift_logits": False,
+    r".*\.(attention\.causal|scaling\.finetuned|use_parallel_residual|expert_weights_norm|swin_norm|dt_b_c_rms)": False,
 }
 
 
@@ -50,7 +55,20 @@ def typed_keys(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict
         example = metadata.get(key, usual)
         given = _parsed(key, value, example) if isinstance(value, Spelled) else value
         typed[key] = given if example is None else _like(example, key, given)
+    _check_renaming(typed, metadata)
     return typed
+
+
+def _check_renaming(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+    """A model's keys are named after its architecture, so with only that name changed, no reader would find them."""
+    old, new = metadata.get(_ARCHITECTURE_KEY), settings.get(_ARCHITECTURE_KEY)
+    if new is None or any(key.startswith(f"{new}.") for key in (*metadata, *settings)):
+        return
+    for key in (key for key in metadata if key.startswith(f"{old}.")):
+        raise ValueError(
+            f"{_ARCHITECTURE_KEY} cannot become {new!r} alone, since keys such as {key} are named after it; "
+            f"set those of {new!r} too"
+        )
 
 
 def _parsed(key: str, text: str, example: object) -> object:
