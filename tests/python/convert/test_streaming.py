@@ -14,8 +14,10 @@ import pytest
 import nybble as nb
 import resident
 from marks import slow_except
+from nybble._models.comparison import Comparison
 from nybble._models.conversion import overwriting, parts, splitting, streaming
 from nybble._models.conversion.scales import sum_of_squares
+from nybble._models.conversion.source import SourceTensor
 from tiny_models import MODELS, edit_json, edit_weights, save_model, save_small_model
 
 STACK = "blk.0.ffn_up_exps.weight"
@@ -93,6 +95,16 @@ def test_a_stack_is_ternary_only_if_its_last_expert_is(monkeypatch, tmp_path):
     monkeypatch.setattr(parts, "_PIECE_VALUES", 1)
     with pytest.raises(ValueError, match="does not hold its values exactly"):
         nb.convert(tmp_path / "source.gguf", tmp_path / "out.gguf", "tq2_0")
+
+
+def test_a_joined_stack_is_compared_one_expert_at_a_time(monkeypatch, tmp_path):
+    gate, up = np.random.default_rng(0).normal(size=(2, 3, 8, 32)).astype("f4")
+    joined = np.concatenate([gate, up], 1)
+    nb.save(tmp_path / "apart.gguf", {"blk.0.ffn_gate_exps.weight": gate, STACK: up})
+    nb.save(tmp_path / "joined.gguf", {"blk.0.ffn_gate_up_exps.weight": (stored := nb.quantize(joined, "q4_0"))})
+    monkeypatch.setattr(SourceTensor, "floats", lambda _: pytest.fail("it reads a whole stack"))
+    (report,) = Comparison(tmp_path / "apart.gguf", tmp_path / "joined.gguf").tensors()
+    assert report.error == pytest.approx(np.linalg.norm(nb.dequantize(stored) - joined) / np.linalg.norm(joined))
 
 
 def test_a_bad_value_is_named_by_its_index_in_the_whole_tensor(monkeypatch, tmp_path):

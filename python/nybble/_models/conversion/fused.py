@@ -11,6 +11,7 @@ import numpy as np
 
 from nybble._gguf import TensorInfo, tensor_info
 from nybble._models.conversion.architectures.tensors import TensorSpec
+from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.source import SourceTensor
 
 _PARTS = {
@@ -80,7 +81,9 @@ def _inputs(tensor: SourceTensor) -> tuple[int, ...]:
 
 def _joined(name: str, parts: list[SourceTensor]) -> SourceTensor:
     shape = _joined_shape([part.shape for part in parts])
-    return SourceTensor(name, shape, "f32", parts[0].origin, lambda: np.concatenate([p.floats() for p in parts], -2))
+    by_expert = InParts(shape[0], lambda experts: np.concatenate([part.floats_of(experts) for part in parts], -2))
+    read = by_expert if len(shape) > 2 else lambda: np.concatenate([part.floats() for part in parts])
+    return SourceTensor(name, shape, "f32", parts[0].origin, read)
 
 
 def _joined_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
