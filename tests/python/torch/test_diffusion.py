@@ -226,6 +226,22 @@ def test_lora_files_load_on_top(diffusers, needs, published, tmp_path, name, pip
     assert quantized_keys(model) == keys
 
 
+def test_an_adapter_and_the_projections_are_fused(needs, published, tmp_path):
+    needs("peft")
+    model = loaded("flux-schnell", published("flux-schnell", "q8_0", "f16", PREFIX), activations="float")
+    before = denoised(model)
+    save_lora(tmp_path / "lora.safetensors", "flux-schnell", 0)
+    model.load_lora_adapter(tmp_path, weight_name="lora.safetensors")
+    adapted = denoised(model)
+    model.fuse_lora()
+    model.unload_lora()
+    merged = denoised(model)
+    assert relative_rms(merged, adapted) < 0.02 < 0.1 < relative_rms(merged, before)
+    model.fuse_qkv_projections()
+    assert model.transformer_blocks[0].attn.to_qkv.weight.format == "q8_0"
+    assert relative_rms(denoised(model), merged) < 1e-5
+
+
 def test_t5_encoders_from_llama_cpps_converter(llama_source, tmp_path):
     from accelerate import init_empty_weights
 

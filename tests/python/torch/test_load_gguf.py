@@ -90,6 +90,20 @@ def test_a_transformers_model_on_the_meta_device(path, name):
     assert relative_rms(output_of(model), output_of(decoded_twin(original, tensors))) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_own_transformer(path):
+    def encoder():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 96, batch_first=True), 2)
+
+    nb.save(path, tensors := stored(original := randomized(encoder())))
+    model = nybble_torch.load_gguf_(encoder().to("meta"), path, activations="float")
+    assert len(quantized_keys(model)) == 2 * 4
+    x, padding = torch.from_numpy(normal(2, 5, 64)), torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        ours, theirs = (each(x, src_key_padding_mask=padding) for each in (model, decoded_twin(original, tensors)))
+    assert relative_rms(ours[~padding], theirs[~padding]) < 1e-5
+
+
 def test_a_t5_encoder_with_llama_cpps_names(needs, path):
     """The gguf package knows the names. init_empty_weights has undone the tie of the two embeddings."""
     config = transformers.T5Config(
