@@ -72,6 +72,18 @@ def test_gemma_27b_scales_attention_by_the_width(llama_cpp, tmp_path, name, laye
         as_f32(folder)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen35moe", "qwen3next", "deepseek2", "gpt-oss"])
+def test_a_bf16_checkpoint_is_rearranged_without_rounding(tmp_path, name):
+    """These add 1 to their norms, take exponentials or transpose. In bf16, the first two would lose most digits."""
+    folder = save_small_model(tmp_path / "model", name, 64, dtype=torch.bfloat16)
+    expected = logits(original_model(folder), IDS)
+    for type in ("f32", "bf16"):
+        model = nybble_torch.from_pretrained(
+            nb.convert(folder, tmp_path / f"{type}.gguf", type).path, activations="float"
+        )
+        assert relative_rms(logits(model, IDS), expected) < 1e-5
+
+
 def test_ministral_keeps_its_own_ramp(llama_cpp, tmp_path):
     """Devstral 2 has these ends, and neither growing queries nor damping."""
     rope = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 64.0, "original_max_position_embeddings": 256}

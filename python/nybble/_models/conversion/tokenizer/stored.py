@@ -1,6 +1,5 @@
 """Reads the tokens of a GGUF file and their roles, with llama.cpp's defaults."""
 
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -43,9 +42,11 @@ def rows_left_by_cutting(one: Fields, other: Fields) -> int | None:
 
     llama.cpp's converter cuts those off Gemma 3's embedding, and off no other.
     """
-    if not np.array_equal(one.get(Keys.General.ARCHITECTURE), "gemma3"):
+    lists = [each.get(Keys.Tokenizer.LIST) for each in (one, other)]  # They need not be valid UTF-8.
+    if str(one.get(Keys.General.ARCHITECTURE)) != "gemma3" or not all(isinstance(each, list) for each in lists):
         return None
-    (shared, _), (size, longer) = sorted(((len(token_texts(each)), each) for each in (one, other)), key=itemgetter(0))
+    shared, size = sorted(map(len, lists))
+    longer = one if len(lists[0]) == size else other
     return shared if 0 < shared < size and TokenType.NORMAL not in token_types(longer, size)[shared:] else None
 
 
