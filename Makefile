@@ -5,6 +5,7 @@ export CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nybble
 export JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 VENV := $(CACHE)/venv
+QUANTIZERS := $(CACHE)/quantizers
 LLAMA_RELEASE := $(CACHE)/llama.cpp
 GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
@@ -73,7 +74,7 @@ slow-ctest: dev
 	$(call ctest,dev,ctest-slow) --tests-regex $(SLOW_CTESTS)
 
 # The tests of one file share converted models, so one process takes a whole file.
-slow-pytest: dev clients llama.cpp tested-plugin
+slow-pytest: dev clients quantizers llama.cpp tested-plugin
 	$(call pytest,pytest-slow) --dist loadfile -m slow
 
 test-python: quick-build clients llama.cpp
@@ -181,6 +182,9 @@ bench-pytorch: package
 bench-diffusion: package clients
 	python bench/diffusion.py $(DIFFUSION_OPTIONS)
 
+bench-checkpoints: package quantizers
+	"$(QUANTIZERS)/bin/python" bench/checkpoints.py build/checkpoints
+
 bench-conversion: package llama-source
 	@tools/build_llama_cpp.sh "$(GGML)" quantize
 	python bench/converting.py "$(GGML)/native/bin/llama-quantize" $(CONVERSION_OPTIONS)
@@ -230,6 +234,13 @@ models: tools
 # These groups come after the models, so that they find torch already installed.
 clients peers: models
 	@tools/python_env.sh $@
+
+# transformers would import these in every test, so they have an environment of their own, which sees the main one.
+SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
+quantizers: clients
+	@test -d "$(QUANTIZERS)" || "$(VENV)/bin/python" -m venv --without-pip "$(QUANTIZERS)"
+	@"$(VENV)/bin/python" $(SITE_PACKAGES) > "$$("$(QUANTIZERS)/bin/python" $(SITE_PACKAGES))/nybble.pth"
+	@"$(QUANTIZERS)/bin/python" -m pip install --quiet --group quantizers
 
 # These must be installed before a build, which looks for the headers.
 opencl-tools:

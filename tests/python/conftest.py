@@ -15,8 +15,8 @@ os.environ["NYBBLE_OPENCL_CACHE"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# A test that uses one of these downloads a published model or needs llama.cpp's source, so it is slow.
-SLOW_FIXTURES = {"from_hub", "smollm", "real_model", "llama_source", "built_plugin"}
+# A test that uses one of these downloads a published model, or needs llama.cpp's source or other quantizers, so it is slow.
+SLOW_FIXTURES = {"from_hub", "smollm", "real_model", "llama_source", "built_plugin", "their_checkpoints"}
 
 
 @pytest.hookimpl(tryfirst=True)

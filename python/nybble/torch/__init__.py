@@ -9,7 +9,7 @@ for _package in ("torch", "transformers"):
 from nybble.torch import _handlers, _resizing, _stored  # noqa: E402, F401  (They register what weights can do.)
 from nybble.torch._config import NybbleConfig  # noqa: E402
 from nybble.torch._filling.load import load_gguf_  # noqa: E402
-from nybble.torch._model import from_pretrained  # noqa: E402
+from nybble.torch._pretrained import from_pretrained  # noqa: E402
 from nybble.torch._quantize import quantize_  # noqa: E402
 from nybble.torch._report import LayerReport, QuantizationReport  # noqa: E402
 from nybble.torch._tokenizer import load_tokenizer  # noqa: E402

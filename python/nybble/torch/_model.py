@@ -11,7 +11,6 @@ import torch
 from transformers import PreTrainedModel
 
 import nybble as nb
-from nybble._formats import ACTIVATIONS
 from nybble._gguf import GgufFile, require_known_types
 from nybble._models.conversion.architectures.base import EMBEDDING, TABLES
 from nybble._models.conversion.architectures.tensors import Floats, TensorSpec, by_parameter, original_order, restored
@@ -33,33 +32,10 @@ _MOST_OF_SPARE_MEMORY = 0.8
 """A model that would take more than this share keeps its experts mapped. The rest is for the cache and activations."""
 
 
-def from_pretrained(
-    path: str | os.PathLike[str],
-    *,
-    activations: str = "auto",
-    map_experts: bool | Literal["auto"] = False,
-    revision: str | None = None,
+def load_gguf_model(
+    path: str | os.PathLike[str], activations: str, map_experts: bool | Literal["auto"], revision: str | None
 ) -> PreTrainedModel:
-    """Loads a GGUF file as a transformers model for inference on the CPU.
-
-    The weight matrices keep the file's formats, as `QuantizedWeight` tensors inside the usual modules, so the model
-    takes about the file's size in memory. A tensor NAME.scale becomes the `scales` of NAME.weight.
-
-    Args:
-        path: The file, or the first of its shards. One on Hugging Face is "OWNER/REPO/FILE.gguf".
-        activations: How a layer's input is represented in its product, as for `nybble.matmul`.
-        map_experts: Whether the experts stay in the mapped file, where they take no memory of the process's own, or
-            are copied into the faster packed layout. With "auto" they stay only if the model would not fit otherwise.
-            The file must not be written to while they are in use, as `cp` would. Renaming over it does no harm.
-        revision: The branch, tag or commit of a file on Hugging Face.
-
-    Raises:
-        OSError: The file cannot be read.
-        ValueError: It is malformed, or its architecture, a key or a format is not supported.
-    """
-    ACTIVATIONS.number(activations)  # A wrong name fails now, not at the first product.
-    if not isinstance(map_experts, bool) and map_experts != "auto":
-        raise TypeError(f"map_experts is {map_experts!r}; it must be True, False, or 'auto' to go by the spare memory")
+    """Gives a model in f32 on the CPU. A tensor NAME.scale becomes the `scales` of NAME.weight."""
     require_known_types(file := nb.load(path, revision=revision))
     metadata = Fields(file.metadata, os.fspath(path))
     scales = read_scales(file, metadata.origin)
@@ -159,7 +135,7 @@ def _fill_experts(
         warnings.warn(
             f"experts with scales cannot stay mapped, so {counted(len(scaled), 'stack')} such as {scaled[0]} "
             "will be copied into memory",
-            stacklevel=3,
+            stacklevel=4,
         )
 
     def weight_of(stack: Scaled, transposed: bool) -> torch.Tensor:

@@ -71,8 +71,5 @@ def finished(values: torch.Tensor, tail: torch.Tensor, rows: torch.Tensor, outpu
         return torch.zeros_like(values).scatter_(-1, tail.long().unsqueeze(-2).expand_as(values), values)
     grid = tail if tail.ndim == values.ndim else tail.unsqueeze(-1)
     scales = grid.index_select(-2, rows // (outputs // grid.shape[-2]))
-    return (
-        values.unflatten(-1, (grid.shape[-1], values.shape[-1] // grid.shape[-1]))
-        .mul_(scales.unsqueeze(-1))
-        .flatten(-2)
-    )
+    cells = values.view(*scales.shape, values.shape[-1] // grid.shape[-1])
+    return cells.mul_(scales.unsqueeze(-1)).flatten(-2)

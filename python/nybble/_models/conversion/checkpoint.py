@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nybble._models.conversion import shards
+from nybble._models.conversion import quantized, shards
 from nybble._models.conversion.adapter import settings as adapter_files
 from nybble._models.conversion.adapter.settings import AdapterSettings
 from nybble._models.conversion.architectures import read_config
@@ -21,11 +21,19 @@ from nybble._models.running import check_calibration
 
 _ROTATIONS_FILE = "hadamard_packing.json"
 SETTINGS_FILES = (
-    *("config.json", shards.INDEX_FILE, adapter_files.CONFIG_FILE, _ROTATIONS_FILE),
+    *("config.json", shards.INDEX_FILE, adapter_files.CONFIG_FILE, _ROTATIONS_FILE, quantized.GPTQ_FILE),
     *TOKENIZER_FILES,
     *POOLING_FILES,
 )
 """Glob patterns for the files that are read, apart from the weights and the model card."""
+
+
+def check_readable(folder: Path, quantization: Fields | None) -> None:
+    """Refuses weights that are stored in a way that nybble does not read, from the small files alone."""
+    if (folder / _ROTATIONS_FILE).exists():
+        raise ValueError(f"{folder / _ROTATIONS_FILE} says that the weights are rotated; convert the original")
+    if quantization:
+        quantized.kind_of(quantization)
 
 
 def open_checkpoint(
@@ -47,8 +55,10 @@ def open_checkpoint(
     architecture, model = read_config(config, ["--remote", hub_id] if hub_id else [str(folder)])
     if calibrates:
         check_calibration(Fields({"general.architecture": architecture.name} | architecture.to_metadata(model), folder))
-    if (folder / _ROTATIONS_FILE).exists():
-        raise ValueError(f"{folder / _ROTATIONS_FILE} says that the weights are rotated; convert the original")
+    quantization = quantized.settings_of(folder, config)
+    if quantization and architecture.has_mxfp4 and quantization.get("quant_method") == "mxfp4":
+        quantization = None  # Those are the family's original weights, which its table reads.
+    check_readable(folder, quantization)
     has_tokenizer = any((named_folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
     # A model with a vision tower may name its special tokens in either config.
     text_config = config.section("text_config").values if config.get("model_type") in architecture.with_tower else {}
@@ -59,8 +69,8 @@ def open_checkpoint(
     notes += model.notes + pooling.notes
 
     fetch(shards.shard_names(folder, config))
-    stored = shards.list_tensors(folder, config).values()
-    parameters = Parameters(architecture, model, folder, stored, adapter)
+    stored = shards.list_tensors(folder, config)
+    parameters = Parameters(architecture, model, folder, quantized.read_layers(quantization, stored).values(), adapter)
     if architecture.output:
         if pooling.type is not None and not model.tied and OUTPUT_PARAMETER not in parameters:
             model.tied = True  # A file without an output layer says so, whether or not it is used.
@@ -74,7 +84,7 @@ def open_checkpoint(
     if pooling.type is not None:
         metadata[f"{architecture.name}.pooling_type"] = np.uint32(pooling.type)
 
-    weight_files = sorted({tensor.path for tensor in stored})
+    weight_files = sorted({tensor.path for tensor in stored.values()})
     weight_files += [adapter.folder / adapter_files.WEIGHTS_FILE] if adapter else []
     found = [path for each in (folder, named_folder) for glob in SETTINGS_FILES for path in sorted(each.glob(glob))]
     settings_files = [path for path in dict.fromkeys([*found, *pooling.files]) if path.is_file()]

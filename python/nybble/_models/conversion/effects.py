@@ -21,15 +21,21 @@ def version_notes(items: Sequence[Item]) -> Iterator[str]:
 
 def quantized_source_notes(items: Sequence[Item]) -> Iterator[str]:
     """Yields a note on what became of the matrices that were quantized already."""
-    quantized = [item for item in items if item.is_matrix and item.source.format not in FLOAT_FORMATS]
+    quantized = [item for item in items if item.is_matrix and item.source.quantized_as]
     if changed := [item for item in quantized if not item.keeps_format]:
-        formats = ", ".join(sorted({item.source.format for item in changed}))
+        formats = ", ".join(sorted({str(item.source.quantized_as) for item in changed}))
         yield (
             f"the source had {counted(len(changed), 'tensor')} in {formats}; the errors are measured against those, "
             "and come on top of what they had lost"
         )
     if any(item.keeps_format and not item.is_free and is_mxfp4_experts(item.source) for item in quantized):
         yield "the experts are mxfp4 in the source, and keep their bytes"
+    moved = [item for item in quantized if item.source.quantized_by and item.source.format not in FLOAT_FORMATS]
+    if moved:
+        yield (
+            f"{counted(len(moved), 'tensor')} of the {moved[0].source.quantized_by} checkpoint moved without loss, as "
+            f"{', '.join(sorted({item.info.format for item in moved}))}; only --requantize gives those another format"
+        )
 
 
 def idle_notes(
@@ -55,7 +61,7 @@ def idle_notes(
         reasons["method"] = "with an importance, both methods do the same search"
     elif rounded.isdisjoint(weighted):
         reasons["imatrix"] = "it has none of the tensors that were rounded to a block format"
-    if all(item.keeps_format or item.source.format in FLOAT_FORMATS for item in items):
+    if not any(item.rounds_again for item in items):
         reasons["requantize"] = "no quantized tensor changed its format"
     if not sized and "calibrate" not in given:
         reasons["calibration_tokens"] = "the model is run only to calibrate or to fit a size"

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from nybble._gguf.hub import HUB_NAME, check_revision, hub_errors, is_file_id, local_path
@@ -41,6 +43,17 @@ def is_hub_id(model: str | os.PathLike[str]) -> bool:
     """Whether a name is a Hugging Face id. A local path wins over an id of the same name."""
     looks_like_one = isinstance(model, str) and _HUB_ID.fullmatch(model) is not None
     return looks_like_one and Path(model).suffix not in (".gguf", ".safetensors") and not Path(model).exists()
+
+
+def local_folder(model: str | os.PathLike[str], revision: str | None) -> tuple[Path, Callable[[list[str]], None]]:
+    """The folder that has a model's settings, and a function that makes it have these files of weights too."""
+    check_revision(model, revision, is_hub_id(model))
+    if not is_hub_id(model):
+        return Path(model), lambda _: None
+    folder = _download_settings(str(model), revision)
+    if not (folder / "config.json").exists():
+        raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
+    return folder, partial(_download_weights, str(model), folder)
 
 
 def _open_folder(folder: Path, hub_id: str | None, calibrates: bool) -> Source:

@@ -14,6 +14,8 @@ from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT_PARAM
 from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.architectures.tensors import TensorSpec, by_parameter
 from nybble._models.conversion.parts import InParts
+from nybble._models.conversion.quantized import is_blank_bias
+from nybble._models.conversion.quantized.sources import as_stored, with_codes
 from nybble._models.conversion.reading import Read, StackReader, matrix_reader
 from nybble._models.conversion.shards import StoredTensor
 from nybble._models.conversion.source import SourceTensor
@@ -85,14 +87,17 @@ class Parameters:
         for spec in specs:
             yield self._stack(spec, siblings[spec.parameter], stacked) if spec.row.stack else self._single(spec)
         for parameter in (parameter for parameter in self._stored if parameter not in self._claimed):
-            raise self._unexpected(parameter, self._stored[parameter])
+            if not is_blank_bias(parameter, self._stored):
+                raise self._unexpected(parameter, self._stored[parameter])
         if self._adapter:
             self._adapter.refuse_unused()
 
     def _single(self, spec: TensorSpec) -> SourceTensor:
-        stored = self._claim(spec.parameter, spec.parameter_shape)
+        own = as_stored(spec, self._stored.get(spec.parameter))
+        stored = self._claim(own.parameter, own.parameter_shape)
         update = self._adapter.update(spec) if self._adapter else None
-        return _source_tensor(spec, _origin(spec, stored), update is not None, matrix_reader(spec, stored, update))
+        tensor = _source_tensor(own, _origin(own, stored), update is not None, matrix_reader(own, stored, update))
+        return with_codes(tensor, own, stored, update is not None)
 
     def _stack(self, spec: TensorSpec, siblings: Sequence[TensorSpec], stacked: bool) -> SourceTensor:
         if self._architecture.has_mxfp4 and spec.parameter + mxfp4.ENDINGS[0] in self._stored:
@@ -107,7 +112,7 @@ class Parameters:
         whole = self._adapter.stack_update(siblings) if self._adapter else None
         each = self._adapter.expert_updates(spec) if self._adapter else {}
         read = InParts(spec.shape[0], StackReader(spec, stored, whole, each))
-        return _source_tensor(spec, origin, bool(whole or each), read)
+        return with_codes(_source_tensor(spec, origin, bool(whole or each), read), spec, stored, bool(whole or each))
 
     def _mxfp4_stack(self, spec: TensorSpec) -> SourceTensor:
         parts = []

@@ -32,6 +32,11 @@ class Item:
         return self.source.format == self.info.format
 
     @property
+    def rounds_again(self) -> bool:
+        """Whether a tensor that was quantized gets another format."""
+        return self.source.quantized_as is not None and not self.keeps_format
+
+    @property
     def rounds(self) -> bool:
         """Whether the tensor is rounded to a block format."""
         return not self.keeps_format and self.info.format not in FLOAT_FORMATS
@@ -69,15 +74,18 @@ def plan(
             items.append(Item(tensor, tensor_info(tensor.name, tensor.format, tensor.shape)))
             continue
         takes_scale = applies_scales(outline.architecture, outline.experts > 0) and llama_cpp_scales(tensor.name)
+        exact = tensor.exact if tensor.exact and (tensor.exact.scale is None or takes_scale) else None
         if tensor.name in fixed:
             wanted, format = fixed[tensor.name], mixes.fit(fixed[tensor.name], tensor.shape[-1])
         elif is_mxfp4_experts(tensor) and not requantize:
             wanted = format = tensor.format
         else:
             wanted, format = _by_mix(mix, tensor, outline, takes_scale)
-        if tensor.format not in (*FLOAT_FORMATS, format):
+        if exact and (format == exact.format or not (requantize or format == "f32" or tensor.name in fixed)):
+            tensor, wanted, format = exact, exact.format, exact.format
+        if tensor.quantized_as and tensor.format != format:
             _check_requantizing(tensor, format, requantize)
-        may_round = tensor.format in FLOAT_FORMATS or requantize
+        may_round = not tensor.quantized_as or requantize
         info, fallback_from = tensor_info(tensor.name, format, tensor.shape), wanted if wanted != format else None
         items.append(Item(tensor, info, fallback_from, True, may_round and tensor.name not in fixed, takes_scale))
     return items
@@ -131,8 +139,9 @@ def _check_requantizing(tensor: SourceTensor, format: str, requantize: bool) -> 
     if not format_info(tensor.format).computable:
         raise ValueError(f"{tensor.origin} is {tensor.format}, a format that nybble cannot decode")
     if not requantize:
+        unfit = " in a way that llama.cpp has no type for" if tensor.quantized_by and not tensor.exact else ""
         raise ValueError(
-            f"{tensor.origin} is already quantized ({tensor.format}), and converting it to {format} would add to "
-            f"its error; expected the original weights ({', '.join(FLOAT_FORMATS)}), or --requantize "
+            f"{tensor.origin} is already quantized ({tensor.quantized_as}){unfit}, and converting it to {format} "
+            f"would add to its error; expected the original weights ({', '.join(FLOAT_FORMATS)}), or --requantize "
             "(in Python, requantize=True)"
         )

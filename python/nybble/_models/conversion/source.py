@@ -30,6 +30,15 @@ class SourceTensor:
     """A function that reads its values, which take memory only until the result is dropped."""
     scale: Scale | None = None
     """What the values of a quantized matrix are to be multiplied by. A float one is read with its scale applied."""
+    quantized_by: str | None = None
+    """The kind of checkpoint, such as GPTQ, whose codes it is read from."""
+    exact: "SourceTensor | None" = None
+    """Those codes in a format that holds them without loss, if there is one."""
+
+    @property
+    def quantized_as(self) -> str | None:
+        """The name of the rounding that its values have been through, if any."""
+        return self.quantized_by or (None if self.format in FLOAT_FORMATS else self.format)
 
     def floats(self) -> NDArray[np.float32]:
         return Scaled(as_tensor(self.read()), self.scale).floats()

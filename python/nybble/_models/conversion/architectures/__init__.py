@@ -65,8 +65,6 @@ def read_config(config: Fields, location: list[str]) -> tuple[Architecture, Hype
     kind = config.text("model_type")
     if kind not in _BY_TYPE:
         raise _unsupported(config, location)
-    if "quantization_config" in config:
-        _check_quantization(config, _BY_TYPE[kind], location)
     config.absent("configuration_files", "the model would then depend on the version of transformers")
     architecture = _BY_TYPE[kind]
     if has_tower := kind in architecture.with_tower:
@@ -96,20 +94,6 @@ def _unsupported(config: Fields, location: list[str]) -> ValueError:
         f"{config.origin}: model_type is {reprlib.repr(config.get('model_type'))}, and nybble reads checkpoints of "
         f"{', '.join(sorted(_BY_TYPE))}. For any other, run {_two_commands(location)}"
     )
-
-
-def _check_quantization(config: Fields, architecture: Architecture, location: list[str]) -> None:
-    method = config.section("quantization_config").get("quant_method", "unknown")
-    if method == "fp8":
-        raise ValueError(
-            f"{config.origin}: the weights are FP8 with scales beside them (quantization_config: fp8), which nybble "
-            f"does not read. Convert a BF16 copy of the model, or run {_two_commands(location)}"
-        )
-    if method != "mxfp4" or not architecture.has_mxfp4:
-        raise ValueError(
-            f"{config.origin}: the model is already quantized (quantization_config: {method}); "
-            "convert the float original"
-        )
 
 
 def _two_commands(location: list[str]) -> str:

@@ -1,0 +1,72 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and optimum write it.
+
+A layer has `qweight` [K / fields, N] and `qzeros` [groups, N / fields], in words whose fields count from the lowest
+bits; `scales` [groups, N]; and `g_idx` [K], the group of each column. The first version stores each zero point less 1.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._models.conversion.fields import Fields
+from nybble._models.conversion.quantized import stored
+from nybble._models.conversion.quantized.coded import Coded
+from nybble._models.conversion.quantized.stored import FLOATS, Layer
+from nybble._models.conversion.shards import StoredTensor
+
+
+def check(settings: Fields) -> None:
+    settings.choice("bits", 4, 8)
+    _format(settings)
+    settings.choice("pack_dtype", "int32")
+    settings.absent("is_marlin_format", "nybble does not read Marlin's order of codes")
+    for key in ("adapter", "rotation"):
+        settings.absent(key, "the layers would need more than their weights")
+    stored.named_size(settings, "group_size")
+
+
+def _format(settings: Fields) -> str:
+    formats = {settings.choice(key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format") if key in settings}
+    if len(formats) > 1:
+        raise settings.invalid("format", "the same as checkpoint_format")
+    return str(formats.pop()) if formats else "gptq"
+
+
+def read(settings: Fields, tensors: dict[str, StoredTensor]) -> None:
+    borrows = "gptqmodel" in str(settings.section("meta").get("quantizer"))
+    for layer in stored.layers_with(tensors, "qweight"):
+        read_layer(layer, [stored.named_size(settings, "group_size")], _format(settings) == "gptq", borrows)
+
+
+def read_layer(layer: Layer, sizes: Iterable[int], is_less_one: bool, borrows: bool = False) -> None:
+    """A layer may have other bits than the config says, so its shapes decide."""
+    words = layer.take("qweight", ["I32"], None, None)
+    outputs = words.shape[1]
+    scales = layer.take("scales", FLOATS, None, outputs)
+    zeros = layer.take("qzeros", ["I32"], scales.shape[0], None)
+    if (bits := zeros.shape[1] * 32 / outputs) not in (4, 8):
+        raise stored.invalid(
+            zeros, f"has {bits:g} bits for each of {outputs} outputs; nybble reads GPTQ of 4 or 8 bits"
+        )
+    bits = int(bits)
+    depth = words.shape[0] * 32 // bits
+    groups = layer.take("g_idx", ["I32", "I64"], depth) if "g_idx" in layer else None
+    size = stored.group_size_of(scales, scales.shape[0], depth, sizes)
+
+    def codes() -> NDArray[np.int8]:
+        return stored.signed(stored.unpacked(stored.raw(words).T, bits), bits)
+
+    def coded(_: int) -> Coded:
+        points = _zero_points(stored.raw(zeros), bits, is_less_one, borrows)
+        matrix = stored.integers(bits, depth, codes, stored.finite(scales).T, size, stored.signed(points, bits).T)
+        return matrix if groups is None else stored.in_activation_order(matrix, groups)
+
+    layer.make(f"{layer.prefix}weight", (outputs, depth), "GPTQ", coded)
+
+
+def _zero_points(words: NDArray[np.int32], bits: int, is_less_one: bool, borrows: bool) -> NDArray[np.uint8]:
+    """A zero point of 0 wraps around. GPTQModel subtracts from whole words, so there it borrows from the next field."""
+    if is_less_one and borrows:
+        return stored.unpacked(words + np.int32(0x11111111 if bits == 4 else 0x01010101), bits)
+    return (stored.unpacked(words, bits) + np.uint8(is_less_one)) & np.uint8((1 << bits) - 1)
