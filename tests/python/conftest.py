@@ -15,7 +15,7 @@ os.environ["NYBBLE_OPENCL_CACHE"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# A test that uses one of these downloads a published model, or needs llama.cpp's source or other quantizers, so it is slow.
+# A test that uses one of these needs a published model, llama.cpp's source or other quantizers, so it is slow.
 SLOW_FIXTURES = {"from_hub", "smollm", "real_model", "llama_source", "built_plugin", "their_checkpoints"}
 
 

@@ -27,8 +27,9 @@ from nybble._models.conversion.quantized.stored import FLOATS, QuantizedTensor, 
 from nybble._models.conversion.shards import StoredTensor
 from nybble._text import printable
 from nybble.torch._coded_layers import read_codes
+from nybble.torch._config import NAME
+from nybble.torch._hosts import make_ready
 from nybble.torch._kernels import FLOAT_TYPES
-from nybble.torch._shortcuts import add_shortcuts
 from nybble.torch._unread import Matrices, Unread
 from nybble.torch._weight import QuantizedWeight, _suited
 
@@ -36,6 +37,7 @@ _MOST_DECODED = 0.05
 """The share of the quantized weights that may become floats without a warning. Routers are well below it."""
 
 
+@torch.inference_mode(False)  # In that mode, torch would not break its operators into those that an `Unread` knows.
 def load_checkpoint(
     name: str | os.PathLike[str], activations: str, dtype: torch.dtype | None, revision: str | None
 ) -> PreTrainedModel:
@@ -49,7 +51,7 @@ def load_checkpoint(
         )
     fields = Fields.read(folder / "config.json")
     settings = quantized.settings_of(folder, fields)
-    is_own = settings is not None and settings.get("quant_method") == "nybble"
+    is_own = settings is not None and settings.get("quant_method") == NAME
     check_readable(folder, None if is_own else settings)
     kind = _class_of(fields)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -62,7 +64,7 @@ def load_checkpoint(
         dtype = dtype or (config.dtype if config.dtype in FLOAT_TYPES else torch.float32)
         model = _filled(kind, _without_quantization(config), dtype, tensors, folder, matrices := Matrices())
         _warn_of_floats(matrices, read_codes(model, activations))
-        add_shortcuts(model)
+        make_ready(model)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     return model
 
@@ -118,8 +120,8 @@ def _filled(
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # They are refused below, by name.
     )
-    _check_loading(*loaded, folder)
     model: PreTrainedModel = loaded[0]
+    _check_loading(model, loaded[1], folder)
     return model
 
 
@@ -196,5 +198,5 @@ def _warn_of_floats(matrices: Matrices, kept: Iterable[Unread]) -> None:
         warnings.warn(
             f"{size / total:.0%} of the quantized weights were decoded to floats, since their layers cannot run on "
             f"nybble's kernels; the largest is {printable(matrices.places[max(decoded, key=size_of)][0].name)}",
-            stacklevel=4,
+            stacklevel=5,
         )

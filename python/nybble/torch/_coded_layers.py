@@ -11,7 +11,7 @@ from nybble._models.conversion.quantized.coded import Coded, joined
 from nybble.torch import _experts
 from nybble.torch._coded import held
 from nybble.torch._layers import Use, reason_to_leave, weights_of
-from nybble.torch._quantize import _apply, _changes
+from nybble.torch._placing import adjustments, apply
 from nybble.torch._unread import Unread
 from nybble.torch._weight import QuantizedWeight, frozen, wrap
 
@@ -34,13 +34,7 @@ def read_codes(model: nn.Module, activations: str) -> list[Unread]:
                 setattr(module, name, tensor if name in module._buffers else nn.Parameter(tensor))
         if module in changed and _experts.is_experts(module):
             _wrap_float_stacks(module)
-    _apply(
-        list(
-            _changes(
-                model, [([Use(each, "", "down_proj")], each.down_proj) for each in changed if _experts.is_experts(each)]
-            )
-        )
-    )
+    apply(adjustments(model, changed))
     return kept
 
 

@@ -101,7 +101,7 @@ class Unread(torch.Tensor):
 
 def _made(rows: torch.Tensor, depth: int, transposed: bool, dtype: torch.dtype, matrices: Matrices) -> Unread:
     shape = (*rows.shape[:-2], depth, rows.shape[-2]) if transposed else (*rows.shape[:-1], depth)
-    made = torch.Tensor._make_wrapper_subclass(Unread, shape, dtype=dtype, device="cpu")
+    made = torch.Tensor._make_wrapper_subclass(Unread, shape, dtype=dtype, device=rows.device)
     made.rows, made.depth, made.transposed, made.matrices = rows, depth, transposed, matrices
     return made
 

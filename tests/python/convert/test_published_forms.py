@@ -213,16 +213,16 @@ def test_an_importance_file_serves_matrices_whether_joined_or_apart(theirs, chec
         assert results[0] == results[1]
 
 
-def test_fp8_is_refused_with_two_commands(fp8, tmp_path):
-    with pytest.raises(ValueError, match=rf"FP8.*convert_hf_to_gguf.py {fp8} --outtype bf16 .* && nybble quantize"):
-        nb.convert(fp8, tmp_path / "out.gguf")
-
-
-def test_those_commands_work(theirs, checkpoint, tmp_path):
-    model = nybble_torch.from_pretrained(nb.convert(theirs("fp8"), tmp_path / "out.gguf", "q8_0").path)
-    assert (
-        np.median([*map(relative_rms, logits(model, IDS), logits(original_model(checkpoint("deepseek2")), IDS))]) < 0.2
+def test_fp8_is_decoded_as_llama_cpps_converter_decodes_it(theirs, fp8, tmp_path):
+    """The scales are powers of two, so bf16 holds the weights exactly."""
+    ours, expected = (
+        nb.load(nb.convert(fp8, tmp_path / "out.gguf", "bf16", requantize=True).path),
+        nb.load(theirs("fp8")),
     )
+    layers = [name for name in expected if name.startswith("blk.") and expected.infos[name].format == "bf16"]
+    assert len(layers) > 10
+    for name in layers:
+        np.testing.assert_array_equal(np.asarray(ours[name], np.float32), np.asarray(expected[name], np.float32), name)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen3next", "deepseek2", "gpt-oss"])

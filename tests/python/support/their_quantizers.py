@@ -102,7 +102,7 @@ def compressed(format, **weights):
     compressor = BaseCompressor.get_value_from_registry(format)
 
     def encode(weight):
-        outputs, depth = weight.shape
+        depth = weight.shape[1]
         cells = {"tensor": weight.shape, "channel": (1, depth), "block": args.block_structure}
         cell = tuple(cells.get(args.strategy, (1, args.group_size)))
         most, least = (

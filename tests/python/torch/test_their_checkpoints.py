@@ -18,7 +18,7 @@ from tiny_models import (
     save_model,
     torch,
 )
-from torch_models import is_quantized, saved
+from torch_models import assert_same_model, is_quantized, saved
 
 pytestmark = pytest.mark.filterwarnings("error:.*decoded to floats")
 IDS = [5, 17, 300, 41, 8, 639, 2, 77, 130]
@@ -149,11 +149,12 @@ def test_a_conversion_keeps_the_codes_or_asks_to_round_them_again(their_checkpoi
 def test_llama_cpp_runs_the_moved_codes(their_checkpoints, llama_cpp, tmp_path, recipe):
     folder, floats = their_checkpoints["llama", recipe]
     ours, plain = nb.convert(folder, tmp_path / "ours.gguf", "f16"), nb.convert(floats, tmp_path / "plain.gguf", "f32")
-    assert relative_rms(*(llama_cpp.last_logits(each.path, "The ferry left") for each in (ours, plain))) < 0.05
+    assert relative_rms(*(llama_cpp.last_logits(each.path, "The ferry left")[1] for each in (ours, plain))) < 0.05
 
 
 @pytest.mark.parametrize("recipe", ["gptq-order", "deepseek", "nvfp4"])
 def test_a_loaded_model_is_saved_and_loaded_with_the_same_bits(their_checkpoints, tmp_path, recipe):
     model = nybble_torch.from_pretrained(their_checkpoints["qwen3moe", recipe][0])
-    again = torch.load(saved(model), weights_only=False)
-    np.testing.assert_array_equal(logits(again, IDS), logits(model, IDS))
+    model.save_pretrained(tmp_path)
+    assert_same_model(nybble_torch.from_pretrained(tmp_path), model)
+    assert_same_model(torch.load(saved(model), weights_only=False), model)

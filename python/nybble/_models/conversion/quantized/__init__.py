@@ -62,6 +62,11 @@ def read_layers(settings: Fields | None, tensors: dict[str, StoredTensor]) -> di
         return tensors
     found = {name: tensor for name, tensor in tensors.items() if not _is_idle(name)}
     kind_of(settings).read(settings, found)
+    if not any(isinstance(tensor, QuantizedTensor) for tensor in found.values()):
+        raise ValueError(
+            f"{settings.origin} says that the model is already quantized ({settings.get('quant_method')}), but no "
+            "tensor is stored in that way; if the weights are floats, remove those settings"
+        )
     return found
 
 

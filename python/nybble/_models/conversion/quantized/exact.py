@@ -43,7 +43,7 @@ def common_format(formats: Iterable[str | None]) -> str | None:
     """The one format that holds matrices of these exact formats, if there is one."""
     found = set(formats)
     if found <= set(_INTEGER_FORMATS):
-        return max(found, key=_INTEGER_FORMATS.index)  # type: ignore[arg-type]
+        return max(found, key=_INTEGER_FORMATS.index)
     return found.pop() if len(found) == 1 else None
 
 
