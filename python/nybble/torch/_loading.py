@@ -17,12 +17,16 @@ from nybble.torch._config import NybbleConfig, is_within
 from nybble.torch._layers import Use, weights_of
 from nybble.torch._placing import adjustments, apply, release_freed_memory, unmap_floats
 from nybble.torch._plan import importance_for, is_multiplied, mix_named, planned, rounded, warn_of_low_bits
+from nybble.torch._reach import warn_of_what_stays
 from nybble.torch._rebuilding import takes_any_rows
 from nybble.torch._record import weight_in
 from nybble.torch._report import LayerReport
 from nybble.torch._roles import Roles
 from nybble.torch._shortcuts import add_shortcuts
 from nybble.torch._weight import QuantizedWeight, _suited, wrap
+
+_LARGE = 1 << 16
+"""Freed matrices of this many weights leave holes in glibc's heap, which would add a quarter to the peak of memory."""
 
 
 class Loading:
@@ -61,6 +65,7 @@ class Loading:
             return not any(is_within(path, name) for name in skip)
 
         layers = planned(self.model, weights, is_wanted, mix_named(config.type), self._roles, loading=True)
+        warn_of_what_stays(self.model, weights, layers, loading=True)
         return {name: layer for layer in layers if layer.format for name in (layer.name, *layer.tied)}
 
     def planned_bytes(self, name: str) -> int:
@@ -75,7 +80,9 @@ class Loading:
         uses, layer, method = self.uses[name], replace(self.plan[name], name=name), self._config.method
         importance = importance_for(self.model, self._roles, uses, layer, method, self._values_of)
         stack, transposed, errors = layer.shape[:-2], uses[0].transposed, []
-        for index, matrix in enumerate([floats] if isinstance(floats, torch.Tensor) and not stack else floats):
+        matrices = iter([floats] if isinstance(floats, torch.Tensor) and not stack else floats)
+        for index in range(stack[0] if stack else 1):
+            matrix = next(matrices)  # `enumerate` would keep each matrix until it had the next.
             if matrix.shape != layer.shape[-2:]:
                 found, expected = list(matrix.shape), list(layer.shape[-2:])
                 raise ValueError(f"{name}: the checkpoint has a matrix of shape {found}; the model takes {expected}")
@@ -93,6 +100,9 @@ class Loading:
             (weight.quantized[index] if stack else weight.quantized).copy_from(q.stored)
             if weight.scales is not None and scale is not None:
                 weight.scales[index if stack else ...] = scale
+            del q
+            if layer.shape[-2] * layer.shape[-1] >= _LARGE:
+                release_freed_memory()
         self._low.append(replace(layer, error=max(errors)))
         return weight
 
@@ -125,7 +135,14 @@ class Loading:
 
     def finish(self) -> None:
         uses = (use for uses in self.uses.values() for use in uses)
-        apply(adjustments(self.model, {use.module for use in uses if isinstance(use.weight, QuantizedWeight)}))
+        changed = {use.module for use in uses if isinstance(use.weight, QuantizedWeight)}
+        if not changed and self._config.type is None:
+            warnings.warn(
+                "the checkpoint has nybble's quantization_config, but no quantized weight, so the model is one of "
+                "floats; look for an older file of weights in its folder",
+                stacklevel=2,
+            )
+        apply(adjustments(self.model, changed))
         unmap_floats(self.model)
         add_shortcuts(self.model)
         release_freed_memory()

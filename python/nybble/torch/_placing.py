@@ -14,6 +14,7 @@ from nybble.torch._layers import identity, is_plain
 
 Change = tuple[nn.Module, str, object]
 """A module, one of its attributes, and that attribute's new value."""
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def adjustments(model: nn.Module, changed: set[nn.Module]) -> Iterator[Change]:
@@ -48,5 +49,5 @@ def unmap_floats(model: nn.Module, replaced: Collection[int] = ()) -> None:
 
 def release_freed_memory() -> None:
     """glibc would keep the floats' memory."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    if _TRIM:
+        _TRIM(0)

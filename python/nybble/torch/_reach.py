@@ -28,7 +28,9 @@ def refuse_compressed_tensors(model: nn.Module) -> None:
             )
 
 
-def warn_of_what_stays(model: nn.Module, weights: list[list[Use]], layers: list[LayerReport]) -> None:
+def warn_of_what_stays(
+    model: nn.Module, weights: list[list[Use]], layers: list[LayerReport], loading: bool = False
+) -> None:
     """Warns if most bytes stay as they are, or any weight that another library holds. The filter's do not count."""
     staying = [
         (uses[0], layer)
@@ -41,11 +43,16 @@ def warn_of_what_stays(model: nn.Module, weights: list[list[Use]], layers: list[
     left = [(layer.nbytes, layer.name, layer.reason) for _, layer in staying] + unlisted
     left_bytes = sum(nbytes for nbytes, *_ in left)
     all_bytes = sum(layer.source_bytes for layer in layers) + sum(nbytes for nbytes, *_ in unlisted)
-    if left_bytes > all_bytes / 2 or packed or any(is_foreign(use) or use.weight.is_meta for use, _ in staying):
+    if (
+        left_bytes > all_bytes / 2
+        or packed
+        or any(is_foreign(use) or (use.weight.is_meta and not loading) for use, _ in staying)
+    ):
         _, name, reason = max(left, key=lambda entry: entry[0])
         warnings.warn(
-            f"quantize_ leaves {counted(len(left), 'weight')} unchanged, {filesize.decimal(left_bytes)} of "
-            f"{filesize.decimal(all_bytes)}; the largest is {printable(f'{name}: {reason}')}",
+            f"{'nybble' if loading else 'quantize_'} leaves {counted(len(left), 'weight')} unchanged, "
+            f"{filesize.decimal(left_bytes)} of {filesize.decimal(all_bytes)}; the largest is "
+            f"{printable(f'{name}: {reason}')}",
             stacklevel=3,
         )
 

@@ -9,6 +9,7 @@ import diffusion_models
 import manual
 from marks import slow_except
 from tiny_models import CHAT_TEMPLATE, relative_rms, save_text, torch
+from torch_models import assert_same_model, is_quantized, load, output_of, small_flux
 
 pytestmark = pytest.mark.usefixtures("tiny_models")
 
@@ -18,7 +19,7 @@ MODELS = {
     "MODEL": "llama",
     "ORIGINAL": "llama",
 }
-CHECKED_BELOW = ("README.md", "docs/diffusion.md", "docs/pytorch.md")
+CHECKED_BELOW = ("README.md", "docs/diffusion.md", "docs/pytorch.md", "docs/saving.md")
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,7 @@ def test_the_pytorch_guide(needs, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     torch.manual_seed(0)
     names = manual.run("docs/pytorch.md")
+    assert_same_model(names["reloaded"], load("openai-community/gpt2", names["NybbleConfig"]()))
     assert names["text"].startswith("one, two, three, four,")
     assert names["report"].nbytes < (tmp_path / "gpt2.pt").stat().st_size < 1.05 * names["report"].nbytes
     assert names["loaded"].lm_head.weight is names["loaded"].transformer.wte.weight
@@ -78,3 +80,15 @@ def test_the_diffusion_guide(needs, tmp_path):
     assert names["image"].size == (512, 512)
     assert names["styled"].tobytes() != names["image"].tobytes()
     assert names["own"][0].weight.format == "q4_k"
+
+
+@pytest.mark.slow
+def test_the_page_on_saving(needs):
+    needs("accelerate")
+    small_flux(needs("diffusers")).save_pretrained("FLUX/transformer")
+    names = manual.run("docs/saving.md")
+    assert_same_model(names["reloaded"], names["model"])
+    assert_same_model(names["generator"].model, names["model"])
+    assert not is_quantized(names["model"].model.layers[0].mlp.up_proj.weight)
+    assert relative_rms(output_of(names["offloaded"]), output_of(names["model"])) < 0.05
+    assert torch.equal(names["again"].proj_out.weight, names["transformer"].proj_out.weight)

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tiny_models import nybble_torch, torch
-from torch_models import assert_same_model, is_quantized, normal, quantized, randomized
+from torch_models import assert_same_model, is_quantized, normal, quantized, small_flux
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +22,8 @@ def kind(diffusers):
 
 
 @pytest.fixture(scope="module")
-def floats(kind, tmp_path_factory):
-    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 32}
-    model = randomized(kind(in_channels=32, num_layers=1, num_single_layers=1, axes_dims_rope=[8, 12, 12], **sizes))
-    model.save_pretrained(folder := tmp_path_factory.mktemp("flux"), max_shard_size="500KB")
+def floats(diffusers, tmp_path_factory):
+    small_flux(diffusers).save_pretrained(folder := tmp_path_factory.mktemp("flux"), max_shard_size="500KB")
     return folder
 
 

@@ -122,7 +122,9 @@ def test_a_new_head_and_one_of_another_size_stay_floats(checkpoint):
     assert model(torch.tensor([[3, 4]])).logits.shape == (1, 2, 96)
 
 
-def test_few_bits_are_warned_of(checkpoint):
+def test_few_bits_and_leaving_most_bytes_are_warned_of(checkpoint):
+    with pytest.warns(UserWarning, match=r"nybble leaves .* torch.float64"):
+        load(checkpoint("llama"), nybble_torch.NybbleConfig(), dtype=torch.float64)
     with pytest.warns(UserWarning, match="without calibration"):
         load(checkpoint("llama"), nybble_torch.NybbleConfig("tq2_0", method="fast"))
 

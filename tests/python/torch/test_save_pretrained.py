@@ -139,7 +139,8 @@ def test_a_float_model_with_the_same_config_is_left_alone(tmp_path):
     assert "quantization_config" not in (tmp_path / "floats/config.json").read_text()
     assert model.model.config is model.config
     transformers.AutoModelForCausalLM.from_config(copy.copy(model.config)).save_pretrained(tmp_path / "floats")
-    assert not any(load(tmp_path / "floats", output_loading_info=True)[1].values())
+    with pytest.warns(UserWarning, match="no quantized weight"):
+        assert not any(load(tmp_path / "floats", output_loading_info=True)[1].values())
 
 
 def test_a_pickled_model_can_still_be_saved(tmp_path):

@@ -115,3 +115,17 @@ def test_a_state_dict_loads_as_weights_only(release, expected, torch, needs):
     assert nmse((torch.from_numpy(x) @ state["conv.weight"]).numpy(), x @ expected["conv.weight"]) < 1e-7  # x is int16
     state["table.weight"].quantized.copy_from(nb.zeros((5, 32), state["table.weight"].format))
     assert not state["head.weight"].dequantize().any()  # They are still tied.
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(RELEASES.parent.glob("saved/*/*")), ids=lambda path: "-".join(path.parts[-2:])
+)
+def test_a_folder_from_save_pretrained(folder, torch, needs):
+    """record_saved.py wrote these."""
+    transformers, _ = needs("transformers"), needs("nybble.torch")
+    expected = arrays_in(folder / "expected.npz")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    with torch.no_grad():
+        assert nmse(model(torch.from_numpy(expected["ids"])).logits.numpy(), expected["logits"]) < 1e-10
