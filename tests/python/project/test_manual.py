@@ -9,7 +9,7 @@ import diffusion_models
 import manual
 from marks import slow_except
 from tiny_models import CHAT_TEMPLATE, relative_rms, save_text, torch
-from torch_models import assert_same_model, is_quantized, load, output_of, small_flux
+from torch_models import assert_same_model, is_quantized, load, output_of, randomized
 
 pytestmark = pytest.mark.usefixtures("tiny_models")
 
@@ -84,8 +84,8 @@ def test_the_diffusion_guide(needs, tmp_path):
 
 @pytest.mark.slow
 def test_the_page_on_saving(needs):
-    needs("accelerate")
-    small_flux(needs("diffusers")).save_pretrained("FLUX/transformer")
+    needs("accelerate"), needs("diffusers")
+    randomized(diffusion_models.empty_model("flux-schnell").to_empty(device="cpu")).save_pretrained("FLUX/transformer")
     names = manual.run("docs/saving.md")
     assert_same_model(names["reloaded"], names["model"])
     assert_same_model(names["generator"].model, names["model"])

@@ -23,15 +23,6 @@ def small_model(name, seed=0, **changes):
     return randomized(model, seed).eval()
 
 
-def small_flux(diffusers):
-    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 32}
-    return randomized(
-        diffusers.FluxTransformer2DModel(
-            in_channels=32, num_layers=1, num_single_layers=1, axes_dims_rope=[8, 12, 12], **sizes
-        )
-    )
-
-
 def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

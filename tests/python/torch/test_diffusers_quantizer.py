@@ -6,8 +6,9 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
+from diffusion_models import denoised, empty_model
 from tiny_models import nybble_torch, torch
-from torch_models import assert_same_model, is_quantized, normal, quantized, small_flux
+from torch_models import assert_same_model, is_quantized, normal, quantized, randomized
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,8 @@ def kind(diffusers):
 
 @pytest.fixture(scope="module")
 def floats(diffusers, tmp_path_factory):
-    small_flux(diffusers).save_pretrained(folder := tmp_path_factory.mktemp("flux"), max_shard_size="500KB")
+    model = randomized(empty_model("flux-schnell", num_single_layers=1).to_empty(device="cpu"))
+    model.save_pretrained(folder := tmp_path_factory.mktemp("flux"), max_shard_size="5MB")
     return folder
 
 
@@ -32,19 +34,14 @@ def config():
     return nybble_torch.NybbleConfig("q4_k_m", method="fast")
 
 
-def run(model):
-    image, text, pooled = (normal(*shape).to(model.dtype) for shape in [(1, 6, 32), (1, 3, 32), (1, 32)])
-    return model(image, text, pooled, torch.ones(1), normal(6, 3), normal(3, 3)).sample
-
-
-@pytest.mark.parametrize(("dtype", "shard_size"), [(None, "1GB"), (torch.bfloat16, "50KB")])
+@pytest.mark.parametrize(("dtype", "shard_size"), [(None, "1GB"), (torch.bfloat16, "500KB")])
 def test_loading_saving_and_reloading(kind, floats, config, dtype, shard_size, tmp_path):
     expected = quantized(kind.from_pretrained(floats, torch_dtype=dtype))
     model = kind.from_pretrained(floats, quantization_config=config, torch_dtype=dtype)
-    assert_same_model(model, expected, run)
+    assert_same_model(model, expected, denoised)
     for index, each in enumerate((model, expected)):
         each.save_pretrained(tmp_path / str(index), max_shard_size=shard_size)
-        assert_same_model(kind.from_pretrained(tmp_path / str(index), torch_dtype=dtype), expected, run)
+        assert_same_model(kind.from_pretrained(tmp_path / str(index), torch_dtype=dtype), expected, denoised)
 
 
 @pytest.mark.parametrize("source", ["floats", "saved"])
@@ -59,15 +56,15 @@ def test_a_block_on_disk(kind, floats, config, source, tmp_path):
     assert is_quantized(weight)
     assert weight.is_meta
     with torch.no_grad():
-        assert torch.equal(run(model), run(expected))
+        assert torch.equal(denoised(model), denoised(expected))
 
 
 def test_a_single_file(kind, floats, config, tmp_path):
     state = {key: value for path in floats.glob("*.safetensors") for key, value in load_file(path).items()}
     model = kind.from_single_file(state, config=str(floats), quantization_config=config, local_files_only=True)
-    assert_same_model(model, quantized(kind.from_pretrained(floats)), run)
+    assert_same_model(model, quantized(kind.from_pretrained(floats)), denoised)
     model.save_pretrained(tmp_path)
-    assert_same_model(kind.from_pretrained(tmp_path), model, run)
+    assert_same_model(kind.from_pretrained(tmp_path), model, denoised)
 
 
 def test_a_pipeline(diffusers, tmp_path):
