@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.numpy import load_file
 
 from diffusion_models import denoised, empty_model
 from tiny_models import nybble_torch, torch
@@ -60,7 +60,9 @@ def test_a_block_on_disk(kind, floats, config, source, tmp_path):
 
 
 def test_a_single_file(kind, floats, config, tmp_path):
-    state = {key: value for path in floats.glob("*.safetensors") for key, value in load_file(path).items()}
+    state = {
+        key: torch.tensor(value) for path in floats.glob("*.safetensors") for key, value in load_file(path).items()
+    }
     model = kind.from_single_file(state, config=str(floats), quantization_config=config, local_files_only=True)
     assert_same_model(model, quantized(kind.from_pretrained(floats)), denoised)
     model.save_pretrained(tmp_path)

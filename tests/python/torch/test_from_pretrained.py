@@ -7,7 +7,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-from safetensors.torch import save_file
 
 import nybble as nb
 from marks import slow_except
@@ -91,7 +90,7 @@ def test_a_tied_pair_is_one_buffer_and_a_gathered_table_stays_unpacked(converted
     assert untied.model.embed_tokens.weight.quantized.layout == "rows"
 
 
-def test_nothing_expands_to_float_unasked(converted, tmp_path):
+def test_nothing_expands_to_float_unasked(converted, needs, tmp_path):
     model = nybble_torch.from_pretrained(converted("llama", "q4_k_m"))
     weight, x = model.lm_head.weight, torch.ones(1, 256)
     for operation in (
@@ -109,7 +108,7 @@ def test_nothing_expands_to_float_unasked(converted, tmp_path):
     with pytest.raises(TypeError, match="float64"):
         weight.double()
     with pytest.raises(TypeError, match="dequantize"):
-        save_file({"weight": weight}, tmp_path / "model.safetensors")
+        needs("safetensors.torch").save_file({"weight": weight}, tmp_path / "model.safetensors")
     assert "q6_k" in repr(weight)
     assert torch.equal(x @ weight.T, model.lm_head(x))
 

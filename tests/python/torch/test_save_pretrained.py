@@ -113,14 +113,23 @@ def test_a_limit_to_the_context_is_kept(converted, tmp_path):
         load(tmp_path)(torch.tensor([[1]]), position_ids=torch.tensor([[model.config.max_position_embeddings]]))
 
 
-@pytest.mark.parametrize("tail", [normal(2, 2).exp(), normal(32, 2).exp(), torch.arange(256).flip(0).int()])
-def test_block_scales_and_an_order_of_columns(tail, tmp_path):
+@pytest.mark.parametrize("grid", [(2, 2), (32, 2), None])
+def test_block_scales_and_an_order_of_columns(grid, tmp_path):
+    tail = normal(*grid).exp() if grid else torch.arange(256).roll(3).int()
     model = quantized(small_model("llama", num_hidden_layers=1))
     held = nybble_torch._memory.adopt(nb.quantize(normal(256, 256), "int4" if tail.ndim == 1 else "f8_e4m3"), tail)
     weight = nybble_torch._weight.wrap(held, False, "auto", torch.float32)
     model.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(weight, requires_grad=False)
     model.save_pretrained(tmp_path)
     assert_same_model(load(tmp_path), model)
+
+
+def test_an_order_that_repeats_a_column_is_refused(folder):
+    fields = {"format": "q8_0", "shape": [256, 256], "layout": "rows", "transposed": False, "activations": "auto"}
+    record = put_together(fields | {"reordered": True}, bytes(256 * 8 * 34 + 4 * 256))
+    edit_weights(folder, lambda weights: weights.update({NAME: record}))
+    with pytest.raises(ValueError, match="each column once"):
+        load(folder)
 
 
 def test_the_base_model_and_another_head_load_it(folder):
