@@ -66,6 +66,12 @@ def test_the_pytorch_guide(needs, tmp_path, monkeypatch):
         assert relative_rms(names["logits"], names["tuned"](names["prompt"].input_ids).logits) < 1e-3
     assert names["losses"][-1] < 0.95 * names["losses"][0]
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+    ids, table = names["ids"], names["table"]
+    with torch.no_grad():
+        trained, merged = (names[name](ids, labels=ids).loss for name in ("tuned", "merged"))
+    assert abs(merged - trained) < 0.25 * (names["losses"][0] - trained)
+    assert (len(table), table.format) == (50258, "q6_k")
+    assert relative_rms(table[-1], table[names["tokenizer"](" byte").input_ids[0]]) < 0.03
 
 
 @pytest.mark.slow

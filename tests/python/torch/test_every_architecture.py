@@ -3,6 +3,7 @@
 import copy
 import warnings
 from contextlib import suppress
+from statistics import median
 
 import pytest
 
@@ -36,7 +37,7 @@ def typical_error(actual, expected):
 
 
 def check(original, results):
-    """int8 takes rows of any length, so it reaches more layers than a block format would."""
+    """Gives the error of the logits. int8 takes rows of any length, so it reaches more layers than a block format would."""
     model = copy.deepcopy(original)
     report = nybble_torch.quantize_(model, "int8", activations="float", method="fast")
     matrices = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim > 1}
@@ -46,16 +47,18 @@ def check(original, results):
     twin = copy.deepcopy(original)
     for layer in report.quantized:
         twin.get_parameter(layer.name).copy_(model.get_parameter(layer.name).dequantize())
+    errors = []
     for run, expected in results.items():
         actual = logits_by(run, model)
-        assert typical_error(actual, expected) < 0.2, typical_error(actual, expected)
+        errors.append(typical_error(actual, expected))
         assert relative_rms(actual, logits_by(run, twin)) < 1e-3
-    return report
+    assert max(errors) < 0.2  # Some random models magnify any rounding. The twin shows that it is no more than that.
+    return max(errors)
 
 
 @pytest.mark.slow
 def test_every_architecture_gives_nearly_its_float_logits():
-    passed, generated, unbuilt, not_run, failures = [], [], [], [], {}
+    errors, generated, unbuilt, not_run, failures = {}, [], [], [], {}
     for kind in text_architectures():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -68,14 +71,17 @@ def test_every_architecture_gives_nearly_its_float_logits():
                 not_run.append(kind)
                 continue
             try:
-                check(model, results)
+                errors[kind] = check(model, results)
             except Exception as error:
                 failures[kind] = repr(error)
                 continue
-        passed.append(kind)
         generated += [kind] * (generated_logits in results)
-    print(f"\n{len(passed)} of {len(text_architectures())} pass, and {len(generated)} of them also generate")
+    print(f"\n{len(errors)} of {len(text_architectures())} pass, and {len(generated)} of them also generate")
+    print(
+        f"median error {median(errors.values()):.1%}; over 5%: { {k: round(e, 2) for k, e in errors.items() if e > 0.05} }"
+    )
     print(f"not built: {', '.join(unbuilt)}\nnot run in float: {', '.join(not_run)}")
     assert failures == {}
-    assert set(passed) >= NEEDED
-    assert len(passed) > 150
+    assert set(errors) >= NEEDED
+    assert len(errors) > 150
+    assert median(errors.values()) < 0.02
