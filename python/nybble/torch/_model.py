@@ -21,12 +21,12 @@ from nybble._tensor import as_tensor
 from nybble._text import counted
 from nybble.torch import _experts
 from nybble.torch._hosts import make_ready
-from nybble.torch._memory import laid_out
-from nybble.torch._rearranged import JoinedLinear, ReorderedLinear
+from nybble.torch._memory import adopt, laid_out
+from nybble.torch._rearranged import JoinedLinear
 from nybble.torch._room import spare_bytes
 from nybble.torch._skeleton import empty_model
 from nybble.torch._tokenizer import generation_config_of
-from nybble.torch._weight import QuantizedWeight, over_mapping
+from nybble.torch._weight import QuantizedWeight, _suited, over_mapping, wrap
 
 _MOST_OF_SPARE_MEMORY = 0.8
 """A model that would take more than this share keeps its experts mapped. The rest is for the cache and activations."""
@@ -90,17 +90,24 @@ def _rearranged_layer(specs: list[TensorSpec], parts: list[Scaled], activations:
     """What stands for a linear layer whose weight would otherwise have to be floats. Such layers have no bias."""
     if _formats(parts) == {"f32"} or len(specs[0].shape) != 2 or specs[0].row.stack:
         return None
-    if specs[0].columns is None and len(_formats(parts)) == 1:
+    if len(_formats(parts)) == 1:
         return None
     weights = [QuantizedWeight(nb.pack(part.stored), False, activations, scales=part.scale) for part in parts]
-    if specs[0].columns is not None:
-        return ReorderedLinear(weights[0], torch.tensor(specs[0].columns))
     order = original_order(specs)
     return JoinedLinear(weights, torch.arange(specs[0].parameter_shape[0]) if order is None else torch.tensor(order))
 
 
 def _weight(specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, activations: str) -> torch.Tensor:
-    """A parameter stays quantized if its tensors hold the rows of a matrix as they are."""
+    """A parameter stays quantized if its tensors hold the rows of a matrix as they are, or with other columns."""
+    if (
+        specs[0].columns is not None
+        and parts[0].scale is None
+        and _formats(parts) != {"f32"}
+        and len(specs[0].shape) == 2
+    ):
+        # A block cannot be cut up, so the columns stay in the file's order, and the weight knows where each belongs.
+        held = adopt(nb.pack(parts[0].stored), torch.tensor(specs[0].columns, dtype=torch.int32))
+        return wrap(held, False, _suited(activations, parts[0].stored), torch.float32)
     are_rows = all(len(spec.shape) == 2 and spec.moves_only_rows and not spec.row.stack for spec in specs)
     if not are_rows or _formats(parts) == {"f32"} or parts[0].stored.shape != specs[0].shape:
         return float_parameter(specs, (part.floats() for part in parts))

@@ -8,9 +8,9 @@ from torch import nn
 
 from nybble._text import printable
 from nybble.torch import _experts
-from nybble.torch._rearranged import JoinedLinear, ReorderedLinear
+from nybble.torch._rearranged import JoinedLinear
 
-_REBUILT = (JoinedLinear, ReorderedLinear)
+_REBUILT = (JoinedLinear,)
 
 
 def require_rebuildable(model: nn.Module) -> None:
@@ -37,10 +37,6 @@ def rebuild(model: nn.Module, is_saved: Callable[[str], bool]) -> None:
 
 
 def _linear_for(layer: nn.Linear, path: str, is_saved: Callable[[str], bool]) -> nn.Module | None:
-    if is_saved(f"{path}.columns"):
-        reordered = ReorderedLinear(layer.weight, torch.empty(layer.in_features, dtype=torch.int64, device="meta"))
-        reordered.bias = layer.bias
-        return reordered
     if parts := list(takewhile(is_saved, (f"{path}.parts.{index}.weight" for index in count()))):
         order = torch.empty(layer.out_features, dtype=torch.int64, device="meta")
         return JoinedLinear([layer.weight[:0] for _ in parts], order)

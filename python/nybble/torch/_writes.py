@@ -1,5 +1,6 @@
 """Writes to a quantized weight. Each takes effect in the weight's own format, or raises and changes nothing."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +18,7 @@ from nybble.torch._kernels import PANEL_ROWS
 from nybble.torch._refusal import refuse
 from nybble.torch._small_changes import surviving
 from nybble.torch._splitting import is_part
-from nybble.torch._weight import QuantizedWeight, frozen
+from nybble.torch._weight import QuantizedWeight, frozen, wrap
 
 _DECODED = 1 << 20
 """How many weights an update holds as floats at a time."""
@@ -59,6 +60,7 @@ def copy_into(target: QuantizedWeight, source: torch.Tensor) -> None:
         target._memory.copy_(source._memory)  # type: ignore[attr-defined]
         return
     if not isinstance(source, QuantizedWeight):
+        target, source = _in_stored_order(target, source)
         warnings.warn(
             "floats that are loaded into a quantized model are quantized with no care for outlier channels; "
             "for the best result, load them first and then call quantize_",
@@ -70,6 +72,19 @@ def copy_into(target: QuantizedWeight, source: torch.Tensor) -> None:
     target.quantized.copy_from(source.quantized)
     if target.scales is not None:
         target.scales.copy_(torch.ones(()) if source.scales is None else source.scales)
+
+
+def _in_stored_order(weight: QuantizedWeight, values: torch.Tensor) -> tuple[QuantizedWeight, torch.Tensor]:
+    """If the weight has reordered columns, gives a view of them as they are stored, and the values in that order."""
+    if (tail := _memory.tail_of(weight._description)) is None or tail.kind != "order":
+        return weight, values
+    _open(weight)
+    stored, order = _memory.split(weight._memory, weight._description)
+    fields = {key: value for key, value in json.loads(weight._description).items() if key != "reordered"}
+    axis = -2 if weight.transposed else -1
+    if order is not None and values.stride(axis):
+        values = values.gather(axis, order.to(values.device, torch.int64).unsqueeze(-3 - axis).expand_as(values))
+    return wrap((stored, json.dumps(fields)), *weight._settings()), values
 
 
 def _are_alike(source: torch.Tensor, target: QuantizedWeight) -> bool:
@@ -105,9 +120,10 @@ def update(
     """Sets the weight to `operation(weight, other)`, elementwise. A row whose values stay keeps its bits."""
     operand = other.dequantize() if isinstance(other, QuantizedWeight) else other
     operand = (operand.detach() if isinstance(operand, torch.Tensor) else torch.tensor(operand)).expand(weight.shape)
-    operand = operand.mT if weight.transposed else operand
     if weight.is_meta:
         return
+    weight, operand = _in_stored_order(weight, operand)
+    operand = operand.mT if weight.transposed else operand
     generator = torch.Generator().manual_seed(_SEED)
     stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0  # The grid is stretched along with it.
     results = []

@@ -236,10 +236,14 @@ def test_a_file_of_llama_quantize_stays_quantized(llama_cpp, converted, tmp_path
     assert relative_rms(logits(model, IDS), logits(decoded_by_gguf(path, tmp_path), IDS)) < 2e-5
 
 
-def test_a_weight_in_another_order_does_not_load_unnoticed(checkpoint, converted):
+def test_a_weight_in_another_order_takes_the_original_s_values(checkpoint, converted):
     layer = nybble_torch.from_pretrained(converted("qwen35", "q8_0")).model.layers[0].linear_attn.out_proj
-    with pytest.raises(RuntimeError, match=r"Missing key.*columns"), pytest.warns(UserWarning, match="quantiz"):
-        layer.load_state_dict(original_model(checkpoint("qwen35")).model.layers[0].linear_attn.out_proj.state_dict())
+    original = original_model(checkpoint("qwen35")).model.layers[0].linear_attn.out_proj.weight.detach()
+    layer.weight.data += original
+    assert relative_rms(layer.weight.dequantize(), 2 * original) < 0.02
+    with pytest.warns(UserWarning, match="quantiz"):
+        layer.load_state_dict({"weight": -original})
+    assert relative_rms(layer.weight.dequantize(), -original) < 0.02
 
 
 def test_as_many_value_heads_as_key_heads_need_no_other_order(tmp_path):

@@ -37,7 +37,7 @@ def typical_error(actual, expected):
 
 
 def check(original, results):
-    """Gives the error of the logits. int8 takes rows of any length, so it reaches more layers than a block format would."""
+    """Gives the error of the logits. int8 takes rows of any length, so it reaches the most layers."""
     model = copy.deepcopy(original)
     report = nybble_torch.quantize_(model, "int8", activations="float", method="fast")
     matrices = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim > 1}
@@ -52,7 +52,7 @@ def check(original, results):
         actual = logits_by(run, model)
         errors.append(typical_error(actual, expected))
         assert relative_rms(actual, logits_by(run, twin)) < 1e-3
-    assert max(errors) < 0.2  # Some random models magnify any rounding. The twin shows that it is no more than that.
+    assert max(errors) < 0.1  # Some random models magnify any rounding. The twin shows that it is no more than that.
     return max(errors)
 
 
@@ -77,9 +77,7 @@ def test_every_architecture_gives_nearly_its_float_logits():
                 continue
         generated += [kind] * (generated_logits in results)
     print(f"\n{len(errors)} of {len(text_architectures())} pass, and {len(generated)} of them also generate")
-    print(
-        f"median error {median(errors.values()):.1%}; over 5%: { {k: round(e, 2) for k, e in errors.items() if e > 0.05} }"
-    )
+    print(f"the median error is {median(errors.values()):.1%}, and the worst {max(errors.values()):.1%}")
     print(f"not built: {', '.join(unbuilt)}\nnot run in float: {', '.join(not_run)}")
     assert failures == {}
     assert set(errors) >= NEEDED

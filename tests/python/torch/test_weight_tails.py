@@ -59,3 +59,20 @@ def test_a_tail_that_cannot_be_is_refused(keys):
     description = f'{{"format": "f8_e4m3", "shape": [{N}, {K}], {keys}}}'
     with pytest.raises(ValueError, match="at most one of scaled"):
         torch.ops.nybble.dequantize(torch.zeros(N * K, dtype=torch.int8), description, torch.float32)
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_a_change_reaches_the_right_columns(stack):
+    (weight, floats), change = weight_and_floats("order", *stack), normal(*stack, N, K, seed=2)
+    weight.data += change
+    assert (weight.dequantize() - floats - change).norm() < 0.2 * change.norm()
+
+
+@pytest.mark.parametrize("kind", ["order", "grid"])
+def test_what_would_drop_a_tail_is_refused(kind):
+    weight, floats = weight_and_floats(kind)
+    writes = ["w[3] = 1"] + ["w += 1"] * (kind == "grid")
+    for code in ("w[:32]", "w[5:9]", "w.view(3, -1, K)", "torch.cat([w, w])", *writes):
+        with pytest.raises(TypeError, match="taking apart a matrix with"):
+            exec(code, {"w": weight, "K": K, "torch": torch})
+    assert torch.equal(weight.dequantize(), floats)
