@@ -68,9 +68,10 @@ def test_the_pytorch_guide(needs, tmp_path, monkeypatch):
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
     ids, table = names["ids"], names["table"]
     with torch.no_grad():
-        trained, merged = (names[name](ids, labels=ids).loss for name in ("tuned", "merged"))
+        logits = (names[name](ids).logits[0, :-1, : len(table)] for name in ("tuned", "merged"))
+        trained, merged = (torch.nn.functional.cross_entropy(each, ids[0, 1:]) for each in logits)
     assert abs(merged - trained) < 0.25 * (names["losses"][0] - trained)
-    assert (len(table), table.format) == (50258, "q6_k")
+    assert (len(table), table.format) == (len(names["tokenizer"]), "q6_k")
     assert relative_rms(table[-1], table[names["tokenizer"](" byte").input_ids[0]]) < 0.03
 
 
