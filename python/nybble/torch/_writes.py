@@ -22,6 +22,8 @@ from nybble.torch._weight import QuantizedWeight, frozen, wrap
 
 _DECODED = 1 << 20
 """How many weights an update holds as floats at a time."""
+_COARSE_SCALES = ("mxfp4", "nvfp4", "f8_e4m3")
+"""The formats whose scales have a few bits of precision, or none."""
 _SEED = 0x6E7962
 """With one seed a merge is repeatable, and subtracting an adapter moves the very weights that adding it moved. A usual
 one, such as 0, would give the numbers from which a random model's weights were made."""
@@ -29,12 +31,18 @@ one, such as 0, would give the numbers from which a random model's weights were 
 
 def quantized_like(weight: QuantizedWeight, values: torch.Tensor) -> QuantizedWeight:
     """Quantizes rows or matrices in the weight's format, on the CPU. `values` are not transposed, even if it is."""
-    result = _rounded(weight, values.detach().cpu())
+    values = values.detach().cpu()
+    result = _rounded(weight, values)
+    # A per-tensor type keeps its one scale. Rounding, even by chance, moves a value by two steps at most.
+    if (step := result.stored.scale) and (torch.from_numpy(result.floats()) - values).abs().max() > 2 * step:
+        refuse("a write past the range of its scale", weight, way_out="quantize the new values, and replace the weight")
     return QuantizedWeight(result.stored, *weight._settings(), scales=result.scale)
 
 
 def _rounded(weight: QuantizedWeight, values: torch.Tensor) -> Scaled:
-    quantize = partial(nb.quantize, format=weight.format, method="best", **weight.quantized._options())
+    q = weight.quantized
+    method = "best" if q.scale is None else "fast"  # A per-tensor type has no scales to search for.
+    quantize = partial(nb.quantize, format=q.format, method=method, **q._options())
     return quantize_scaled(values, weight.format, quantize, may_scale=weight.scales is not None)
 
 
@@ -125,7 +133,9 @@ def update(
     weight, operand = _in_stored_order(weight, operand)
     operand = operand.mT if weight.transposed else operand
     generator = torch.Generator().manual_seed(_SEED)
-    stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0  # The grid is stretched along with it.
+    # A factor for a whole row stretches its grid along with its values, if the format's scales are fine enough.
+    is_coarse = weight.format in _COARSE_SCALES or weight.quantized.scale is not None
+    stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0 and not is_coarse
     results = []
     for place, old in _pieces(weight):
         values = torch.from_numpy(old.floats())

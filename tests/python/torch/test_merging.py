@@ -5,6 +5,7 @@ import copy
 import pytest
 
 import nybble as nb
+from nybble._formats import formats
 from tiny_models import nybble_torch, relative_rms, torch
 from torch_models import normal, quantized, quantized_keys, randomized, small_model, with_decoded_twin
 
@@ -78,6 +79,23 @@ def test_scaling_adds_no_noise():
     before, factors = weight.dequantize(), 1 + 0.02 * normal(64, 1)
     weight *= factors
     assert relative_rms(weight.dequantize(), before * factors) < 0.01
+
+
+@pytest.mark.parametrize("format", [info.name for info in formats() if info.computable and info.name != "qint32"])
+def test_a_factor_near_one_is_not_lost_in_any_format(format):
+    method = "fast" if "qint" in format or "quint" in format else "best"
+    weight = nybble_torch.QuantizedWeight(nb.quantize(normal(32, 1024), format, method))
+    before = weight.dequantize()
+    weight *= 0.97
+    assert 0.6 < share_kept(weight.dequantize() - before, -0.03 * before) < 1.4
+
+
+def test_a_write_that_a_fixed_scale_would_clip_is_refused():
+    weight = nybble_torch.QuantizedWeight(nb.quantize(normal(16, 64), "qint8"))
+    before = weight.clone()
+    with pytest.raises(TypeError, match="past the range"):
+        weight *= 2
+    assert torch.equal(weight, before)
 
 
 def test_a_write_that_is_not_finite_changes_nothing():
