@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from nybble._cli.sampling import start_sampling
 from nybble._gguf.hub import local_path
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.locate import is_hub_id
+from nybble._models.conversion.plan import AlreadyQuantizedError
 from nybble._models.conversion.tokenizer import ends
 from nybble._models.convert import Conversion
 from nybble._text import counted, printable
@@ -48,7 +50,13 @@ def main(path: str, revision: str | None, **options: Any) -> None:
         _generate(local_path(path, revision), path, **options)
         return
     with tempfile.TemporaryDirectory(prefix="nybble-") as folder:
-        conversion = Conversion(path, Path(folder, "model.gguf"), _CONVERTED_TYPE, "fast", revision=revision)
+        planned = partial(Conversion, path, Path(folder, "model.gguf"), _CONVERTED_TYPE, "fast", revision=revision)
+        try:
+            conversion = planned()
+        except (
+            AlreadyQuantizedError
+        ):  # No GGUF type holds the codes. Eight bits add little to their error.
+            conversion = planned(requantize=True)
         print_note(f"converting {path} to {_CONVERTED_TYPE} for this run; 'nybble quantize' makes a file to keep")
         with progress_bar() as show:
             file = conversion.run(show).path

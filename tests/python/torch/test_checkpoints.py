@@ -224,6 +224,16 @@ def test_the_old_files_of_autogptq_load_and_convert(editable, tmp_path):
     assert {each.format for each in again.tensors if "ffn_up" in each.name} == {"q4_k"}
 
 
+def test_run_takes_codes_that_no_gguf_type_holds(editable, nybble):
+    folder = quantized_copy(editable(), GPTQ | {"desc_act": True}, lambda _, w: gptq(w, order=True))
+    status, _, errors = nybble("quantize", folder, folder / "out.gguf")
+    assert (status, "llama.cpp has no type for" in errors, "--requantize" in errors) == (1, True, True)
+    assert nybble("run", folder, "Hello", "--max-tokens", 2)[0] == 0
+    edit_tensors(folder, lambda tensors: tensors.pop(f"{UP}g_idx"))
+    with pytest.raises(ValueError, match=r"desc_act is True.*up_proj.g_idx is missing"):
+        nybble_torch.from_pretrained(folder)
+
+
 def test_a_hub_id_is_checked_before_its_weights_are_fetched(floats, hub, tmp_path):
     hub["owner/model@v2"] = folder = quantized_copy(source := floats(), GPTQ, lambda _, w: gptq(w))
     edit_json(folder / "generation_config.json", {"max_new_tokens": 3})

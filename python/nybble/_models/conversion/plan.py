@@ -13,6 +13,10 @@ from nybble._models.conversion.scales import SCALED_FORMATS, applies_scales, lla
 from nybble._models.conversion.source import Source, SourceTensor
 
 
+class AlreadyQuantizedError(ValueError):
+    """The conversion would go ahead with `requantize`."""
+
+
 @dataclass(frozen=True)
 class Item:
     """One tensor of the plan: where it comes from, and what is written."""
@@ -140,7 +144,7 @@ def _check_requantizing(tensor: SourceTensor, format: str, requantize: bool) -> 
         raise ValueError(f"{tensor.origin} is {tensor.format}, a format that nybble cannot decode")
     if not requantize:
         unfit = " in a way that llama.cpp has no type for" if tensor.quantized_by and not tensor.exact else ""
-        raise ValueError(
+        raise AlreadyQuantizedError(
             f"{tensor.origin} is already quantized ({tensor.quantized_as}){unfit}, and converting it to {format} "
             f"would add to its error; expected the original weights ({', '.join(FLOAT_FORMATS)}), or --requantize "
             "(in Python, requantize=True)"

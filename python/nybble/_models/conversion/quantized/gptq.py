@@ -35,7 +35,10 @@ def _format(settings: Fields) -> str:
 
 def read(settings: Fields, tensors: dict[str, StoredTensor]) -> None:
     borrows = "gptqmodel" in str(settings.section("meta").get("quantizer"))
+    needs_order = settings.get("desc_act") and not settings.get("static_groups")
     for layer in stored.layers_with(tensors, "qweight"):
+        if needs_order and "g_idx" not in layer:
+            raise settings.invalid("desc_act", f"false, because tensor {layer.prefix}g_idx is missing")
         read_layer(layer, [stored.named_size(settings, "group_size")], _format(settings) == "gptq", borrows)
 
 
