@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import nybble.torch
 
-THREADS, LAYERS, TOKENS, ROUNDS = 2, 4, 6, 3
+THREADS, LAYERS, TOKENS, ROUNDS, MOST_SECONDS = 2, 4, 8, 7, 6
 SIZES = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_key_value_heads": 8}
 RECIPES = {
     "gptq-128": "GPTQ, 4 bits",
@@ -65,15 +65,19 @@ def in_transformers(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, device_map="cpu")
 
 
-def seconds_per_token(model: Any, tokens: int = TOKENS) -> float:
+def seconds_per_token(model: Any) -> float:
     """The prompt is one token, so that every step is one of generation."""
     start = time.perf_counter()
-    model.generate(torch.tensor([[5]]), min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0)
-    return (time.perf_counter() - start) / tokens
+    model.generate(torch.tensor([[5]]), min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False, pad_token_id=0)
+    return (time.perf_counter() - start) / TOKENS
 
 
 def medians(models: list[Any]) -> list[float]:
-    rounds = [[seconds_per_token(model) for model in models] for _ in range(ROUNDS)]
+    """The models take turns."""
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + MOST_SECONDS
+    while len(rounds) < ROUNDS and time.perf_counter() < end:
+        rounds.append([seconds_per_token(model) for model in models])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -84,8 +88,10 @@ def main(root: Path, recipes: list[str]) -> None:
     for recipe in recipes:
         folder = write(root, recipe)
         models = [in_transformers(folder), nybble.torch.from_pretrained(folder)]
-        for model in models:
-            seconds_per_token(model, 1)  # Some libraries decode or rearrange their weights in the first pass.
+        # Some libraries decode or rearrange their weights in the first pass, so that is not timed.
+        expected, found = (model(torch.tensor([[5]])).logits.float() for model in models)
+        if (error := float((found - expected).norm() / expected.norm())) > 0.05:
+            raise RuntimeError(f"the logits of {recipe} differ by {error:.0%}, so the two do not run the same model")
         theirs, ours = medians(models)
         print(f"| {RECIPES[recipe]} | {1000 * theirs:.1f} | {1000 * ours:.1f} | {theirs / ours:.1f} |", flush=True)
 

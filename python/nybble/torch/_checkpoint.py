@@ -35,6 +35,8 @@ from nybble.torch._weight import QuantizedWeight, _suited
 
 _MOST_DECODED = 0.05
 """The share of the quantized weights that may become floats without a warning. Routers are well below it."""
+_OLD_MASKS = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$")
+"""Earlier releases of transformers saved these constants beside the weights."""
 
 
 @torch.inference_mode(False)  # In that mode, torch would not break its operators into those that an `Unread` knows.
@@ -174,17 +176,12 @@ def _check_loading(model: PreTrainedModel, report: Mapping[str, Any], folder: Pa
     for name in sorted(report["missing_keys"]):
         others = f", and has no place for {min(report['unexpected_keys'])}" if report["unexpected_keys"] else ""
         raise ValueError(f"{folder}: tensor {name} is missing; {where} calls for it{printable(others)}")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
+    paths |= {path.removeprefix(f"{model.base_model_prefix}.") for path in paths}
     for name in sorted(report["unexpected_keys"]):
         # A whole part that the model lacks, such as another head or a draft layer, changes nothing that it computes.
-        prefixes = [name.rsplit(".", count)[0] for count in range(1, name.count(".") + 1)]
-        owners = (
-            modules[path]
-            for each in prefixes
-            for path in (each, f"{model.base_model_prefix}.{each}")
-            if path in modules
-        )
-        if not isinstance(next(owners, model), PreTrainedModel | nn.ModuleList):
+        layer = re.match(r".*?\.\d+(?=\.)", name)
+        if not _OLD_MASKS.search(name) and (layer[0] if layer else name.rpartition(".")[0]) in paths:
             raise ValueError(f"{folder}: tensor {printable(name)} is unexpected; {where} has no such weight")
 
 
