@@ -61,9 +61,7 @@ class Coded:
         if self.zeros is not None:
             values -= self.spread(self.zeros, 1)
         values *= self.spread(self.whole_scales(), 1)
-        if self.order is not None:
-            values = values.take(np.argsort(self.order), 1)
-        return values
+        return np.asarray(values if self.order is None else values.take(np.argsort(self.order), 1))
 
     def whole_scales(self) -> Floats:
         return self.scales if self.row_scales is None else self.scales * self.row_scales[:, None]
