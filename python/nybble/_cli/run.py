@@ -53,9 +53,7 @@ def main(path: str, revision: str | None, **options: Any) -> None:
         planned = partial(Conversion, path, Path(folder, "model.gguf"), _CONVERTED_TYPE, "fast", revision=revision)
         try:
             conversion = planned()
-        except (
-            AlreadyQuantizedError
-        ):  # No GGUF type holds the codes. Eight bits add little to their error.
+        except AlreadyQuantizedError:  # No GGUF type holds the codes. Eight bits add little to their error.
             conversion = planned(requantize=True)
         print_note(f"converting {path} to {_CONVERTED_TYPE} for this run; 'nybble quantize' makes a file to keep")
         with progress_bar() as show:

@@ -251,7 +251,9 @@ def test_a_hub_id_is_checked_before_its_weights_are_fetched(floats, hub, tmp_pat
 
 def test_a_folder_of_floats_stays_floats_and_may_have_parts_that_the_model_lacks(floats):
     spare = ("score.weight", "model.layers.1.mlp.up_proj.weight", "model.layers.0.self_attn.masked_bias")
-    edit_tensors(source := floats(tie_word_embeddings=True), lambda each: each.update({name: normal(2) for name in spare}))
+    edit_tensors(
+        source := floats(tie_word_embeddings=True), lambda each: each.update({name: normal(2) for name in spare})
+    )
     assert not formats_of(loaded_like(source, source))
 
 
