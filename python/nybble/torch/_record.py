@@ -58,11 +58,11 @@ def record_of(weight: QuantizedWeight) -> torch.Tensor:
 
 def with_records(state: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict with a record for each quantized weight. Tied weights share theirs."""
-    records: dict[object, torch.Tensor] = {}
+    records: dict[int, torch.Tensor] = {}
     result = dict(state)
     for name, weight in state.items():
         if isinstance(weight, QuantizedWeight):
-            if (key := (weight.data_ptr(), weight._description, weight._settings())) not in records:
+            if (key := weight.data_ptr()) not in records:
                 with blaming(printable(name)):
                     records[key] = record_of(weight)
             result[name] = records[key]

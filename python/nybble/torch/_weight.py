@@ -97,11 +97,13 @@ class QuantizedWeight(torch.Tensor):
         return values.mT if self.transposed else values
 
     def data_ptr(self) -> int:
-        """The address of the bytes, negated, or 0 on the meta device.
+        """A number that tied weights share, by which accelerate knows them, or 0 on the meta device.
 
-        accelerate tells tied weights by this number. It is negative so that no kernel can read the bytes as floats.
+        It is negative so that no kernel can take it for the address of floats. It depends on the description too, since
+        accelerate remembers a weight's shape by it, and the next mapped file may get the same address.
         """
-        return -self._memory.data_ptr()
+        address = self._memory.data_ptr()
+        return address and -1 - hash((address, self._description, self._settings())) % 2**62
 
     def __repr__(self) -> str:  # type: ignore[override]
         device = "" if self.is_cpu else f", device='{self.device}'"

@@ -59,6 +59,12 @@ def test_a_block_on_disk(kind, floats, config, source, tmp_path):
         assert torch.equal(denoised(model), denoised(expected))
 
 
+def test_an_automatic_map_counts_a_byte_for_each_weight(kind, floats, config):
+    limit = 2 * kind.from_pretrained(floats).num_parameters()  # Half of what the floats take.
+    model = kind.from_pretrained(floats, quantization_config=config, device_map="auto", max_memory={"cpu": limit})
+    assert set(model.hf_device_map.values()) == {"cpu"}
+
+
 def test_a_single_file(kind, floats, config, tmp_path):
     state = {
         key: torch.tensor(value) for path in floats.glob("*.safetensors") for key, value in load_file(path).items()

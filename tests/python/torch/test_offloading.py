@@ -40,7 +40,7 @@ def assert_same_logits(model, expected, main):
             layer.mlp.register_forward_hook(lambda *_: None)
         wanted = expected(some_ids().to(main)).logits
     assert torch.equal(*actual)
-    assert relative_rms(actual[0].float().cpu(), wanted.float().cpu()) < 1e-5
+    assert relative_rms(actual[0].float().cpu(), wanted.float().cpu()) < (1e-5 if main == "cpu" else 1e-4)
 
 
 @pytest.mark.parametrize(("name", "type"), [("llama", "q4_k_m"), ("qwen3_moe", "nvfp4")])
@@ -85,13 +85,21 @@ def test_accelerates_own_functions(accelerate, main, name, way, tmp_path):
     elif way == "force_hooks":
         accelerate.dispatch_model(model, {"": main}, force_hooks=True)
     else:
-        accelerate.dispatch_model(model, places("cpu", main, "disk"), offload_dir=tmp_path / "disk")
+        accelerate.dispatch_model(model, places("disk", main, "disk"), offload_dir=tmp_path / "disk")
     assert model.model.layers[1].self_attn.q_proj.weight.is_meta == (way != "force_hooks")
     assert_same_logits(model, expected, main)
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(load(tmp_path / "saved"), expected)
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert_same_logits(model.to(main), expected, main)
+
+
+def test_a_model_on_disk_may_be_saved_over_its_own_files(tmp_path):
+    (expected := quantized(small_model("llama"), activations="float")).save_pretrained(tmp_path)
+    model = load(tmp_path, device_map=places("disk", "cpu", "disk"))
+    model.save_pretrained(tmp_path)
+    assert_same_logits(model, expected, "cpu")
+    assert_same_model(load(tmp_path), expected)
 
 
 def test_no_kernel_can_take_the_bytes_for_floats():

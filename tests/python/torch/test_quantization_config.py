@@ -73,6 +73,25 @@ def test_tied_weights_as_checkpoints_store_them(editable, stored):
     assert torch.equal(output_of(model), output_of(expected))
 
 
+def test_a_key_that_a_renaming_misreads(checkpoint):
+    assert_same_model(*both_ways(checkpoint("llama"), key_mapping={"up_proj": "upward"}))
+
+
+def test_stacks_that_are_stored_transposed(needs, tmp_path, monkeypatch):
+    def transpose(weights):
+        weights.update({key: array.mT.copy() for key, array in weights.items() if key.endswith("gate_up_proj")})
+
+    converters = needs("transformers.core_model_loading")
+    model, _ = both_ways(save_small_model(tmp_path, "qwen3moe", 64, stacked=True), "q8_0")
+    swap = converters.WeightConverter("gate_up_proj", "gate_up_proj", [converters.Transpose(1, 2, check_dims=True)])
+    monkeypatch.setattr(
+        needs("transformers.conversion_mapping"), "get_checkpoint_conversion_mapping", lambda _: [copy.copy(swap)]
+    )
+    assert_same_model(load(tmp_path, config := nybble_torch.NybbleConfig("q8_0", method="fast")), model)
+    edit_weights(tmp_path, transpose)
+    assert_same_model(load(tmp_path, config), model)
+
+
 def test_skip_takes_whole_parts_of_names(checkpoint):
     config = nybble_torch.NybbleConfig("q8_0", skip=["lm_head", "layers.0", "*_proj", "layers.1.ml"], method="fast")
     with pytest.warns(UserWarning, match="skip has 'layers.1.ml', which names no module"):

@@ -17,7 +17,7 @@ import nybble as nb
 from families import FAMILIES
 from marks import slow_except
 from reference import assert_same_bits
-from tiny_models import edit_json, edit_weights, nybble_torch, torch, transformers
+from tiny_models import MODELS, edit_json, edit_weights, nybble_torch, torch, transformers
 from torch_models import assert_same_model, load, normal, output_of, quantized, quantized_keys, small_model
 
 NAME = "model.layers.0.mlp.up_proj.weight"
@@ -62,6 +62,7 @@ def test_after_quantize_(name, type, dtype, shard_size, tmp_path):
     loaded, report = load(tmp_path / "saved", output_loading_info=True)
     assert not any(report.values())
     assert_same_model(loaded, model)
+    assert_same_model(nybble_torch.from_pretrained(tmp_path / "saved"), model)
     assert {key: loaded.get_parameter(key).quantized.layout for key in quantized_keys(model)} == {
         key: model.get_parameter(key).quantized.layout for key in quantized_keys(model)
     }
@@ -89,7 +90,7 @@ def test_the_files_are_as_the_manual_says(tmp_path):
     assert_same_bits(values.T.copy(), model.get_parameter(name).dequantize().contiguous().numpy())
 
 
-@pytest.mark.parametrize("name", slow_except("qwen3next", FAMILIES))
+@pytest.mark.parametrize("name", slow_except("qwen3next", FAMILIES | MODELS))
 def test_a_model_from_a_gguf_file(converted, name, tmp_path):
     model = nybble_torch.from_pretrained(converted(name, "q4_k_m"))
     model.save_pretrained(tmp_path)
@@ -168,8 +169,8 @@ def test_what_cannot_be_saved_is_refused_before_any_file_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_without_nybble_the_folder_is_refused(folder, monkeypatch):
-    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "nybble")
+def test_without_nybble_the_folder_is_refused(folder, needs, monkeypatch):
+    monkeypatch.delitem(needs("transformers.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING, "nybble")
     with pytest.raises(RuntimeError, match="mismatched"):
         load(folder)
 
