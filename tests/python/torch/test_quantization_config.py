@@ -41,8 +41,10 @@ def test_floats_are_cast_first_and_each_expert_has_its_own_scale(name, type, sta
 
 
 def test_the_search_knows_the_last_norm_before_it_is_loaded(tmp_path):
+    """transformers reads in the order of the names, so lm_head comes first."""
     edit_weights(
-        save_small_model(tmp_path, "gpt2", 64), lambda weights: weights["transformer.ln_f.weight"].put(range(4), 30)
+        save_small_model(tmp_path, "gpt2-untied", 64),
+        lambda weights: weights["transformer.ln_f.weight"].put(range(4), 30),
     )
     assert_same_model(*both_ways(tmp_path, "q4_0", "best"))
 
