@@ -8,8 +8,8 @@ from nybble._cli.as_json import print_json
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import print_table, print_tensor_errors
 from nybble._models.comparison import Comparison, Estimate, Predictions, Vectors
+from nybble._models.conversion.running import CannotRunError
 from nybble._models.defaults import COMPARISON_TOKENS
-from nybble._models.running import CannotRunError
 from nybble._models.waiting import interruptible
 
 

@@ -108,7 +108,13 @@ def test_quantizing_in_place_warns_before_it_changes_the_model(torch):
 def test_a_size_takes_low_formats_only_with_an_importance(checkpoint, importance, tmp_path):
     with pytest.raises(ValueError, match="smallest") as refusal:
         nb.convert(checkpoint("llama"), tmp_path / "out.gguf", size=1)
-    without, least = map(int, re.search(r"is (\d+) bytes \(.*calibration it is (\d+)", str(refusal.value)).groups())
+    without, about = map(
+        int, re.search(r"is (\d+) bytes \(.*calibration it is about (\d+)", str(refusal.value)).groups()
+    )
+    with pytest.raises(ValueError, match="smallest") as refusal:
+        nb.convert(checkpoint("llama"), tmp_path / "out.gguf", size=1, imatrix=importance)
+    least = int(re.search(r"model is (\d+) bytes", str(refusal.value))[1])
+    assert about <= least <= about + 256  # The keys that name the importance file take the rest.
     for size, format, options in ((without, "iq2_s", {}), (least, "q1_0", {"imatrix": importance})):
         report = nb.convert(checkpoint("llama"), tmp_path / "out.gguf", size=size, **options)
         assert ({tensor.format for tensor in report.tensors}, report.output_bytes) == ({format, "f32"}, size)
@@ -137,5 +143,5 @@ def test_calibration_beats_a_flat_importance(checkpoint, importance, text, tmp_p
     folder, other = checkpoint("llama"), save_text(tmp_path / "other.txt", seed=1)
     flat = nb.convert(folder, tmp_path / "flat.gguf", type, imatrix=importance)
     calibrated = nb.convert(folder, tmp_path / "calibrated.gguf", type, calibrate=text, calibration_tokens=2048)
-    assert calibrated.output_bytes == flat.output_bytes
+    assert {(t.name, t.nbytes) for t in calibrated.tensors} == {(t.name, t.nbytes) for t in flat.tensors}
     assert divergence(folder, calibrated.path, other) < divergence(folder, flat.path, other)

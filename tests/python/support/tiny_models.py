@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -221,7 +222,10 @@ def save_text(path, seed, lines=150):
 
 
 def original_model(folder, **options):
-    kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    is_adapter_alone = Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists()
+    kind = transformers.AutoModelForCausalLM
+    if not is_adapter_alone:
+        kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
     return kind.from_pretrained(folder, dtype=torch.float32, **options)
 
 

@@ -8,8 +8,8 @@ from nybble._gguf import PathLike
 from nybble._models.calibration.original import Original
 from nybble._models.calibration.text import read_windows
 from nybble._models.comparison import Estimate, Predictions, Vectors
+from nybble._models.conversion.running import preparing_to_run
 from nybble._models.conversion.source import Source
-from nybble._models.running import preparing_to_run
 from nybble.torch import from_pretrained
 
 _FEWEST_TOKENS = 64

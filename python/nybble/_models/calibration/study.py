@@ -12,9 +12,9 @@ from nybble._models.calibration.layers import Layers, matrices_of
 from nybble._models.calibration.text import read_windows, thinned
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
+from nybble._models.conversion.running import WITHOUT_RUNNING, CannotRunError, check_calibration, preparing_to_run
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
-from nybble._models.running import WITHOUT_RUNNING, CannotRunError, check_calibration, preparing_to_run
 
 FEWEST_TOKENS = 256
 # The sample is ordinary text of many kinds. Calibration is checked on it, and each format's effect measured.

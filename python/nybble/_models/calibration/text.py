@@ -10,7 +10,7 @@ import webencodings
 from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.inputs import read_bounded
-from nybble._models.running import preparing_to_run
+from nybble._models.conversion.running import preparing_to_run
 from nybble.torch._markers import PlainText
 from nybble.torch._vocabulary import Vocabulary
 

@@ -56,7 +56,7 @@ class Budget:
         self._room = size - header
         if size < (least := header + sum(min(map(self._bytes, options)) for options in self._options)):
             lowest = sum(min(map(self._bytes, self._candidates(item, True))) for item in items)
-            hint = f"; with an importance file or calibration it is {header + lowest}" * (header + lowest < least)
+            hint = f"; with an importance file or calibration it is about {header + lowest}" * (header + lowest < least)
             raise ValueError(
                 f"size is {size} bytes, and the smallest file of this model is {least} bytes "
                 f"({-(-least // 10**5) / 10}MB){hint}"

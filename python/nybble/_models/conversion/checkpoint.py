@@ -14,10 +14,10 @@ from nybble._models.conversion.description import CARD_FILE, describe
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parameters import Parameters
 from nybble._models.conversion.pooling import POOLING_FILES, read_pooling
+from nybble._models.conversion.running import check_calibration
 from nybble._models.conversion.source import Source
 from nybble._models.conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
 from nybble._models.conversion.tokenizer.wordpiece import LOWERCASE_KEY
-from nybble._models.running import check_calibration
 
 _ROTATIONS_FILE = "hadamard_packing.json"
 SETTINGS_FILES = (
