@@ -379,7 +379,7 @@ def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> Quantiz
 def _export(*_: Any, **__: Any) -> NoReturn:
     """Refuses to export, since torch would hand out the address of floats that do not exist."""
     raise TypeError(
-        "a quantized weight has no floats to save or export; save its model with torch.save or, after quantize_, with "
+        "a quantized weight has no floats to save or export; save its model with torch.save or "
         "save_pretrained, or a PEFT adapter with save_embedding_layers=False, or call dequantize() for a float copy"
     )
 

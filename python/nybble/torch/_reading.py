@@ -33,6 +33,7 @@ class Reading:
         self.slices: dict[str, Any] = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
         if self._is_quantized:
             rebuild(model, lambda name: self._slice_of(name) is not None)
+            self._untie_floats_from_records()
         dtype: Any = model.config.dtype
         self._dtype_plan = model._get_dtype_plan(dtype)
         self._ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", {}))
@@ -50,6 +51,13 @@ class Reading:
         prefix = f"{self._model.base_model_prefix}."
         keys = (name, prefix + name, name.removeprefix(prefix))
         return next((self.slices[key] for key in keys if key in self.slices), None)
+
+    def _untie_floats_from_records(self) -> None:
+        """A config may tie two weights that the saved model had apart. transformers would compare their values."""
+        ties = getattr(self._model, "all_tied_weights_keys", {})
+        for pair in list(ties.items()):
+            if {_is_record(each) for each in map(self._slice_of, pair) if each is not None} == {True, False}:
+                del ties[pair[0]]
 
     def _read(self, name: str) -> torch.Tensor | None:
         return read() if callable(read := self.arriving.get(name)) else None

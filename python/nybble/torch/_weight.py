@@ -195,3 +195,7 @@ def wrap(held: tuple[torch.Tensor, str], transposed: bool, activations: str, dty
 def frozen(weight: QuantizedWeight) -> QuantizedWeight:
     """Makes a weight a parameter without gradients. It stays a QuantizedWeight."""
     return torch.nn.Parameter(weight, requires_grad=False)  # type: ignore[return-value]
+
+
+def has_quantized_weights(model: torch.nn.Module) -> bool:
+    return any(isinstance(weight, QuantizedWeight) for weight in model.parameters())

@@ -1,5 +1,6 @@
 """diffusers' classes take a NybbleConfig, and save and reload what it makes."""
 
+import shutil
 import subprocess
 import sys
 
@@ -42,6 +43,13 @@ def test_loading_saving_and_reloading(kind, floats, config, dtype, shard_size, t
     for index, each in enumerate((model, expected)):
         each.save_pretrained(tmp_path / str(index), max_shard_size=shard_size)
         assert_same_model(kind.from_pretrained(tmp_path / str(index), torch_dtype=dtype), expected, denoised)
+
+
+def test_a_model_with_a_quantized_part_is_saved_over_its_own_shards(kind, floats, tmp_path):
+    model = kind.from_pretrained(folder := shutil.copytree(floats, tmp_path / "flux"))
+    quantized(model.transformer_blocks)
+    model.save_pretrained(folder)
+    assert_same_model(kind.from_pretrained(folder), model, denoised)
 
 
 @pytest.mark.parametrize("source", ["floats", "saved"])

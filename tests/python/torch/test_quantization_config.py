@@ -172,6 +172,15 @@ def test_sentence_transformers(checkpoint, needs, tmp_path):
     for index, each in enumerate((model, expected)):
         each.save(str(tmp_path / str(index)), create_model_card=False)
         assert (kind(str(tmp_path / str(index))).encode(texts) == expected.encode(texts)).all()
+    dense = needs("sentence_transformers.base.modules").Dense
+    expected.append(dense(expected.get_embedding_dimension(), 64, use_residual=True))
+    expected.save(str(tmp_path / "floats"), create_model_card=False)
+    assert (kind(str(tmp_path / "floats")).encode(texts) == expected.encode(texts)).all()
+    nybble_torch.quantize_(expected, "q4_0")
+    expected.save(str(tmp_path / "dense"), create_model_card=False)
+    model = kind(str(tmp_path / "dense"))
+    assert quantized_keys(model[-1]) == ["linear.weight", "residual.weight"]
+    assert (model.encode(texts) == expected.encode(texts)).all()
 
 
 def test_an_adapter_loads_on_top_and_is_saved_alone(checkpoint, needs, tmp_path):

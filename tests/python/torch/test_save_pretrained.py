@@ -141,6 +141,31 @@ def test_the_base_model_and_another_head_load_it(folder):
     assert_same_model(load(folder / "base"), model)
 
 
+def test_the_whole_around_a_quantized_part_and_a_part_of_a_quantized_whole(tmp_path):
+    quantized((model := small_model("llama", num_hidden_layers=1)).model.layers[0].mlp)
+    model.save_pretrained(tmp_path / "whole")
+    assert_same_model(loaded := load(tmp_path / "whole"), model)
+    loaded.model.save_pretrained(tmp_path / "part")
+    assert_same_model(transformers.AutoModel.from_pretrained(tmp_path / "part"), model.model)
+
+
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_an_earlier_save_does_not_hide_a_later_one(folder, variant):
+    model, first = quantized(small_model("llama", 1, num_hidden_layers=1)), load(folder)
+    first.save_pretrained(folder, variant=variant)
+    model.save_pretrained(save_directory=folder, max_shard_size="100KB", variant=variant)
+    assert_same_model(load(folder, variant=variant), model)
+    assert (folder / "model.safetensors").exists() == bool(variant)
+
+
+def test_an_output_layer_of_floats_that_was_untied_stays_so(tmp_path):
+    """PEFT's `modules_to_save` leaves a model like this, whose config still ties the two."""
+    model = quantized(small_model("llama", num_hidden_layers=1))
+    model.lm_head.weight = torch.nn.Parameter(normal(*model.lm_head.weight.shape))
+    model.save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path), model)
+
+
 def test_a_float_model_with_the_same_config_is_left_alone(tmp_path):
     floats = small_model("qwen3_moe")
     model = quantized(transformers.AutoModelForCausalLM.from_config(floats.config).eval())

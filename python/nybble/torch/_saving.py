@@ -1,0 +1,42 @@
+"""What a host's `save_pretrained` must do for a model with quantized weights, and has no hook for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from nybble.torch._weight import has_quantized_weights
+
+
+def extend_saving(host: Any, stem: str, prepare: Callable[[nn.Module], None]) -> None:
+    """Wraps the method of a host's base class, whose files of weights start with `stem`. Float models pass through.
+
+    `prepare` is called first, since a model may have come by its weights through one of its parts, or be a part itself.
+    """
+    original = host.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: nn.Module, *args: Any, **options: Any) -> Any:
+        if not has_quantized_weights(self):
+            return original(self, *args, **options)
+        prepare(self)
+        given = inspect.signature(original).bind(self, *args, **options).arguments
+        folder, variant = Path(given["save_directory"]), f".{given['variant']}" if given.get("variant") else ""
+        rivals = folder / f"{stem}{variant}.safetensors", folder / f"{stem}.safetensors.index{variant}.json"
+        before = [_stamp(path) for path in rivals]
+        result = original(self, *args, **options)
+        # The hosts remove an earlier save's shards, but not its single file or its index, which may then be loaded.
+        stale = [path for path, stamp in zip(rivals, before, strict=True) if _stamp(path) == stamp]
+        if len(stale) == 1:
+            stale[0].unlink(missing_ok=True)
+        return result
+
+    host.save_pretrained = save_pretrained
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """What changes when a file is written."""
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
