@@ -88,7 +88,8 @@ def _class_of(config: Fields) -> type[PreTrainedModel]:
 def _without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
-            vars(part).pop("quantization_config", None)
+            for key in ("quantization_config", "compression_config"):
+                vars(part).pop(key, None)
     return config
 
 

@@ -285,6 +285,31 @@ def compressed(format="pack-quantized", **weights):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"all": {"weights": weights}}}
 
 
+@pytest.mark.parametrize(
+    ("key", "settings", "ending"),
+    [
+        ("quantization_config", FP8 | {"fmt": "float8_e4m3fn"}, "weight_scale_inv"),
+        (
+            "compression_config",
+            compressed("float-quantized", num_bits=8, type="float", strategy="block", block_structure=[32, 32]),
+            "weight_scale",
+        ),
+    ],
+    ids=["MiniMax-M2", "early compressed-tensors"],
+)
+def test_settings_as_others_spell_them(editable, tmp_path, key, settings, ending):
+    def encode(_, weight):
+        tensors, values = fp8(weight)
+        return {"weight": tensors["weight"], ending: tensors["weight_scale_inv"]}, values
+
+    edit_json((folder := quantized_copy(source := editable(), None, encode)) / "config.json", {key: settings})
+    model = loaded_like(source, folder)
+    model.save_pretrained(tmp_path / "saved")
+    assert "compression_config" not in (tmp_path / "saved/config.json").read_text()
+    report = nb.convert(folder, tmp_path / "out.gguf", "f32")
+    assert relative_rms(logits(nybble_torch.from_pretrained(report.path), IDS), logits(model, IDS)) < 1e-5
+
+
 VARIANTS = {
     "quant_method is 'hqq'": {"quant_method": "hqq"},
     "bits is 3": GPTQ | {"bits": 3},

@@ -43,6 +43,8 @@ def settings_of(folder: Path, config: Fields) -> Fields | None:
     for owner in (config, config.section("text_config")):
         if "quantization_config" in owner:
             return owner.section("quantization_config")
+    if "quant_method" in (early := config.section("compression_config")):  # compressed-tensors once wrote this key.
+        return early
     if (folder / GPTQ_FILE).exists():
         own = Fields.read(folder / GPTQ_FILE)
         return Fields({"quant_method": "gptq", **own.values}, own.origin)

@@ -22,7 +22,7 @@ Block = tuple[int, int]
 
 
 def check(settings: Fields) -> None:
-    settings.choice("fmt", "e4m3")
+    settings.choice("fmt", "e4m3", "float8_e4m3fn")
     settings.choice("expert_dtype", "fp8")
     blocks_named(settings, "weight_block_size")
 
