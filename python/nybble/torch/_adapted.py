@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import torch
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from nybble.torch import _kernels
@@ -12,7 +13,7 @@ from nybble.torch._weight import QuantizedWeight
 
 
 class AdaptedStack(torch.Tensor):
-    """Stands for `base + left @ right`. Only nybble's implementation of experts can compute with it."""
+    """Stands for `base + left @ right`, in nybble's implementation of experts and in a model's own products."""
 
     base: QuantizedWeight
     left: torch.Tensor
@@ -23,6 +24,29 @@ class AdaptedStack(torch.Tensor):
         stack = torch.Tensor._make_wrapper_subclass(cls, base.shape, dtype=base.dtype, device=base.device)
         stack.base, stack.left, stack.right = base, left, right
         return stack
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        match args:
+            case (x, AdaptedStack() as stack) if func in (torch.bmm, torch.Tensor.bmm) and not kwargs:
+                return stack._with_change(torch.bmm(x, stack.base), x)
+            case (x, AdaptedStack() as expert, *bias) if func is functional.linear and not kwargs:
+                return expert._transposed()._with_change(functional.linear(x, expert.base, *bias), x)
+            case (AdaptedStack() as stack, 1 | -2, 2 | -1) if func is torch.Tensor.transpose and stack.ndim == 3:
+                return stack._transposed()
+            case (AdaptedStack() as stack, int() as index) if func is torch.Tensor.__getitem__ and stack.ndim == 3:
+                return cls(*(part[index] for part in (stack.base, stack.left, stack.right)))  # type: ignore[arg-type]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def _transposed(self) -> "AdaptedStack":
+        return AdaptedStack(self.base.mT, self.right.mT, self.left.mT)  # type: ignore[arg-type]
+
+    def _with_change(self, product: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Makes `x @ base` into `x @ self`."""
+        return product + (x.to(self.left.dtype) @ self.left @ self.right).to(product.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *given: object, **_: object) -> NoReturn:  # type: ignore[override]

@@ -1,12 +1,24 @@
 """Training PEFT's adapters on a quantized model."""
 
 import copy
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
 from marks import slow_except
 from tiny_models import relative_rms, torch, transformers
-from torch_models import is_quantized, output_of, quantized, quantized_keys, small_model, some_ids, with_decoded_twin
+from torch_models import (
+    is_quantized,
+    normal,
+    output_of,
+    quantized,
+    quantized_keys,
+    randomized,
+    small_model,
+    some_ids,
+    with_decoded_twin,
+)
 
 
 @pytest.fixture
@@ -64,6 +76,29 @@ def test_an_adapter_on_experts_equals_that_on_their_decoded_weights(peft, name):
     actual, expected = results
     assert len(expected) == 9
     assert max(relative_rms(actual[key], value) for key, value in expected.items()) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama4", "jetmoe", "inkling"])
+def test_an_adapter_on_experts_that_their_model_multiplies(peft, family):
+    code, x = import_module(f"transformers.models.{family}.modeling_{family}"), normal(12, 64)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 96}
+    config = SimpleNamespace(**sizes, num_local_experts=4, n_shared_experts=4, hidden_act="silu")
+    make, others = {
+        "llama4": (lambda: code.Llama4TextExperts(config), ()),
+        "jetmoe": (lambda: code.JetMoeParallelExperts(4, 64, 96), ([5, 0, 4, 3],)),
+        "inkling": (lambda: code.InklingSharedExperts(config), (normal(12, 4),)),
+    }[family]
+    results = []
+    for model in with_decoded_twin(randomized(torch.nn.ModuleDict({"experts": make()})), "q4_0"):
+        torch.manual_seed(0)
+        before, stacks = model.experts(x, *others), list(model.state_dict())
+        lora = peft.LoraConfig(lora_alpha=3, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+        y = peft.get_peft_model(model, lora).experts(x.requires_grad_(), *others)
+        assert relative_rms(y.detach(), before.detach()) > 0.01
+        trained = [x, *(each for each in model.parameters() if each.requires_grad)]
+        results.append([y, *torch.autograd.grad(y.square().sum(), trained)])
+    assert len(results[0]) == 2 + 2 * len(stacks)
+    assert max(relative_rms(a.detach(), b.detach()) for a, b in zip(*results, strict=True)) < 1e-4
 
 
 def test_a_task_s_head_trains_with_the_adapter(peft, tmp_path):
