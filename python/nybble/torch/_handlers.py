@@ -20,6 +20,8 @@ _PROPERTIES = vars(torch._C.TensorBase)
 _Handler = TypeVar("_Handler", bound=Handler)
 _JOINED = "_nybble_joined"
 """The attribute that marks the memory of a result of `torch.cat`."""
+_SWAPPED = "_nybble_swapped"
+"""The attribute that is true of a view that, as floats, would not be contiguous."""
 
 
 def _handles(*keys: object) -> Callable[[_Handler], _Handler]:
@@ -235,9 +237,17 @@ def _cat(weights: Sequence[Any], dim: int = 0) -> QuantizedWeight:
 @_handles(_aten.detach.default, _aten.alias.default)
 def _view(weight: QuantizedWeight, swapped: bool = False) -> QuantizedWeight:
     with torch.inference_mode(weight.is_inference()):  # torch demands that a view be of its base's kind.
-        return wrap(
+        view = wrap(
             (weight._memory, weight._description), weight.transposed != swapped, weight.activations, weight.dtype
         )
+    setattr(view, _SWAPPED, getattr(weight, _SWAPPED, False) != swapped)
+    return view
+
+
+@_handles(torch.Tensor.contiguous)
+def _contiguous(weight: QuantizedWeight, **_: object) -> torch.Tensor:
+    """Of a transpose, floats give a copy, so a write to the result must not reach the weight."""
+    return weight.clone() if getattr(weight, _SWAPPED, False) else weight
 
 
 @_handles(_aten.t.default)
@@ -323,7 +333,7 @@ def _assign(table: torch.Tensor, key: Any, value: Any) -> None:
         _writes.put_rows(table, ids, value)
     elif len(distinct):
         rows = _ops.embedding(distinct, table._memory, table._description, torch.float32)
-        rows[(places, *columns)] = torch.as_tensor(value).detach().to(rows)
+        rows[(places, *columns)] = torch.as_tensor(value, dtype=rows.dtype, device=rows.device).detach()
         _writes.put_rows(table, distinct, _writes.quantized_like(table, rows))
 
 

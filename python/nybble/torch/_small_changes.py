@@ -6,6 +6,8 @@ weights move, by about a whole step, and each is right on average. This is stoch
 leaves the rounding itself to the quantizer, and needs the step only roughly.
 """
 
+import zlib
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -17,6 +19,22 @@ _MEAN_MOVE = 0.75
 """In steps. A move is uniform from 0 to twice this. Rounding then keeps 89% or more of its mean, as long as the true
 step is less than twice the estimate."""
 _SAMPLED_ROWS = 16
+_SIGNS = 128
+"""How many signs tell one change from another. Unlike its values, they stay when it is scaled or cast."""
+
+
+def generator_for(row: torch.Tensor, counts: Counter[int]) -> torch.Generator:
+    """The random numbers for a change, of which `row` is the first row that is not all zeros.
+
+    Changes with the same numbers would all move the same few weights, which would grow into outliers. So each has its
+    own, but one that undoes another has that one's, and moves the same weights back. This updates `counts`, which says
+    how often the weight has had each change, less how often it has had its opposite.
+    """
+    signs = row[row != 0][:_SIGNS] > 0
+    key = zlib.crc32((signs == signs[0]).numpy().tobytes())
+    before = counts[key]
+    counts[key] += 1 if signs[0] else -1
+    return torch.Generator().manual_seed(key + max(abs(before), abs(counts[key])))
 
 
 def surviving(

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from nybble._models.conversion.scales import Scaled, quantize_scaled
 from nybble.torch import _memory
 from nybble.torch._kernels import PANEL_ROWS
 from nybble.torch._refusal import refuse
-from nybble.torch._small_changes import surviving
+from nybble.torch._small_changes import generator_for, surviving
 from nybble.torch._splitting import is_part
 from nybble.torch._weight import QuantizedWeight, frozen, wrap
 
@@ -24,9 +25,8 @@ _DECODED = 1 << 20
 """How many weights an update holds as floats at a time."""
 _COARSE_SCALES = ("mxfp4", "nvfp4", "f8_e4m3")
 """The formats whose scales have a few bits of precision, or none."""
-_SEED = 0x6E7962
-"""With one seed a merge is repeatable, and subtracting an adapter moves the very weights that adding it moved. A usual
-one, such as 0, would give the numbers from which a random model's weights were made."""
+_COUNTS = "_nybble_counts"
+"""The attribute of a weight's memory that holds the counts of `generator_for`."""
 
 
 def quantized_like(weight: QuantizedWeight, values: torch.Tensor) -> QuantizedWeight:
@@ -127,12 +127,13 @@ def update(
 ) -> None:
     """Sets the weight to `operation(weight, other)`, elementwise. A row whose values stay keeps its bits."""
     operand = other.dequantize() if isinstance(other, QuantizedWeight) else other
-    operand = (operand.detach() if isinstance(operand, torch.Tensor) else torch.tensor(operand)).expand(weight.shape)
+    operand = (operand if torch.is_tensor(operand) else torch.tensor(operand, dtype=torch.float32)).detach()
+    operand = operand.expand(weight.shape)
     if weight.is_meta:
         return
+    memory, counts, generator = weight._memory, Counter[int](getattr(weight._memory, _COUNTS, ())), None
     weight, operand = _in_stored_order(weight, operand)
     operand = operand.mT if weight.transposed else operand
-    generator = torch.Generator().manual_seed(_SEED)
     # A factor for a whole row stretches its grid along with its values, if the format's scales are fine enough.
     is_coarse = weight.format in _COARSE_SCALES or weight.quantized.scale is not None
     stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0 and not is_coarse
@@ -147,10 +148,13 @@ def update(
             continue
         if not (stretches or weight.format in FLOAT_FORMATS):
             group = old.stored.group_size or format_info(weight.format).group_size or values.shape[-1]
-            wanted = values + surviving(wanted - values, values, group, partial(_after_rounding, weight), generator)
+            change = wanted - values
+            generator = generator or generator_for(change[changed][0], counts)
+            wanted = values + surviving(change, values, group, partial(_after_rounding, weight), generator)
         results.append((place, changed, quantized_like(weight, wanted[changed])))
     for (*matrix, run), changed, rows in results:
         put_rows(weight, changed.nonzero()[:, 0] + run.start, rows, tuple(matrix))
+    setattr(memory, _COUNTS, counts)
 
 
 def _after_rounding(weight: QuantizedWeight, values: torch.Tensor) -> torch.Tensor:

@@ -19,19 +19,59 @@ def weight_of(type="q4_k", rows=64):
     return quantized(randomized(torch.nn.Linear(1024, rows)), type).weight
 
 
+def adapter(seed, size):
+    """A change of rank 8 for `weight_of`, whose RMS is `size` times the weights'."""
+    return normal(64, 8, seed=2 + 2 * seed) @ normal(8, 1024, seed=1 + 2 * seed) * (0.07 * size / 8**0.5)
+
+
 @pytest.mark.parametrize("type", ["q4_0", "q4_k", "q6_k", "q8_0", "q2_k", "iq4_xs", "int4", "nvfp4", "f8_e4m3", "f16"])
 def test_a_change_of_any_size_survives(type):
     layer = randomized(torch.nn.Linear(1024, 64))
     original = layer.weight.detach()
     nybble_torch.quantize_(layer, type)  # After the search, a second one finds the same grid, which is the hard case.
     for size in (0.003, 0.03, 0.1, 1):  # The weights' own RMS is 1 here.
-        weight, change = layer.weight.clone(), normal(64, 8, seed=2) @ normal(8, 1024, seed=1) * (0.07 * size / 8**0.5)
+        weight, change = layer.weight.clone(), adapter(0, size)
         before = weight.dequantize()
         weight.data += change
         actual = weight.dequantize() - before
         assert weight.format == type
         assert (0.7 if type == "q2_k" else 0.85) < share_kept(actual, change) < 1.1, size
         assert (actual - change).norm() < 1.5 * (before - original).norm(), size
+
+
+@pytest.mark.parametrize("seeds", [range(16), [0] * 16], ids=["different", "the same"])
+def test_many_merges_make_no_outliers(seeds):
+    weight, changes = weight_of("q4_0"), [adapter(seed, 0.01) for seed in seeds]
+    before = weight.dequantize()
+    for change in changes:
+        weight.data += change
+    actual = weight.dequantize() - before
+    assert (actual - sum(changes)).abs().max() < 2.5 * before.std()  # That is about 8 levels.
+    assert share_kept(actual, sum(changes)) > 0.8
+
+
+def test_a_merge_is_repeatable_and_its_opposite_moves_the_same_weights_back():
+    weight, change = weight_of("q4_0"), adapter(0, 0.02)
+    before, again, state = weight.dequantize(), weight.clone(), torch.get_rng_state()
+    for each in (weight, again):
+        each.add_(change).add_(adapter(1, 0.02)).add_(change)
+    assert torch.equal(weight, again)
+    merged = weight.dequantize()
+    weight.sub_(change.bfloat16()).sub_(adapter(1, 0.02)).sub_(change)
+    assert (weight.dequantize() - before).norm() < 0.5 * (merged - before).norm()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_numbers_are_not_rounded_to_the_default_dtype():
+    weights = [weight_of("f32"), weight_of("f32").dequantize()]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        for weight in weights:
+            weight *= 0.999
+            weight[3] = 1.001
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(weights[0].dequantize(), weights[1])
 
 
 def test_rounding_alone_would_lose_a_small_change():

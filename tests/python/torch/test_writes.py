@@ -152,6 +152,15 @@ def test_a_write_that_changes_a_float_weight_is_never_lost(kind, mode):
     assert lost == []
 
 
+@pytest.mark.parametrize("mode", ["plain", "inference_mode"])
+@pytest.mark.parametrize("view", ["w.T", "w.data.t().detach()", "w.transpose(0, 1)[:]", "w.T.T", "w.T.contiguous().T"])
+def test_a_write_to_a_contiguous_transpose_reaches_the_weight_only_if_it_would_with_floats(view, mode):
+    weight = table("Linear")
+    with getattr(torch, mode, nullcontext)():
+        actual, expected = (outcome(w, f"{view}.contiguous()", "v += 1") for w in (weight, weight.dequantize()))
+    assert actual == expected
+
+
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 @pytest.mark.parametrize("write", WRITES_TO_MEMORY)
 def test_a_write_to_the_memory_of_a_whole_weight_raises(write):
