@@ -13,7 +13,7 @@ from nybble import _cli
 from reference import BLOCK_FORMATS, decoded, random_blocks
 from their_converter import convert_all
 from tiny_models import nybble_torch, relative_rms, torch, transformers
-from torch_models import is_quantized, quantized_keys, randomized
+from torch_models import is_quantized, normal, quantized_keys, randomized
 
 PREFIX = "model.diffusion_model."
 TYPES_OF_DIFFUSERS = [
@@ -64,6 +64,10 @@ def by_diffusers(name, path, dtype=None):
 
 def loaded(name, path, **options):
     return nybble_torch.load_gguf_(empty_model(name), path, **options)
+
+
+def pipeline_around(model, kind):
+    return kind(**dict.fromkeys(kind._get_signature_keys(kind)[0]) | {"transformer": model})
 
 
 def assert_same_bytes(ours, theirs):
@@ -210,8 +214,7 @@ def test_lora_files_load_on_top(diffusers, needs, published, tmp_path, name, pip
             merged.get_parameter(key).add_(first_share * first[key] + second_share * second[key])
         assert relative_rms(denoised(model), denoised(merged)) < 1e-4 < 0.1 < relative_rms(denoised(model), before)
 
-    kind = getattr(diffusers, pipeline)
-    pipe = kind(**dict.fromkeys(kind._get_signature_keys(kind)[0]) | {"transformer": model})
+    pipe = pipeline_around(model, getattr(diffusers, pipeline))
     pipe.load_lora_weights(tmp_path, weight_name="1.safetensors", adapter_name="first")
     assert_adapted(1, 0)
     model.load_lora_adapter(tmp_path, weight_name="2.safetensors", adapter_name="second")
@@ -224,6 +227,22 @@ def test_lora_files_load_on_top(diffusers, needs, published, tmp_path, name, pip
     pipe.unload_lora_weights()
     assert torch.equal(denoised(model), before)
     assert quantized_keys(model) == keys
+
+
+def test_a_lora_with_kohyas_names(diffusers, needs, published, tmp_path):
+    """The reference has the changes added under the original names. diffusers fixes the widths of single blocks."""
+    needs("peft")
+    weights, lora = {name: decoded(q) for name, q in as_published(original_weights("flux-dev"), "q4_k").items()}, {}
+    for seed, (name, values) in enumerate(weights.items()):
+        if name.startswith("double_blocks") and values.ndim == 2:
+            down, up = normal(4, values.shape[1], seed=seed) / 10, normal(len(values), 4, seed=1000 + seed) / 10
+            key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            lora |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": torch.tensor(2.0)}
+            values += (up @ down).numpy() * (2 / 4)
+    model = loaded("flux-dev", published("flux-dev"), activations="float")
+    before, expected = denoised(model), denoised(loaded("flux-dev", write_gguf(tmp_path / "merged.gguf", weights)))
+    pipeline_around(model, diffusers.FluxPipeline).load_lora_weights(lora)
+    assert relative_rms(denoised(model), expected) < 1e-4 < 0.1 < relative_rms(before, expected)
 
 
 def test_an_adapter_and_the_projections_are_fused(needs, published, tmp_path):

@@ -31,11 +31,11 @@ def weight_of(kind="packed", type="q4_k", seed=0, **options):
 
 @pytest.mark.parametrize("type", ["q4_k", "int4", "nvfp4"])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_parts_and_their_join_have_the_same_values(kind, type, mode):
     weight, axis, x = weight_of(kind, type), int(kind == "transposed"), normal(3, 256)
     for split in (lambda w: w.split(16, axis), lambda w: w.chunk(3, axis), lambda w: w.split([1, 31, 35, 5], axis)):
-        with mode():
+        with getattr(torch, mode)():
             parts = split(weight)
             for part, floats in zip(parts, split(weight.dequantize()), strict=True):
                 assert torch.equal(part.dequantize(), floats)
