@@ -42,7 +42,7 @@ class AdaptedStack(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     def _transposed(self) -> "AdaptedStack":
-        return AdaptedStack(self.base.mT, self.right.mT, self.left.mT)  # type: ignore[arg-type]
+        return AdaptedStack(self.base.mT, self.right.mT, self.left.mT)  # type: ignore[arg-type, no-any-return]
 
     def _with_change(self, product: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         """Makes `x @ base` into `x @ self`."""

@@ -35,8 +35,9 @@ def config():
     return nybble_torch.NybbleConfig("q4_k_m", method="fast")
 
 
-@pytest.mark.parametrize(("dtype", "shard_size"), [(None, "1GB"), (torch.bfloat16, "500KB")])
+@pytest.mark.parametrize(("dtype", "shard_size"), [(None, "1GB"), ("bfloat16", "500KB")])
 def test_loading_saving_and_reloading(kind, floats, config, dtype, shard_size, tmp_path):
+    dtype = dtype and getattr(torch, dtype)
     expected = quantized(kind.from_pretrained(floats, torch_dtype=dtype))
     model = kind.from_pretrained(floats, quantization_config=config, torch_dtype=dtype)
     assert_same_model(model, expected, denoised)

@@ -40,16 +40,16 @@ def test_a_layer_that_rounds_its_own_floats_keeps_them():
 @pytest.mark.parametrize(
     ("layer", "recipe", "size"),
     [
-        (torch.nn.Linear(64, 100), "default_dynamic_qconfig", "6.4 kB"),
-        (torch.nn.Linear(64, 100), "float16_dynamic_qconfig", "12.8 kB"),
-        (torch.nn.Embedding(100, 64), "float_qparams_weight_only_qconfig", "6.4 kB"),
-        (torch.nn.LSTM(30, 20), "default_dynamic_qconfig", "4.0 kB"),
-        (torch.nn.GRUCell(30, 20), "default_dynamic_qconfig", "3.0 kB"),
+        (lambda: torch.nn.Linear(64, 100), "default_dynamic_qconfig", "6.4 kB"),
+        (lambda: torch.nn.Linear(64, 100), "float16_dynamic_qconfig", "12.8 kB"),
+        (lambda: torch.nn.Embedding(100, 64), "float_qparams_weight_only_qconfig", "6.4 kB"),
+        (lambda: torch.nn.LSTM(30, 20), "default_dynamic_qconfig", "4.0 kB"),
+        (lambda: torch.nn.GRUCell(30, 20), "default_dynamic_qconfig", "3.0 kB"),
     ],
 )
 def test_weights_that_torch_has_packed_are_warned_of(layer, recipe, size):
     """The warning comes even beside a larger float layer. A size counts one byte for each weight, or two for f16."""
-    model = torch.nn.ModuleDict({"head": torch.nn.Linear(256, 64), "body": layer})
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(256, 64), "body": layer()})
     model = torch.ao.quantization.quantize_dynamic(model, {"body": getattr(torch.ao.quantization, recipe)})
     with pytest.warns(UserWarning, match=rf"unchanged, {size} of .* largest is body.*torch.ao.quantization"):
         assert quantized_keys(quantized(model, "q8_0")) == ["head.weight"]
