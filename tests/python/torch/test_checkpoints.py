@@ -121,7 +121,7 @@ def by_whole_words(zeros, bits):
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        ({}, {}),
+        ({"sym": True}, {}),
         ({"meta": {"quantizer": ["gptqmodel:2.2.0"]}}, {"store": by_whole_words}),
         ({"checkpoint_format": "gptq_v2", "desc_act": True}, {"store": packed, "order": True}),
     ],
@@ -129,6 +129,28 @@ def by_whole_words(zeros, bits):
 def test_a_zero_point_of_0_survives_each_convention(floats, bits, settings, options):
     folder = quantized_copy(source := floats(), GPTQ | settings | {"bits": bits}, lambda _, w: gptq(w, bits, **options))
     assert list(formats_of(loaded_like(source, folder)).values()) == [f"int{bits}"] * 7
+
+
+def test_the_convention_may_be_in_the_second_file_of_settings(floats):
+    folder = quantized_copy(source := floats(), GPTQ, lambda _, w: gptq(w, store=packed))
+    (folder / "quantize_config.json").write_text(json.dumps(GPTQ | {"checkpoint_format": "gptq_v2"}))
+    loaded_like(source, folder)
+    edit_json(folder / "config.json", {"quantization_config": GPTQ | {"format": "gptq"}})
+    with pytest.raises(ValueError, match=r"format is 'gptq'; expected 'gptq_v2', because .*quantize_config.json"):
+        nybble_torch.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(("format", "other", "point"), [("gptq", "gptq_v2", 7), ("gptq_v2", "gptq", 9)])
+def test_symmetric_codes_under_the_wrong_convention_are_refused(floats, format, other, point):
+    def encode(_, weight):
+        tensors, _ = gptq(weight, store=lambda zeros, bits: packed(torch.full_like(zeros, 8 - (format == "gptq")), 4))
+        return tensors, weight
+
+    folder = quantized_copy(floats(), GPTQ | {"sym": True, "checkpoint_format": format}, encode)
+    assert nybble_torch.from_pretrained(folder).get_parameter(f"{UP}weight").quantized.symmetric
+    edit_json(folder / "config.json", {"quantization_config": GPTQ | {"sym": True, "checkpoint_format": other}})
+    with pytest.raises(ValueError, match=f"qzeros makes every zero point {point}.*checkpoint_format"):
+        nybble_torch.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ KINDS = {
 """By the `quant_method` in a config."""
 
 GPTQ_FILE = "quantize_config.json"
-"""AutoGPTQ keeps its settings here. They count where config.json has none."""
+"""AutoGPTQ keeps its settings here. They count where config.json has none, or names no format."""
 # These say how to round a layer's input or output, or the cache of keys and values. nybble keeps those finer.
 _IDLE_ENDINGS = (
     *("input_scale", "input_scale_ub", "input_zero_point", "input_global_scale", "activation_scale"),
@@ -42,7 +42,9 @@ def settings_of(folder: Path, config: Fields) -> Fields | None:
     """What a checkpoint says about its quantization, if anything."""
     for owner in (config, config.section("text_config")):
         if "quantization_config" in owner:
-            return owner.section("quantization_config")
+            settings = owner.section("quantization_config")
+            has_second = settings.get("quant_method") == "gptq" and (folder / GPTQ_FILE).exists()
+            return gptq.with_format_of(settings, Fields.read(folder / GPTQ_FILE)) if has_second else settings
     if "quant_method" in (early := config.section("compression_config")):  # compressed-tensors once wrote this key.
         return early
     if (folder / GPTQ_FILE).exists():

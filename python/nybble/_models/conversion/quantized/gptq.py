@@ -15,6 +15,8 @@ from nybble._models.conversion.quantized.coded import Coded
 from nybble._models.conversion.quantized.stored import FLOATS, Layer
 from nybble._models.conversion.shards import StoredTensor
 
+_FORMAT_KEYS = ("checkpoint_format", "format")
+
 
 def check(settings: Fields) -> None:
     settings.choice("bits", 4, 8)
@@ -27,10 +29,20 @@ def check(settings: Fields) -> None:
 
 
 def _format(settings: Fields) -> str:
-    formats = {settings.choice(key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format") if key in settings}
+    formats = {settings.choice(key, "gptq", "gptq_v2") for key in _FORMAT_KEYS if key in settings}
     if len(formats) > 1:
         raise settings.invalid("format", "the same as checkpoint_format")
     return str(formats.pop()) if formats else "gptq"
+
+
+def with_format_of(settings: Fields, second: Fields) -> Fields:
+    """Adds the format that a second file of settings names. With the wrong one, every weight is off by a step."""
+    if not any(key in second for key in _FORMAT_KEYS):
+        return settings
+    format = _format(second)
+    for key in (key for key in _FORMAT_KEYS if key in settings):
+        settings.choice(key, format, because=f"{second.origin} says so")
+    return Fields({**settings.values, "checkpoint_format": format}, settings.origin)
 
 
 def read(settings: Fields, tensors: dict[str, StoredTensor]) -> None:
@@ -39,10 +51,13 @@ def read(settings: Fields, tensors: dict[str, StoredTensor]) -> None:
     for layer in stored.layers_with(tensors, "qweight"):
         if needs_order and "g_idx" not in layer:
             raise settings.invalid("desc_act", f"false, because tensor {layer.prefix}g_idx is missing")
-        read_layer(layer, [stored.named_size(settings, "group_size")], _format(settings) == "gptq", borrows)
+        sizes = [stored.named_size(settings, "group_size")]
+        read_layer(layer, sizes, _format(settings) == "gptq", borrows, settings.get("sym") is True)
 
 
-def read_layer(layer: Layer, sizes: Iterable[int], is_less_one: bool, borrows: bool = False) -> None:
+def read_layer(
+    layer: Layer, sizes: Iterable[int], is_less_one: bool, borrows: bool = False, is_symmetric: bool = False
+) -> None:
     """A layer may have other bits than the config says, so its shapes decide."""
     words = layer.take("qweight", ["I32"], None, None)
     outputs = words.shape[1]
@@ -62,6 +77,13 @@ def read_layer(layer: Layer, sizes: Iterable[int], is_less_one: bool, borrows: b
 
     def coded(_: int) -> Coded:
         points = _zero_points(stored.raw(zeros), bits, is_less_one, borrows)
+        # Points that vary are believed, since `sym` is a default that the configs of asymmetric weights have too.
+        if is_symmetric and points.min() == points.max() != 1 << bits - 1:
+            raise stored.invalid(
+                zeros,
+                f"makes every zero point {points.max()}, but sym says that it is {1 << bits - 1}; "
+                "the config's checkpoint_format may name the wrong one of gptq and gptq_v2",
+            )
         matrix = stored.integers(bits, depth, codes, stored.finite(scales).T, size, stored.signed(points, bits).T)
         return matrix if groups is None else stored.in_activation_order(matrix, groups)
 
