@@ -38,8 +38,8 @@ def _give_quantizer(model: nn.Module, config: NybbleConfig | None = None) -> Non
         DiffusersNybbleQuantizer(config).attach(model)  # type: ignore[arg-type]
 
 
-extend_saving(PreTrainedModel, "model", _give_quantizer)
-when_imported(_DIFFUSERS_MODELS, lambda own: extend_saving(own.ModelMixin, "diffusion_pytorch_model", _give_quantizer))
+extend_saving(PreTrainedModel, _give_quantizer)
+when_imported(_DIFFUSERS_MODELS, lambda own: extend_saving(own.ModelMixin, _give_quantizer))
 when_imported("diffusers.quantizers.auto", lambda _: import_module("nybble.torch._diffusers"))
 when_imported("accelerate.utils.offload", _offloading.teach)
 when_imported("sentence_transformers.base.modules.dense", _sentence_transformers.teach)

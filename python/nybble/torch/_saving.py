@@ -11,8 +11,8 @@ from torch import nn
 from nybble.torch._weight import has_quantized_weights
 
 
-def extend_saving(host: Any, stem: str, prepare: Callable[[nn.Module], None]) -> None:
-    """Wraps the method of a host's base class, whose files of weights start with `stem`. Float models pass through.
+def extend_saving(host: Any, prepare: Callable[[nn.Module], None]) -> None:
+    """Wraps the method of a host's base class. Float models pass through.
 
     `prepare` is called first, since a model may have come by its weights through one of its parts, or be a part itself.
     """
@@ -25,13 +25,11 @@ def extend_saving(host: Any, stem: str, prepare: Callable[[nn.Module], None]) ->
         prepare(self)
         given = inspect.signature(original).bind(self, *args, **options).arguments
         folder, variant = Path(given["save_directory"]), f".{given['variant']}" if given.get("variant") else ""
-        rivals = folder / f"{stem}{variant}.safetensors", folder / f"{stem}.safetensors.index{variant}.json"
-        before = [_stamp(path) for path in rivals]
+        before = _stamp(index := folder / f"model.safetensors.index{variant}.json")
         result = original(self, *args, **options)
-        # The hosts remove an earlier save's shards, but not its single file or its index, which may then be loaded.
-        stale = [path for path, stamp in zip(rivals, before, strict=True) if _stamp(path) == stamp]
-        if len(stale) == 1:
-            stale[0].unlink(missing_ok=True)
+        # transformers leaves an earlier save's single file, and prefers it to the shards that it has just written.
+        if _stamp(index) not in (before, None):
+            (folder / f"model{variant}.safetensors").unlink(missing_ok=True)
         return result
 
     host.save_pretrained = save_pretrained
