@@ -118,8 +118,10 @@ def test_llama_imatrix_covers_what_is_asked_of_it(bf16, llama_cpp, text, tmp_pat
 def test_llama_cpp_reads_an_image_with_a_quantized_projector(bf16, llama_source, tmp_path):
     def answer(projector):
         options = ("--image", llama_source / "tools/mtmd/test-1.jpeg", "--chat-template", "gemma", "--temp", "0")
-        command = ["llama-mtmd-cli", "-m", bf16("gemma3"), "--mmproj", projector, "-p", "hi", "-n", "2", "-t", "1"]
-        return subprocess.run([*command, "-c", "256", *options], capture_output=True, check=True).stdout
+        command = ["llama-mtmd-cli", "-m", bf16("gemma3"), "--mmproj", projector, "-p", "hi", "-n", "40", "-t", "1"]
+        printed = subprocess.run([*command, "-c", "256", *options], capture_output=True, check=True).stdout
+        assert len(printed) > 3
+        return printed[:3]  # The program may end before its logging thread has printed the last tokens.
 
     report = nb.convert(bf16("mmproj-gemma3"), tmp_path / "mmproj.gguf", "q8_0")
     assert sum(tensor.format == "q8_0" for tensor in report.tensors) == 6 * 11
