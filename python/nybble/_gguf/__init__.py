@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -41,6 +42,11 @@ class TensorInfo:
     """A format's name, or words such as "type 77" for a number that this version does not know."""
     shape: tuple[int, ...]
     nbytes: int
+
+
+def without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml's tools drop a tensor's first axes while they have length 1, as that of a vector stored as [1, K]."""
+    return tuple(dropwhile(lambda extent: extent == 1, shape))
 
 
 def tensor_info(name: str, format: str, shape: Sequence[int]) -> TensorInfo:

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import nybble as nb
 from nybble._conversion.report import TensorReport
 from nybble._dtypes import FLOAT_FORMATS, PLAIN_FORMATS, format_of
 from nybble._formats import format_info
-from nybble._gguf import PathLike, require_known_types
+from nybble._gguf import PathLike, require_known_types, without_leading_ones
 from nybble._models.conversion.architectures import drafting
 from nybble._models.conversion.architectures.base import EMBEDDING, OUTPUT
 from nybble._models.conversion.fields import Fields
@@ -114,7 +113,7 @@ class Comparison:
 
     def _compared_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         rows = self._compared_rows(name, shape)
-        return (min(rows, shape[0]), shape[1]) if rows else _without_leading_ones(shape)
+        return (min(rows, shape[0]), shape[1]) if rows else without_leading_ones(shape)
 
 
 def _first_rows(tensor: SourceTensor, rows: int) -> SourceTensor:
@@ -145,8 +144,3 @@ def _decodable(values: nb.Tensor | NDArray[Any]) -> nb.Tensor:
     """Integers, such as a table of each token's experts, are compared as floats."""
     is_other = isinstance(values, np.ndarray) and format_of(values.dtype) not in FLOAT_FORMATS
     return as_tensor(np.asarray(values, np.float32) if is_other else values)
-
-
-def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """llama-quantize drops such axes, as that of a vector which was stored as [1, K]."""
-    return tuple(dropwhile(lambda extent: extent == 1, shape))

@@ -10,7 +10,7 @@ import nybble as nb
 from nybble._models.conversion.quantized.coded import Coded, alike, shared_height
 from nybble._models.conversion.quantized.exact import blocks_of, exact_format
 from nybble.torch import _memory
-from nybble.torch._kernels import PANEL_ROWS
+from nybble.torch._kernels import layout_for
 
 
 def held(matrices: Sequence[Coded], is_stack: bool, multiplied: bool) -> tuple[torch.Tensor, str] | None:
@@ -19,9 +19,7 @@ def held(matrices: Sequence[Coded], is_stack: bool, multiplied: bool) -> tuple[t
     if (parts := alike(on_kernels)) is None:
         return None
     tails = _tails(parts)
-    # A grid's cells are multiplied as matrices of their own, so packed ones must be whole panels.
-    is_ragged = tails is not None and tails.ndim == 3 and parts[0].shape[0] // tails.shape[1] % PANEL_ROWS > 0
-    layout = "packed" if multiplied and not is_ragged else "rows"
+    layout = layout_for((len(parts), *parts[0].shape), tails, multiplied)
     first = _tensor_of(parts[0])
     whole = nb.zeros((len(parts), *first.shape), first.format, layout, **first._options())
     for index, part in enumerate(parts):

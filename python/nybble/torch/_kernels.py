@@ -97,6 +97,12 @@ def _cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return values.to(dtype)
 
 
+def layout_for(shape: tuple[int, ...], tail: torch.Tensor | None, multiplied: bool) -> str:
+    """A grid of scales cuts a matrix into bands that are multiplied apart, so packed ones must be whole panels."""
+    cuts_panels = tail is not None and tail.ndim == len(shape) and shape[-2] // tail.shape[-2] % PANEL_ROWS > 0
+    return "packed" if multiplied and not cuts_panels else "rows"
+
+
 def _grid_product(
     x: torch.Tensor, stored: torch.Tensor, description: str, grids: torch.Tensor, ids: torch.Tensor | None, mode: int
 ) -> torch.Tensor:

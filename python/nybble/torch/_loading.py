@@ -14,6 +14,7 @@ from nybble._tensor import fastest_layout
 from nybble._text import blaming, printable
 from nybble.torch import _memory
 from nybble.torch._config import NybbleConfig, is_within
+from nybble.torch._kernels import layout_for
 from nybble.torch._layers import Use, weights_of
 from nybble.torch._placing import adjustments, apply, release_freed_memory, unmap_floats
 from nybble.torch._plan import importance_for, is_multiplied, mix_named, planned, rounded, warn_of_low_bits
@@ -126,11 +127,7 @@ class Loading:
         if target.type != "cuda":
             target = torch.device("cpu")  # From there, `to` takes it to meta or refuses.
         q, tail = weight.quantized, _memory.split(weight._memory, weight._description)[1]
-        # A grid of scales cuts the matrix into bands, and a packed one can be cut only between its tiles.
-        cuts_tiles = tail is not None and tail.ndim == len(q.shape) and q.shape[-2] // tail.shape[-2] % 16 != 0
-        held = _memory.copy_to(
-            q, target, "packed" if is_multiplied(self.uses[name]) and not cuts_tiles else "rows", tail
-        )
+        held = _memory.copy_to(q, target, layout_for(q.shape, tail, is_multiplied(self.uses[name])), tail)
         return wrap(held, *weight._settings()).to(device)  # type: ignore[return-value]
 
     def finish(self) -> None:

@@ -88,9 +88,7 @@ def _stored(file: GgufFile, scales: Mapping[str, Scale], name: str, place: Place
 
 def _rearranged_layer(specs: list[TensorSpec], parts: list[Scaled], activations: str) -> torch.nn.Module | None:
     """What stands for a linear layer whose weight would otherwise have to be floats. Such layers have no bias."""
-    if _formats(parts) == {"f32"} or len(specs[0].shape) != 2 or specs[0].row.stack:
-        return None
-    if len(_formats(parts)) == 1:
+    if len(_formats(parts)) == 1 or len(specs[0].shape) != 2 or specs[0].row.stack:
         return None
     weights = [QuantizedWeight(nb.pack(part.stored), False, activations, scales=part.scale) for part in parts]
     order = original_order(specs)

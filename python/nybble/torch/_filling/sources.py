@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, dropwhile, product
+from itertools import accumulate, product
 
 import numpy as np
 from torch import nn
 
-from nybble._gguf import GgufFile
+from nybble._gguf import GgufFile, without_leading_ones
 from nybble._models.conversion.floats import DIFFUSION_PREFIX
 from nybble._text import counted, printable
 from nybble.torch._filling.namings import naming_of, swaps_halves
@@ -63,7 +63,7 @@ def find_sources(
         whole = shapes[keys[0]]
         if len(keys) > 1:
             whole = (sum(shapes[key][0] for key in keys), *whole[1:])
-        if _significant(stored := _shape_of(file, name)) != _significant(whole):
+        if without_leading_ones(stored := _shape_of(file, name)) != without_leading_ones(whole):
             target = "the module" if keys == [name] else " + ".join(keys)
             misshapen.append(f"{name} is {list(stored)} where {target} has {list(whole)}")
         elif reading.is_translated and swaps_halves(module, keys[0]):
@@ -106,11 +106,6 @@ def _shape_of(file: GgufFile, name: str) -> Shape:
             f"{math.prod(stored)}"
         )
     return tuple(extents.tolist())
-
-
-def _significant(shape: Shape) -> Shape:
-    """ggml's tools drop the first axes of a tensor while they have length 1."""
-    return tuple(dropwhile(lambda extent: extent == 1, shape))
 
 
 def _listed(kind: str, items: list[str]) -> str:

@@ -1,7 +1,7 @@
 """SmolLM3: Llama in which every fourth layer does not rotate its queries and keys."""
 
 from nybble._models.conversion.architectures import common, llama, mistral, qwen2
-from nybble._models.conversion.architectures.attention import Attention, listed_layers, window_size
+from nybble._models.conversion.architectures.attention import Attention, listed_layers, periodic, window_size
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.rope import Rotation
 from nybble._models.conversion.architectures.settings import FixedField, Hyperparameters, Row
@@ -10,18 +10,14 @@ from nybble._models.conversion.fields import Fields
 _PERIOD = 4
 
 
-def _rotating(layers: int, period: int = _PERIOD) -> list[bool]:
-    return [(layer + 1) % period != 0 for layer in range(layers)]
-
-
 class _EveryFourthLayer(Row):
     def from_config(self, config: Fields, model: Hyperparameters) -> None:
         # Despite its name, the list has a 1 for each layer that rotates.
         if (field := "no_rope_layers") in config:
-            rotating = [*map(bool, config.list_of(field, int, "a list of integers")[: model.layers])]
+            rotating = tuple(map(bool, config.list_of(field, int, "a list of integers")[: model.layers]))
         else:
-            rotating = _rotating(model.layers, config.count(field := "no_rope_layer_interval", _PERIOD))
-        if rotating != _rotating(model.layers):
+            rotating = periodic(config.count(field := "no_rope_layer_interval", _PERIOD), model.layers)
+        if rotating != periodic(_PERIOD, model.layers):
             raise config.invalid(field, "no rotation in just every fourth layer, which llama.cpp assumes")
 
 
@@ -30,7 +26,7 @@ class _Window(qwen2.QwenWindow):
 
     def attention_of(self, config: Fields, layers: int) -> Attention:
         if (sliding := listed_layers(config, layers)) is None:
-            sliding = tuple(config.flag("use_sliding_window", False) and not each for each in _rotating(layers))
+            sliding = tuple(config.flag("use_sliding_window", False) and not each for each in periodic(_PERIOD, layers))
         return Attention.with_window(config, window_size(config), sliding)
 
 

@@ -68,10 +68,6 @@ class Layer:
             raise invalid(tensor, "is empty")
         return tensor
 
-    def drop(self, *endings: str) -> None:
-        for ending in endings:
-            self._tensors.pop(self.prefix + ending, None)
-
     def make(self, name: str, shape: tuple[int, ...], method: str, coded: Callable[[int], Coded]) -> None:
         """Puts the matrix in the place of the tensors that were taken."""
         first = self._taken[0]
