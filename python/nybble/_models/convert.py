@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION
@@ -26,14 +26,13 @@ from nybble._models.conversion.streaming import Quantizing, reports_of, stream
 from nybble._models.conversion.user_keys import typed_keys
 from nybble._models.defaults import CALIBRATION_TOKENS, METHOD, TYPE
 from nybble._models.waiting import interruptible
+from nybble._models.work import Progress, Step, Work
 
 if TYPE_CHECKING:
     from nybble._models.calibration.study import Study
 
 _MIXED = "mixed"
-
-Progress = Callable[[float, str], None]
-"""A callback that is given the share of the work that is done, and what was done last."""
+_Result = TypeVar("_Result")
 
 
 def convert(
@@ -137,8 +136,7 @@ class Conversion:
             self._destination.check_replaceable()
 
         is_sized = options.most_bytes is not None
-        calibrates = is_sized or options.calibrate is not None
-        self._source = source = open_source(model, options.revision, calibrates=calibrates)
+        self._source = source = open_source(model, options.revision)
         self._destination.check_inputs((*source.files, *extras))
         self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
         if not extras:
@@ -160,7 +158,9 @@ class Conversion:
         if is_sized or (options.calibrate is not None and any(item.rounds for item in self._items)):
             from nybble._models.calibration import study  # torch takes seconds to import.
 
-            self._study = study.Study(source, options.calibrate, options.calibration_tokens)
+            self._study = study.Study(
+                source, options.calibrate, options.calibration_tokens, self._destination.path.parent
+            )
         if not options.dry_run:
             self._destination.check_replaceable()
         self.files: list[splitting.PlannedFile] = []
@@ -214,7 +214,7 @@ class Conversion:
 
     def _rehearse(self, progress: Progress) -> tuple[list[TensorReport], list[str]]:
         """Does all that comes before the first tensor is written. Gives the tensors, and what would stop a real run."""
-        self._settle_files(_Work(progress, self._measuring_work(), {}))
+        self._settle_files(Work(progress, self._measuring_work()))
         with ExitStack() as stack:
             splitting.OpenFiles(self.files, stack)
         tensors = [report for item in self._items for report in reports_of(item, math.nan)]
@@ -234,29 +234,31 @@ class Conversion:
                 self._destination.check_replaceable(fingerprint.wait())
             progress(done, what)
 
-        study, ranks = self._study, self._ranks()
-        writing = {item.info.name: float(math.prod(item.info.shape)) for item in self._items}
-        writing |= study.calibrating_work() if study and ranks else {}
-        work = _Work(check_and_show, self._measuring_work(), writing)
+        study = self._study if self._study and self._study.calibrates else None
+        sizes = {item.info.name: math.prod(item.info.shape) for item in self._items}
+        work = Work(
+            check_and_show, self._measuring_work() + (study.calibrating_work() if study else 0) + sum(sizes.values())
+        )
         self._settle_files(work)
+        ranks = self._ranks()
         finished: Iterator[Scaled] = iter(())
-        if study and ranks:
-            finished = interruptible(study.calibrate({item.info.name: item.info.format for item in self._items}))
+        if study:
+            finished = _results(study.calibrate({item.info.name: item for item in self._items}), work)
         how = Quantizing(self._options.method, self._importance, lambda name: next(finished) if name in ranks else None)
         with ExitStack() as stack:
             opened = splitting.OpenFiles(self.files, stack)
-            tensors = stream(self._items, how, opened.write, work.wrote)
+            tensors = stream(
+                self._items, how, opened.write, lambda name, share: work.advance(Step(share * sizes[name], name))
+            )
+            next(finished, None)  # Calibration ends after its last tensor.
             self._destination.commit(opened, fingerprint.wait())
         return tensors
 
-    def _settle_files(self, work: "_Work") -> None:
+    def _settle_files(self, work: Work) -> None:
         """Chooses the formats that were left to a size, puts the tensors in order, and deals them out to the files."""
         if self._study and self._budget:
-            harms = {}
             measured = self._study.measure(self._budget.formats(), self._importance, self._options.method)
-            for name, harms[name] in interruptible(measured):
-                work.measured(name)
-            self._items = self._budget.choose(harms)
+            self._items = self._budget.choose(dict(_results(measured, work)))
         ranks = self._ranks()
         self._items.sort(key=lambda item: ranks.get(item.info.name, -1))  # A file takes tensors as they become ready.
         infos = [info for item in self._items for info in item.infos]
@@ -265,26 +267,17 @@ class Conversion:
     def _ranks(self) -> dict[str, int]:
         """The matrices that calibration makes, each with its place in their order."""
         names = self._study.order() if self._study and self._study.calibrates else []
-        return {name: rank for rank, name in enumerate(names)}
+        rounded = {item.info.name for item in self._items if item.rounds}
+        return {name: rank for rank, name in enumerate(names) if name in rounded}
 
-    def _measuring_work(self) -> dict[str, float]:
-        return self._study.measuring_work() if self._study and self._budget else {}
+    def _measuring_work(self) -> float:
+        return self._study.measuring_work() if self._study and self._budget else 0
 
 
-class _Work:
-    """Turns finished steps into progress. Each tensor has a cost of being measured, and one of being written."""
-
-    def __init__(self, progress: Progress, measuring: Mapping[str, float], writing: Mapping[str, float]) -> None:
-        self._progress, self._measuring, self._writing = progress, measuring, writing
-        self._done, self._total = 0.0, sum(measuring.values()) + sum(writing.values()) or 1
-        progress(0, "starting")
-
-    def measured(self, name: str) -> None:
-        self._advance(self._measuring[name], f"measuring {name}")
-
-    def wrote(self, name: str, share: float) -> None:
-        self._advance(share * self._writing[name], name)
-
-    def _advance(self, cost: float, what: str) -> None:
-        self._done += cost
-        self._progress(min(self._done / self._total, 1), what)
+def _results(items: Iterator[Step | _Result], work: Work) -> Iterator[_Result]:
+    """Counts the steps that come between the results."""
+    for item in interruptible(items):
+        if isinstance(item, Step):
+            work.advance(item)
+        else:
+            yield item

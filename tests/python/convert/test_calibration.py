@@ -5,18 +5,16 @@ import pytest
 
 import nybble as nb
 from marks import slow_except
-from nybble._models.conversion.locate import open_source
 from nybble._models.convert import Conversion
 from tiny_models import (
-    MODELS,
     divergence,
     edit_weights,
     logits,
     original_model,
+    original_tokenizer,
     relative_rms,
     save_model,
     save_text,
-    torch,
 )
 
 TOKENS = 2048
@@ -24,19 +22,6 @@ TOKENS = 2048
 
 def calibrated(source, out, text, type="q4_0", tokens=TOKENS, **options):
     return nb.convert(source, out, type, calibrate=text, calibration_tokens=tokens, **options)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_running_a_layer_at_a_time_equals_transformers(checkpoint, name):
-    from nybble._models.calibration.layers import Layers
-
-    ids = np.random.default_rng(0).integers(0, 600, (2, 90))
-    layers = Layers(open_source(checkpoint(name)))
-    with torch.no_grad():
-        *_, states = layers.run(torch.from_numpy(ids))
-        actual = layers.final_norm()(states) @ layers.read(layers.output).T
-    model = original_model(checkpoint(name))
-    assert relative_rms(actual, [logits(model, window) for window in ids.tolist()]) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -65,14 +50,20 @@ def test_a_matrix_that_stays_float_keeps_its_values(checkpoint, converted, text,
         assert np.array_equal(result[name], expected[name])
 
 
-def test_an_expert_that_saw_few_tokens_gets_the_plain_search(text, tmp_path):
+def test_experts_that_saw_few_tokens_share_the_moments_of_all(text, tmp_path):
     folder = save_model(tmp_path / "model", "qwen3moe", num_experts=64, num_hidden_layers=1, moe_intermediate_size=32)
     report = calibrated(folder, tmp_path / "out.gguf", text, tokens=512)
-    result, plain = nb.load(report.path), nb.load(nb.convert(folder, tmp_path / "plain.gguf", "q4_0").path)
-    for name in ("blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"):
-        same = sum(result[name][expert].tobytes() == plain[name][expert].tobytes() for expert in range(64))
-        assert 0 < same < 64
-    assert any(note.startswith(f"{same} of 64 experts") for note in report.notes)
+    model, inputs = original_model(folder), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0].numpy()))
+    logits(model, original_tokenizer(folder).encode(save_text(tmp_path / "other.txt", seed=1).read_text()).ids[:256])
+    name, exact = "blk.0.ffn_up_exps.weight", nb.load(nb.convert(folder, tmp_path / "f32.gguf", "f32").path)
+    by_fitted, by_plain = (
+        np.square((nb.dequantize(stack) - exact[name]) @ inputs[0].T).sum((1, 2))
+        for stack in (nb.load(report.path)[name], nb.quantize(exact[name], "q4_0", "best"))
+    )
+    (note,) = (note for note in report.notes if "saw fewer than 32 tokens" in note)
+    assert 3 * 16 < int(note.split()[0]) < 3 * 64
+    assert (by_fitted < 0.95 * by_plain).sum() >= 60
 
 
 @pytest.mark.slow
@@ -103,15 +94,16 @@ def test_nor_is_it_worse_when_fitting_a_size(checkpoint, converted, text, tmp_pa
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_every_harmful_step_is_left_out(checkpoint, converted, text, tmp_path, monkeypatch, name):
     """Each move and each fitted rounding is spoiled, so the file must be the one that no calibration gives."""
-    monkeypatch.setattr("nybble._models.calibration.moments.Moments.solve", lambda _, crossed: torch.ones_like(crossed))
+    monkeypatch.setattr("nybble.torch._calibration.moments.Moments.solve_", lambda _, crossed, __: crossed.fill_(1))
     monkeypatch.setattr(
-        "nybble._models.calibration.moments.Moments.quantize",
-        lambda _, weights, format: nb.quantize(weights * 1.5, format),
+        "nybble.torch._calibration.moments.Moments.quantize",
+        lambda _, weights, format: nb.quantize(np.asarray(weights) * 1.5, format),
     )
     report = calibrated(checkpoint(name), tmp_path / "out.gguf", text, tokens=512)
     result, plain = nb.load(report.path), nb.load(converted(name, "q4_0"))
     assert {key: result[key].tobytes() for key in result} == {key: plain[key].tobytes() for key in plain}
-    assert any(note.startswith("13 of 13 steps of calibration did harm") for note in report.notes)
+    steps = {"llama": 2 * 8 + 1, "gpt2": 2 * 5 + 1}[name]
+    assert any(note.startswith(f"{steps} of {steps} steps of calibration did harm") for note in report.notes)
 
 
 def test_inputs_that_are_always_zero(editable, text, tmp_path):

@@ -10,7 +10,6 @@ import nybble as nb
 from families import FAMILIES
 from their_converter import convert_all
 from tiny_models import (
-    MODELS,
     PROSE,
     VOCABULARY,
     decoded_by_gguf,
@@ -79,15 +78,15 @@ def test_our_file_loads_as_the_original(converted, original, name):
 
 @each_family
 def test_their_file_loads_as_the_original(converted, theirs, original, tmp_path, name):
-    from nybble._models.calibration.original import Original
+    from nybble._models.calibration.family import FamilyNetwork
+    from nybble._models.calibration.original import run_original
     from nybble._models.conversion.source import open_gguf
 
     vocabulary = {key: value for key, value in nb.load(converted(name, "f32")).metadata.items() if "tokenizer" in key}
     path, expected = with_metadata(theirs(name), tmp_path, vocabulary), logits(original(name), IDS)
     assert relative_rms(logits(nybble_torch.from_pretrained(path), IDS), expected) < 1e-5
-    by_layers = Original(open_gguf(path))  # This is how `nybble compare` runs an original.
-    assert list(by_layers.run(torch.tensor([IDS])))[-1] == 1
-    assert relative_rms(next(by_layers.results()).numpy(), expected) < 1e-5
+    *_, by_blocks = run_original(FamilyNetwork(open_gguf(path)), torch.tensor([IDS]))
+    assert relative_rms(by_blocks.numpy(), expected) < 1e-5
 
 
 @each_family
@@ -117,14 +116,3 @@ def test_the_commands_run_it_and_compare_it(nybble, checkpoint, converted, origi
     assert status == 0, errors
     result = json.loads(output)["text"]
     assert abs(result["kl_divergence" if original(name).can_generate() else "relative_error"]["value"]) < 1e-5
-
-
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in MODELS])
-def test_calibration_refuses_a_family_that_it_does_not_know(checkpoint, converted, hub, text, tmp_path, name):
-    hub["someone/model"] = checkpoint(name)
-    for model in ("someone/model", converted(name, "f32")):
-        for options in ({"calibrate": text}, {"size": "1GB"}):
-            with pytest.raises(ValueError, match=r"calibration knows no other family.*--imatrix"):
-                nb.convert(model, tmp_path / "out.gguf", **options)
-    assert list(tmp_path.rglob("config.json"))
-    assert not list(tmp_path.rglob("*.safetensors"))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import nybble as nb
 from marks import slow_except
 from nybble._models.conversion.budget import cheapest, parse_size
+from nybble._models.conversion.floats import is_weight_matrix
 from nybble._models.conversion.locate import open_source
 from tiny_models import divergence, edit_weights, save_text
 
@@ -100,8 +101,10 @@ def test_the_effect_of_each_matrix_is_foreseen(checkpoint, text, tmp_path):
     from nybble._models.calibration.study import Study
 
     source = open_source(checkpoint("gpt2"))
-    formats = {tensor.name: ["q4_0"] for tensor in source.tensors}
-    for name, harm in Study(source, None, 2048).measure(formats, {}, "fast"):
+    formats = {tensor.name: ["q4_0"] for tensor in source.tensors if is_weight_matrix(tensor.name, tensor.shape)}
+    harms = dict(each for each in Study(source, None, 2048).measure(formats, {}, "fast") if isinstance(each, tuple))
+    assert len(harms) == 9
+    for name, harm in harms.items():
         path = nb.convert(checkpoint("gpt2"), tmp_path / "out.gguf", "f32", "fast", {name: "q4_0"}).path
         assert 0.5 < harm["q4_0"] / divergence(checkpoint("gpt2"), path, text) < 2, name
 

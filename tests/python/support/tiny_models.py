@@ -138,7 +138,7 @@ _LLAMA3_ROPE = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
 
-# The families that calibration knows, and variants of them.
+# The most common families, and variants of them.
 MODELS = {name: FAMILIES[name] for name in ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "gpt2")}
 # name: (model_type, tokenizer style, config)
 _VARIANTS = {

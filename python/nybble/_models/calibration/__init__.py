@@ -1,7 +1,6 @@
-"""Runs a float model on text, a layer at a time, to quantize it better or to judge a file. Needs the `models` extra.
+"""Runs a float model on text, a block at a time, to quantize it better or to judge a file. Needs the `models` extra.
 
-The ratios beside the constants compare the mean KL divergence of SmolLM2-135M at Q4_K_M with one choice changed, on
-other texts than those of docs/quality.md. Their noise is 3 to 5%.
+The ratios beside the constants are measured as `nybble.torch._calibration` says.
 """
 
 import nybble.torch  # noqa: F401  (Its error says what to install.)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from nybble._gguf import PathLike
-from nybble._models.calibration.original import Original
+from nybble._models.calibration.family import FamilyNetwork
+from nybble._models.calibration.original import run_original
 from nybble._models.calibration.text import read_windows
 from nybble._models.comparison import Estimate, Predictions, Vectors
 from nybble._models.conversion.running import preparing_to_run
@@ -26,29 +27,30 @@ def compare_predictions(
     With `rows`, both models choose among only so many tokens.
     """
     with preparing_to_run():
-        floats = Original(original)
-    windows = read_windows(text, original.metadata, floats.context, _FEWEST_TOKENS, most_tokens, spread=False)
+        network = FamilyNetwork(original)
+    windows = read_windows(text, original.metadata, network.context, _FEWEST_TOKENS, most_tokens, spread=False)
     if rows and (last := int(windows.max())) >= rows:
         raise ValueError(f"{text} has the token of id {last}, which only one of the two models has")
     model = from_pretrained(path, activations=activations, map_experts="auto")
     yield 0.0
-    for done in floats.run(windows):
-        yield 0.4 * done
-
     # Only the second half of a window is scored, so that each token has some context. An encoder sees all of it.
     scored = torch.arange(windows.shape[1] // 2, windows.shape[1] - 1)
-    options = {"logits_to_keep": scored} if floats.has_logits else {}
+    options = {"logits_to_keep": scored} if network.output else {}
     parts: list[torch.Tensor] = []
-    for window, expected in zip(windows, floats.results(**options), strict=True):
+    for expected in run_original(network, windows, scored if network.output else None):
+        if isinstance(expected, float):
+            yield 0.4 * expected
+            continue
+        window = windows[len(parts)]
         actual = model(input_ids=window[None], use_cache=False, **options)[0][0]
-        if floats.has_logits:
+        if network.output:
             parts.append(_scores(expected[:, :rows], actual[:, :rows], window[scored + 1]))
         else:
             parts.append(_distances(expected, actual))
         yield 0.4 + 0.6 * len(parts) / len(windows)
     if not (scores := torch.cat(parts, 1).double()).isfinite().all():
         raise ValueError(f"the predictions of {path}, or of its original, are not finite on this text")
-    if not floats.has_logits:
+    if not network.output:
         yield Vectors(tokens=scores.shape[1], cosine_similarity=_mean(scores[0]), relative_error=_mean(scores[1]))
         return
     divergence, original_loss, loss, agreement = scores

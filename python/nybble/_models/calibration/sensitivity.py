@@ -1,28 +1,30 @@
 """Measures how much each format of each matrix would change the model's predictions.
 
 To second order, a change d in one output of a product adds (g . d)^2 / 2 to a window's KL divergence, where g is the
-gradient there of the log-probability of tokens that are drawn from the model's own predictions. One backward pass gives
-g for every matrix. d comes from really quantizing a sample of its rows, and multiplying as engines do, with int8
-activations.
+gradient that `gradients` finds there. d comes from really quantizing a sample of the matrix's rows, and multiplying as
+engines do, with int8 activations.
 """
 
 import statistics
-import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 
 import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
-from nybble._models.calibration.layers import Branch, Layers, product_with
-from nybble._models.calibration.moments import BranchMoments, Moments
-from nybble._models.calibration.text import thinned
+from nybble._models.calibration.gradients import Gradients
+from nybble._models.calibration.network import Matrix, Network, Part
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance
-from nybble._models.conversion.outputs import writing
+from nybble._models.conversion.low_bits import bits_of
 from nybble.torch import QuantizedWeight
+from nybble.torch._calibration.moments import Moments
+from nybble.torch._calibration.outer_products import chunks
 
 TOKENS = 4096
 _ROWS = 64
@@ -44,109 +46,107 @@ class Trial:
     importance: Mapping[str, Importance]
     method: str
 
-    def quantizer(self, name: str, expert: int | None, moments: Moments, x: torch.Tensor) -> _Quantize:
-        """A function that quantizes as the conversion will. Moments that are still empty get the input x."""
-        if self.calibrated:
-            if not moments.tokens:
-                moments.add(x)
-            return moments.quantize
-        importance = self.importance.get(name)
-        own = importance if importance is None or expert is None else importance[expert]
-        return lambda rows, format: nb.quantize(rows, format, self.method, None if format in FLOAT_FORMATS else own)
+    def quantizer(self, matrix: Matrix, x: torch.Tensor) -> _Quantize:
+        """A function that quantizes rows of a matrix with these inputs as the conversion will."""
+        if not self.calibrated:
+            return partial(self.search, matrix)
+        moments = Moments(matrix.name, x.shape[1], x.device)
+        moments.share_factor(self.formats[matrix.name])
+        for chunk in chunks([x]):
+            moments.add(chunk)
+        return moments.quantize
+
+    def search(self, matrix: Matrix, rows: torch.Tensor, format: str) -> nb.Tensor:
+        importance = None if format in FLOAT_FORMATS else self.importance.get(matrix.name)
+        own = importance if importance is None or matrix.member is None else importance[matrix.member]
+        return nb.quantize(rows.cpu(), format, self.method, own)
 
 
-@torch.no_grad()
-def measure(layers: Layers, windows: torch.Tensor, trial: Trial) -> Iterator[tuple[str, Harm]]:
-    windows = thinned(windows, TOKENS)
-    with tempfile.TemporaryFile() as spool:
-        for states in layers.run(windows):
-            with writing(tempfile.gettempdir()):
-                spool.write(states.numpy().data)
-
-        def before(branch: int) -> torch.Tensor:
-            spool.seek(branch * states.nbytes)
-            spool.readinto((own := torch.empty_like(states)).numpy().data)
-            return own.requires_grad_()
-
-        gradient, output_harm, quantize_output = _output(layers, before(len(layers.branches)), trial)
-        for index in reversed(range(len(layers.branches))):
-            yield from _branch(Branch(layers, layers.branches[index]), before(index), gradient, trial)
-
-    quantize = quantize_output if layers.sizes.tied else lambda rows, format: nb.quantize(rows, format, trial.method)
-    harm = _table(layers.read(EMBEDDING), windows.flatten(), gradient.flatten(0, 1), quantize, trial)
-    if layers.sizes.tied:
-        harm = {format: value + output_harm[format] for format, value in harm.items()}
-    else:
-        yield layers.output, output_harm
-    yield EMBEDDING, harm
+def measure(gradients: Gradients, trial: Trial) -> Iterator[float | tuple[str, Harm]]:
+    """Yields the harm of every tensor that has formats to try, and between them the share of the work in each step."""
+    harms: dict[str, Harm] = {}
+    for step in _measure(gradients, trial):
+        if isinstance(step, tuple):
+            harms[step[0]] = step[1]
+        yield step
+    # A matrix that the model never used is taken to matter as much as the average one. Each bit quarters the harm.
+    scaled = [value * 4 ** bits_of(format) for harm in harms.values() for format, value in harm.items() if value < 1]
+    strength = statistics.fmean(scaled or [1])
+    for name, formats in trial.formats.items():
+        if formats and name not in harms:
+            yield name, {format: strength / 4 ** bits_of(format) for format in formats}
 
 
-def _output(layers: Layers, states: torch.Tensor, trial: Trial) -> tuple[torch.Tensor, Harm, _Quantize]:
-    """Gives the gradient at the stream's end, and the output layer's harm and quantizer. A logit's g^2 is p(1 - p)."""
-    weights = layers.read(layers.output)
-    with torch.enable_grad():
-        normalized = layers.final_norm()(states)
-    x = normalized.detach().flatten(0, 1)
-    generator = torch.Generator().manual_seed(0)
-    gradients, totals, energy = [], [], torch.zeros(len(weights))
-    for part in x.split(128):
-        logits = part @ weights.T
-        totals.append(logits.logsumexp(1, keepdim=True))
-        chances = logits.sub_(totals[-1]).exp_()
-        drawn = torch.searchsorted(chances.cumsum(1), torch.rand(len(part), 1, generator=generator))
-        gradients.append(chances @ weights - weights[drawn.flatten().clamp_(max=len(weights) - 1)])
-        energy += (chances * (1 - chances)).sum(0)
-    (gradient,) = torch.autograd.grad(normalized, states, torch.cat(gradients).view_as(normalized))
-
-    rows, counts = _sample(energy, _TABLE_ROWS)
-    chances = (x @ weights[rows].T - torch.cat(totals)).exp().clamp_(max=1)
-    quantize = trial.quantizer(layers.output, None, Moments(layers.output, x.shape[1]), x)
-    slopes = (chances * (1 - chances) * counts / len(x)).sqrt()
-    return gradient, _harm(weights[rows], x, slopes, len(x), quantize, trial.formats[layers.output]), quantize
-
-
-def _branch(branch: Branch, states: torch.Tensor, gradient: torch.Tensor, trial: Trial) -> Iterator[tuple[str, Harm]]:
-    """Yields the harm of each of the branch's matrices, and takes `gradient` back through the branch in place."""
-    uses: list[tuple[str, int | None, torch.Tensor]] = []
-    outputs: list[torch.Tensor] = []
-    multiply = product_with(branch.weights)
-
-    def product(name: str, expert: int | None, x: torch.Tensor) -> torch.Tensor:
-        uses.append((name, expert, x.detach()))
-        outputs.append(multiply(name, expert, x))
-        return outputs[-1]
-
-    with torch.enable_grad():
-        added = branch.run(states, product)
-    back, *gradients = torch.autograd.grad(added, [states, *outputs], gradient)
-
-    moments = BranchMoments(branch)
-    for name, weights in branch.weights.items():
-        own = [(expert, x, each) for (used, expert, x), each in zip(uses, gradients, strict=True) if used == name]
-        picks, repeats = _sample(torch.stack([each.square().sum() for *_, each in own]), _EXPERTS)
-        harm = dict.fromkeys(trial.formats[name], 0.0)
-        for pick, repeat in zip(picks.tolist(), repeats, strict=True):
-            expert, x, each = own[pick]
-            matrix = weights if expert is None else weights[expert]
-            rows, counts = _sample(each.square().sum(0) * matrix.square().sum(1), _ROWS)
-            quantize = trial.quantizer(name, expert, moments.of(name, expert), x)
-            slopes = each[:, rows] * (counts * repeat / states.shape[:2].numel()).sqrt()
-            part = _harm(matrix[rows], x, slopes, len(states), quantize, trial.formats[name])
-            harm = {format: value + part[format] for format, value in harm.items()}
-        yield name, harm
-    gradient += back  # This must come last, since the last product's gradient is a view of it.
+def _measure(gradients: Gradients, trial: Trial) -> Iterator[float | tuple[str, Harm]]:
+    network, blocks = gradients.network, len(gradients.network.block_names())
+    yield from (share * 0.15 for share in gradients.forward())
+    yield from (share * 0.05 for share in gradients.start())
+    quantize: _Quantize = partial(trial.search, Matrix(EMBEDDING))
+    output_harm: Harm = {}
+    if network.output and trial.formats.get(network.output):
+        output_harm, quantize_output = _output(gradients, Matrix(network.output), trial)
+        if network.output == EMBEDDING:
+            quantize = quantize_output
+        else:
+            yield network.output, output_harm
+            output_harm = {}
+    for index in reversed(range(blocks)):
+        yield from (share * 0.4 / blocks for share in gradients.back_through(index))
+        by_name = defaultdict(list)
+        for part in gradients.energies:
+            if trial.formats.get(part.matrix.name):
+                by_name[part.matrix.name].append(part)
+        for name, parts in by_name.items():
+            yield name, _tensor(gradients, parts, trial)
+            yield 0.4 / blocks / len(by_name)
+    if trial.formats.get(EMBEDDING) and gradients.embedded:
+        ids, gradient = map(torch.cat, zip(*gradients.embedded, strict=True))
+        harm = _table(network, ids, gradient, quantize, trial)
+        yield EMBEDDING, {format: value + output_harm.get(format, 0) for format, value in harm.items()}
 
 
-def _table(table: torch.Tensor, ids: torch.Tensor, gradient: torch.Tensor, quantize: _Quantize, trial: Trial) -> Harm:
+def _output(gradients: Gradients, matrix: Matrix, trial: Trial) -> tuple[Harm, _Quantize]:
+    rows, counts = _sample(gradients.output_energy, _TABLE_ROWS)
+    x, slopes = gradients.at_output(rows)
+    quantize = trial.quantizer(matrix, x)
+    weights = _rows(gradients.network.values(matrix), rows)
+    return _harm(weights, x, slopes * (counts / len(x)).sqrt(), len(x), quantize, trial.formats[matrix.name]), quantize
+
+
+def _tensor(gradients: Gradients, parts: list[Part], trial: Trial) -> Harm:
+    formats = trial.formats[parts[0].matrix.name]
+    picks, repeats = _sample(torch.stack([gradients.energies[part] for part in parts]), _EXPERTS)
+    harm = dict.fromkeys(formats, 0.0)
+    for pick, repeat in zip(picks.tolist(), repeats, strict=True):
+        part = parts[pick]
+        x, gradient = gradients.of(part)[:: -1 if part.swapped else 1]  # The harm is symmetric in the two.
+        values = gradients.network.values(part.matrix)[part.own_rows or slice(None)]
+        sizes = torch.from_numpy(np.einsum("nk,nk->n", values, values, dtype=np.float32, casting="unsafe"))
+        rows, counts = _sample(gradient.square().sum(0) * sizes.to(x.device), _ROWS)
+        slopes = gradient[:, rows] * (counts * repeat / gradients.windows.numel()).sqrt()
+        del gradient
+        own = _harm(_rows(values, rows), x, slopes, len(gradients.windows), trial.quantizer(part.matrix, x), formats)
+        harm = {format: value + own[format] for format, value in harm.items()}
+    return harm
+
+
+def _table(network: Network, ids: torch.Tensor, gradient: torch.Tensor, quantize: _Quantize, trial: Trial) -> Harm:
     """The harm of each format of the embedding, in its use as the model's input."""
     tokens, places = torch.unique(ids, return_inverse=True)
-    squares = torch.zeros(len(tokens), table.shape[1]).index_add_(0, places, gradient).square() / len(ids)
-    picks, counts = _sample((squares * table[tokens].square()).sum(1), _TABLE_ROWS)
-    rows, squares = table[tokens[picks]], squares[picks] * counts[:, None]
+    squares = gradient.new_zeros(len(tokens), gradient.shape[1]).index_add_(0, places, gradient).square() / len(ids)
+    table = _rows(network.values(Matrix(EMBEDDING)), tokens)
+    picks, counts = _sample((squares * table.square()).sum(1), _TABLE_ROWS)
+    rows, squares = table[picks], squares[picks] * counts[:, None]
     harm = dict.fromkeys(trial.formats[EMBEDDING], _UNFIT)
     for format, stored in _in_each(rows, quantize, list(harm)):
-        harm[format] = float(((torch.from_numpy(nb.dequantize(stored)) - rows).square() * squares).sum()) / 2
+        errors = torch.from_numpy(nb.dequantize(stored)).to(rows.device) - rows
+        harm[format] = float((errors.square() * squares).sum()) / 2
     return harm
+
+
+def _rows(values: np.typing.NDArray[np.generic], rows: torch.Tensor) -> torch.Tensor:
+    """Some rows in f32, on the device of their indices."""
+    return torch.from_numpy(values[rows.cpu().numpy()].astype(np.float32)).to(rows.device)
 
 
 def _in_each(rows: torch.Tensor, quantize: _Quantize, formats: Sequence[str]) -> Iterator[tuple[str, nb.Tensor]]:
@@ -164,7 +164,8 @@ def _harm(
     Within a run their effects add up before they are squared, as attention averages them. That gives few squares, and
     so a noisy sum. It therefore only sets one factor for all formats, on the steady sum of each token's own square.
     """
-    exact, run_of = x @ rows.T, torch.arange(len(x)) * runs // len(x)
+    exact, run_of = (x @ rows.T).cpu(), torch.arange(len(x)) * runs // len(x)
+    x, slopes = x.cpu(), slopes.cpu()  # Only the CPU's kernels round their inputs.
     harm, factors = {}, []
     for format, stored in _in_each(rows, quantize, formats):
         effects = (torch.nn.functional.linear(x, QuantizedWeight(nb.pack(stored))) - exact) * slopes
@@ -180,8 +181,8 @@ def _sample(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
     if not scores.isfinite().all():
         raise ValueError("the model's activations overflow on this text; its weights are not sound")
     if len(scores) <= count or not scores.any():
-        return torch.arange(min(count, len(scores))), torch.ones(min(count, len(scores)))
+        return torch.arange(min(count, len(scores)), device=scores.device), scores.new_ones(min(count, len(scores)))
     shares = scores.double() / scores.double().sum()
-    drawn = torch.searchsorted(shares.cumsum(0), (torch.arange(count) + 0.5) / count)
+    drawn = torch.searchsorted(shares.cumsum(0), (torch.arange(count, device=scores.device) + 0.5) / count)
     indices, hits = torch.unique(drawn, return_counts=True)
     return indices, (hits / (count * shares[indices])).float()

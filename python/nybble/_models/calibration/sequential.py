@@ -1,177 +1,92 @@
 """Quantizes a model's matrices in the order in which text passes through them.
 
-Two residual streams go through side by side: the float model's, and that of the model as quantized so far. The last
-matrix of each branch is fitted to the second, and moved so as to bring it back toward the first.
+A block takes one pass of the float model, which records its matrices' inputs. If its last matrix can be moved, a second
+stream, that of the model as quantized so far, then passes the block too.
 
-So a branch takes three steps: rounding its first matrices, moving its last, and rounding that. The judge may turn down
-each of them. A move is then left out, and a rounding is left to the plain search.
+Each rounding and each move is checked on ordinary text that none is fitted to. Windows held out of the user's text
+would not do. Where that text is one digit or one sentence over and over, they are the same as those that were fitted,
+and pass every step that ruins the model for other text.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
-import torch
-
-import nybble as nb
-from nybble._arrays.operands import Array
 from nybble._dtypes import FLOAT_FORMATS
-from nybble._models.calibration.judge import Judge
-from nybble._models.calibration.layers import Branch, Layers, Product, batches, product_with
-from nybble._models.calibration.moments import FEWEST_TOKENS, BranchMoments, Moments
+from nybble._models.calibration.fitting import Fitting, Tally
+from nybble._models.calibration.inputs import Batch, Inputs
+from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_exit
+from nybble._models.calibration.network import names_of
+from nybble._models.calibration.output import Output
+from nybble._models.calibration.passes import Passes, Run
+from nybble._models.calibration.spool import Spool
 from nybble._models.conversion.importance import Importance
-from nybble._models.conversion.low_bits import holds_exactly
-from nybble._models.conversion.scales import Scaled, llama_cpp_scales, quantize_scaled
-from nybble._text import blaming
-from nybble.torch import QuantizedWeight
+from nybble._models.conversion.low_bits import bits_of, holds_exactly
+from nybble._models.conversion.plan import Item
+from nybble._models.conversion.scales import Scaled
 
-# This share of the least-squares move left 0.92 times the KL divergence of fitting to the float model's inputs, but
-# 1.12 times on code. The whole move is better still on text like the calibration's, and worse on code and German.
-_CORRECTION = 0.5
-
-_Packed = dict[tuple[str, int | None], QuantizedWeight]
-"""Quantized weights by a matrix's name and its expert, which is None outside a stack."""
+# A matrix that gets fewer bits than this stands for the original in 8 bits, which have under a tenth of its error.
+_QUICK_BELOW_BITS = 7
 
 
-@torch.no_grad()
-def calibrate(
-    layers: Layers,
-    windows: torch.Tensor,
-    judged_windows: torch.Tensor,
-    formats: Mapping[str, str],
-    output_importance: Importance | None,
-    notes: list[str],
-) -> Iterator[Scaled]:
-    """Yields the matrices in order. `output_importance` is what the plain search takes for the output layer."""
-    judge = Judge(layers, judged_windows)
-    exact = layers.embed(windows)
-    states = exact.clone()
-    expert_tokens: list[int] = []
-    for specs in layers.branches:
-        quantizer = _BranchQuantizer(layers, Branch(layers, specs), formats, judge)
-        yield from quantizer.entries(exact)
-        yield quantizer.exit(exact, states)
-        expert_tokens += quantizer.expert_tokens()
-        del quantizer
-    if unseen := sum(tokens < FEWEST_TOKENS for tokens in expert_tokens):
-        notes.append(
-            f"{unseen} of {len(expert_tokens)} experts saw fewer than {FEWEST_TOKENS} tokens, and got the plain search"
-        )
+class Sequential:
+    """Its generators yield the share of a block's work that each step did, and return what they finished."""
 
-    output = _output(layers, states, formats[layers.output], output_importance, judge)
-    if (harmful := judge.verdicts.count(False)) > len(judge.verdicts) / 4:
-        notes.append(
-            f"{harmful} of {len(judge.verdicts)} steps of calibration did harm on ordinary text, and were left out; "
-            "a longer or more varied text would do more good"
-        )
-    yield output
+    def __init__(
+        self, passes: Passes, batches: Sequence[Batch], items: Mapping[str, Item], streams: Spool, records: Spool
+    ) -> None:
+        """The last batch should be a single window, since each block is tried on it."""
+        self.tally = Tally()
+        self.streams = streams
+        self.has_drifted = False
+        """Whether the spool has the drifted stream. Past a block that cannot be moved, it starts from the exact one."""
+        self._passes, self._batches, self._items, self._records = passes, batches, items, records
+        for number in range(len(batches)):
+            streams[EXACT, number] = []
+
+    def block(self, index: int) -> Generator[float, None, Iterator[Scaled]]:
+        """Returns the tensors that are rounded, in the order of the block's matrices."""
+        weights, matrices = self._passes.weights, self._passes.matrices[index]
+        inputs = Inputs(weights, matrices, self._records)
+        fitting = Fitting(weights, self._items, inputs, self.tally)
+        rounding = [matrix for matrix in matrices if self._items[matrix.name].rounds]
+        with self._passes.block(index, self._is_quick) as run:
+            exit = self._exit(run)
+            if exit and not self.has_drifted:
+                for number in range(len(self._batches)):
+                    self.streams[DRIFTED, number] = self.streams[EXACT, number]
+            self.has_drifted, share = exit is not None, 0.25 if exit else 0.5
+            kept = set(matrices) - ({exit.matrix} if exit else set())
+            for number, batch in enumerate(self._batches):
+                with inputs.recording(batch.kind, kept):
+                    self.streams[EXACT, number] = run(batch.ids, self.streams[EXACT, number])
+                yield share / len(self._batches)
+            yield from _scaled(fitting.fit([matrix for matrix in rounding if matrix in kept]), share)
+            if exit:
+                fitting.hold_rounded(list(fitting.rounded))
+                move = Move(exit, weights, self._batches, self.streams, inputs)
+                yield from _scaled(move.approach(run), 0.12)
+                for matrix in kept:
+                    del weights.held[matrix]
+                yield from _scaled(move.fit(fitting, self._items[exit.matrix.name].info.format, self.tally), 0.34)
+                fitting.hold_rounded([exit.matrix])
+                yield from _scaled(move.leave(), 0.04)
+        return map(fitting.take, names_of(rounding))
+
+    def output(self, item: Item, importance: Importance | None) -> Generator[float, None, Scaled]:
+        output = Output(self._passes, self._batches, lambda number: self.streams[EXACT, number], self._is_quick)
+        return output.fit(item, importance, self.tally)
+
+    def _is_quick(self, name: str) -> bool:
+        format = self._items[name].info.format
+        return format not in FLOAT_FORMATS and bits_of(format) < _QUICK_BELOW_BITS
+
+    def _exit(self, run: Run) -> Exit | None:
+        """A matrix that loses nothing must keep its values."""
+        last = len(self._batches) - 1
+        exit = find_exit(run, self._passes.weights, self._batches[last].ids, self.streams, (EXACT, last))
+        if exit is None or not (item := self._items[exit.matrix.name]).rounds:
+            return None
+        return None if holds_exactly(item.info.format, self._passes.network.values(exit.matrix)) else exit
 
 
-def _output(layers: Layers, states: torch.Tensor, format: str, importance: Importance | None, judge: Judge) -> Scaled:
-    norm, moments = layers.final_norm(), Moments(layers.output, layers.sizes.width)
-    for batch in batches(states):
-        moments.add(norm(batch).flatten(0, 1))
-    weights, may_scale = layers.read(layers.output), llama_cpp_scales(layers.output)
-    with blaming(layers.tensors[layers.output].origin):
-        fitted = quantize_scaled(
-            weights, format, lambda values: moments.quantize(torch.as_tensor(values), format), may_scale
-        )
-        if format in FLOAT_FORMATS:
-            return fitted
-        plain = quantize_scaled(
-            weights, format, lambda values: nb.quantize(values, format, "best", importance), may_scale
-        )
-    return fitted if judge.keeps_output(weights, fitted, plain) else plain
-
-
-class _BranchQuantizer:
-    def __init__(self, layers: Layers, branch: Branch, formats: Mapping[str, str], judge: Judge) -> None:
-        self._layers, self._branch, self._formats, self._judge = layers, branch, formats, judge
-        self._moments = BranchMoments(branch)
-        self._packed: _Packed = {}
-
-    def entries(self, exact: torch.Tensor) -> list[Scaled]:
-        """Quantizes the branch's first matrices, and takes the float model's stream through it in place."""
-        multiply = self._product()
-
-        def product(name: str, expert: int | None, x: torch.Tensor) -> torch.Tensor:
-            if name == self._branch.entries[0]:
-                self._moments.of(name, expert).add(x)
-            return multiply(name, expert, x)
-
-        for batch in batches(exact):
-            batch += self._branch.run(batch, product)
-        self._judge.enter(self._branch)
-        return self._quantize(self._branch.entries)
-
-    def exit(self, exact: torch.Tensor, states: torch.Tensor) -> Scaled:
-        """Quantizes the last matrix, and takes the quantized model's `states` past it in place, as `exact` is."""
-        name, multiply = self._branch.exit, self._product()
-        inputs: list[torch.Tensor] = []
-        weights = self._branch.weights[name]
-        with blaming(self._layers.tensors[name].origin):
-            loses = self._formats[name] not in FLOAT_FORMATS and not holds_exactly(self._formats[name], weights)
-        corrects = loses and weights.ndim == 2
-
-        def product(used: str, expert: int | None, x: torch.Tensor) -> torch.Tensor:
-            if used == name:
-                self._moments.of(name, expert).add(x)
-                inputs[:] = [x]
-            return multiply(used, expert, x)
-
-        crossed = torch.zeros(weights.shape[-2:])
-        for target, batch in zip(batches(exact), batches(states), strict=True):
-            missed = target - batch - self._branch.run(batch, product)
-            if corrects:
-                crossed.addmm_(missed.flatten(0, 1).T, inputs[0])
-        if corrects:
-            self._branch.weights[name] = weights + _CORRECTION * self._moments.of(name, None).solve(crossed)
-            if not self._judge.keeps_move(self._branch, self._product()):
-                self._branch.weights[name] = weights
-        (result,) = self._quantize([name])
-        for batch in batches(states):
-            batch += self._branch.run(batch, self._product())
-        return result
-
-    def expert_tokens(self) -> list[int]:
-        """How many tokens each expert saw, if the branch has experts."""
-        return [self._moments.of(self._branch.exit, expert).tokens for expert in self._experts(self._branch.exit)]
-
-    def _experts(self, name: str) -> range:
-        weights = self._branch.weights[name]
-        return range(len(weights) if weights.ndim == 3 else 0)
-
-    def _product(self, on_trial: _Packed | None = None) -> Product:
-        """A product that uses the matrices that are quantized by now or on trial, and floats for the rest."""
-        packed, floats = self._packed | (on_trial or {}), product_with(self._branch.weights)
-        return lambda name, expert, x: (
-            torch.nn.functional.linear(x, packed[name, expert]) if (name, expert) in packed else floats(name, expert, x)
-        )
-
-    def _quantize(self, names: Sequence[str]) -> list[Scaled]:
-        """Quantizes matrices that share their moments, so that one verdict of the judge serves them all."""
-        fitted, plain = {}, {}
-        for name in names:
-            weights, format = self._branch.weights[name], self._formats[name]
-            with blaming(self._layers.tensors[name].origin):
-                fitted[name] = quantize_scaled(weights, format, partial(self._fitted, name))
-                plain[name] = quantize_scaled(weights, format, partial(nb.quantize, format=format, method="best"))
-        by_fitted, by_plain = self._pack(fitted), self._pack(plain)
-        keeps = self._judge.keeps_rounding(self._branch, self._product(by_fitted), self._product(by_plain))
-        self._packed |= by_fitted if keeps else by_plain
-        return list((fitted if keeps else plain).values())
-
-    def _fitted(self, name: str, values: Array) -> nb.Tensor:
-        weights, format = torch.as_tensor(values), self._formats[name]
-        if holds_exactly(format, weights):
-            return nb.quantize(weights, format)
-        if experts := self._experts(name):
-            return nb.stack([self._moments.of(name, expert).quantize(weights[expert], format) for expert in experts])
-        return self._moments.of(name, None).quantize(weights, format)
-
-    def _pack(self, matrices: Mapping[str, Scaled]) -> _Packed:
-        parts = {
-            (name, expert): whole if expert is None else whole[expert]
-            for name, whole in matrices.items()
-            for expert in self._experts(name) or [None]
-        }
-        return {key: QuantizedWeight(nb.pack(part.stored), scales=part.scale) for key, part in parts.items()}
+def _scaled(shares: Iterator[float], whole: float) -> Iterator[float]:
+    return (share * whole for share in shares)

@@ -14,7 +14,6 @@ from nybble._models.conversion.description import CARD_FILE, describe
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parameters import Parameters
 from nybble._models.conversion.pooling import POOLING_FILES, read_pooling
-from nybble._models.conversion.running import check_calibration
 from nybble._models.conversion.source import Source
 from nybble._models.conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
 from nybble._models.conversion.tokenizer.wordpiece import LOWERCASE_KEY
@@ -37,11 +36,7 @@ def check_readable(folder: Path, quantization: Fields | None) -> None:
 
 
 def open_checkpoint(
-    folder: Path,
-    adapter: AdapterSettings | None,
-    hub_id: str | None,
-    fetch: Callable[[list[str]], None],
-    calibrates: bool,
+    folder: Path, adapter: AdapterSettings | None, hub_id: str | None, fetch: Callable[[list[str]], None]
 ) -> Source:
     """Checks the config and tokenizer before it calls `fetch` with the shards' names, so a refusal needs no download.
 
@@ -53,8 +48,6 @@ def open_checkpoint(
         raise FileNotFoundError(f"{folder} has no config.json; expected a model as transformers saves it")
     config = Fields.read(folder / "config.json")
     architecture, model = read_config(config, ["--remote", hub_id] if hub_id else [str(folder)])
-    if calibrates:
-        check_calibration(Fields({"general.architecture": architecture.name} | architecture.to_metadata(model), folder))
     quantization = quantized.settings_of(folder, config)
     if quantization and architecture.has_mxfp4 and quantization.get("quant_method") == "mxfp4":
         quantization = None  # Those are the family's original weights, which its table reads.

@@ -17,8 +17,7 @@ _HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 _ACCEPTED = "expected a model folder, a GGUF file or a Hugging Face id"
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None, *, calibrates: bool = False) -> Source:
-    """With `calibrates`, a checkpoint that calibration cannot run is refused before its weights are downloaded."""
+def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
     if not os.fspath(model):
         raise ValueError(f"the model's name is empty; {_ACCEPTED}")
     if is_file_id(model):
@@ -26,7 +25,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, *, c
     check_revision(model, revision, is_hub_id(model))
     path = Path(model)
     if path.is_dir():
-        return _open_folder(path, None, calibrates)
+        return _open_folder(path, None)
     if path.exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} holds weights alone; give its folder, which has the config and tokenizer too")
@@ -35,7 +34,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, *, c
         folder = _download_settings(str(model), revision)
         if not any((folder / name).exists() for name in ("config.json", CONFIG_FILE)):
             raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
-        return _open_folder(folder, str(model), calibrates)
+        return _open_folder(folder, str(model))
     raise FileNotFoundError(f"{path} does not exist; {_ACCEPTED}")
 
 
@@ -56,7 +55,7 @@ def local_folder(model: str | os.PathLike[str], revision: str | None) -> tuple[P
     return folder, partial(_download_weights, str(model), folder)
 
 
-def _open_folder(folder: Path, hub_id: str | None, calibrates: bool) -> Source:
+def _open_folder(folder: Path, hub_id: str | None) -> Source:
     adapter = AdapterSettings(folder) if (folder / CONFIG_FILE).exists() else None
     base, base_id = _base_of(adapter, hub_id) if adapter else (folder, hub_id)
 
@@ -66,7 +65,7 @@ def _open_folder(folder: Path, hub_id: str | None, calibrates: bool) -> Source:
         if base_id:
             _download_weights(base_id, base, shard_names)
 
-    return open_checkpoint(base, adapter, hub_id, fetch, calibrates)
+    return open_checkpoint(base, adapter, hub_id, fetch)
 
 
 def _base_of(adapter: AdapterSettings, hub_id: str | None) -> tuple[Path, str | None]:

@@ -155,6 +155,11 @@ def _by_head(model: Hyperparameters) -> Indices:
     return np.arange(model.heads * (model.still_size + model.value_size)).reshape(model.heads, -1)
 
 
+def _unrotated_queries(model: Hyperparameters) -> tuple[str, Indices]:
+    by_head = np.arange(model.heads * (model.still_size + model.rope_size)).reshape(model.heads, -1)
+    return "attn_q_b.weight" if model.query_rank else "attn_q.weight", by_head[:, : model.still_size]
+
+
 _ATTENTION = (
     *only_if(
         "query_rank",
@@ -178,6 +183,7 @@ _ATTENTION = (
             rows=lambda m: _by_head(m)[:, : m.still_size].ravel(),
             reshaped=("heads", "still_size", "rank"),
             swapped=True,
+            fed_by=_unrotated_queries,
         ),
         *_from_latent(
             "attn_v_b", rows=lambda m: _by_head(m)[:, m.still_size :].ravel(), reshaped=("heads", "value_size", "rank")

@@ -56,6 +56,8 @@ class Tensor:
     reshaped: tuple[Size, ...] | None = None
     swapped: bool = False
     """Whether the last two axes are swapped at the end."""
+    fed_by: Callable[[Hyperparameters], tuple[str, Indices]] | None = None
+    """For a swapped tensor, the one whose outputs llama.cpp multiplies it by, and that one's rows for each head."""
 
     def spec(self, model: Hyperparameters) -> "TensorSpec":
         """The row with one model's numbers in it."""

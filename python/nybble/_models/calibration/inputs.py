@@ -1,0 +1,86 @@
+"""Records what the matrices of one block are given."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+
+from nybble._models.calibration.network import Matrix, Part
+from nybble._models.calibration.spool import Spool
+from nybble._models.calibration.weights import Weights
+
+Kind = Literal["text", "added", "judged"]
+
+
+class Batch(NamedTuple):
+    ids: torch.Tensor
+    kind: Kind
+    """The user's text; what is added to it to stir other inputs; or the text that checks each step, and fits none."""
+
+
+class Inputs:
+    """Matrices that are given the very same tensor, such as Q, K and V, share one record, and so their moments."""
+
+    def __init__(self, weights: Weights, matrices: Collection[Matrix], spool: Spool) -> None:
+        self.first_user: dict[Matrix, Matrix] = {}
+        """For each matrix that was used, in the order of use, the first one that had the same input."""
+        self.squares: dict[Matrix, torch.Tensor] = {}
+        """For each first user, the sum of each column's squares over the user's text."""
+        self.tokens: Counter[tuple[Matrix, Kind]] = Counter()
+        self._weights, self._spool = weights, spool
+        self._counts: Counter[tuple[Matrix, bool]] = Counter()
+        self._first_part: dict[Matrix, Part] = {}
+        self._fed: dict[Matrix, list[tuple[Part, torch.Tensor]]] = defaultdict(list)
+        own = set(matrices)
+        for part in weights.network.parts:
+            if part.fed_by and part.matrix in own:
+                self._fed[part.fed_by[0]].append((part, torch.tensor(part.fed_by[1], device=weights.device)))
+        spool.clear()
+
+    @contextmanager
+    def recording(self, kind: Kind, kept: Collection[Matrix]) -> Iterator[None]:
+        """Watches one call of a block. Only the inputs of the `kept` first users go on the spool."""
+        seen: dict[object, tuple[Matrix, torch.Tensor]] = {}  # Holding a tensor keeps its address from being reused.
+
+        def note(part: Part, x: torch.Tensor) -> None:
+            if self._first_part.setdefault(part.matrix, part) is not part:
+                return
+            user, _ = seen.setdefault((x.data_ptr(), x.shape, x.stride(), x._version), (part.matrix, x))
+            if self.first_user.setdefault(part.matrix, user) != part.matrix:
+                return
+            self.tokens[part.matrix, kind] += len(x)
+            if kind == "text":
+                self.squares[part.matrix] = x.square().sum(0) + self.squares.get(part.matrix, 0)
+            if part.matrix in kept:
+                self.add(part.matrix, kind, x)
+
+        def watch(part: Part, x: torch.Tensor) -> None:
+            if not part.swapped:
+                note(part, x)
+            if part.matrix in self._fed:
+                y = self._weights.multiply(part.matrix, x)
+                for fed, rows in self._fed[part.matrix]:
+                    note(fed, y[:, rows])
+
+        with self._weights.watched(watch):
+            yield
+
+    def add(self, matrix: Matrix, kind: Kind, x: torch.Tensor) -> None:
+        key = matrix, kind == "judged"
+        self._spool[key, self._counts[key]] = x
+        self._counts[key] += 1
+
+    def of(self, matrix: Matrix, judged: bool = False) -> Iterator[torch.Tensor]:
+        """Yields the inputs to fit a matrix to, or those to judge it on, in the order of their products."""
+        key = self.first_user.get(matrix, matrix), judged
+        return (self._spool[key, number] for number in range(self._counts[key]))
+
+    def judged(self, matrix: Matrix) -> torch.Tensor:
+        depth = self._weights.network.tensors[matrix.name].shape[-1]
+        return torch.cat([torch.empty(0, depth, device=self._weights.device), *self.of(matrix, judged=True)])
+
+    def fitted_tokens(self, matrix: Matrix) -> int:
+        user = self.first_user.get(matrix, matrix)
+        return self.tokens[user, "text"] + self.tokens[user, "added"]

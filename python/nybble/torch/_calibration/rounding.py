@@ -1,0 +1,63 @@
+"""Rounds a matrix by its inputs' moments, and keeps that only if it holds on inputs that it was not fitted to."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+import nybble as nb
+from nybble._arrays.operands import Array
+from nybble._models.conversion.low_bits import holds_exactly
+from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble.torch._calibration.moments import Moments, on_device
+
+TOLERANCE = 1.1
+"""A fitted rounding may err this many times as much as the plain search does. One that suits a narrow kind of text,
+such as code, gains much there for a loss elsewhere that is too small to notice."""
+_JUDGED_ROWS = 64
+
+
+def rounded(
+    weights: Array, format: str, may_scale: bool, moments: Moments, judged: torch.Tensor
+) -> tuple[Scaled, bool]:
+    """Gives the quantized `weights[N, K]`, and whether that is the fitted rounding. `judged` is `x[tokens, K]`."""
+    if holds_exactly(format, weights):
+        return Scaled(nb.quantize(weights, format).to("cpu")), True
+    fitted = quantize_scaled(weights, format, partial(moments.quantize, format=format), may_scale)
+    rows = np.unique(np.arange(_JUDGED_ROWS) * len(weights) // _JUDGED_ROWS)
+    sample = _floats(weights[rows])
+    plain = plainly_rounded(sample, format, may_scale, judged.device)
+    by_fitted, by_plain = (
+        distance(judged @ (torch.from_numpy(each.floats()) - sample).to(judged.device).T, judged)
+        for each in (Scaled(fitted.stored.take(rows), fitted.scale), plain)
+    )
+    if by_fitted <= TOLERANCE * by_plain:
+        return fitted, True
+    return plainly_rounded(weights, format, may_scale, judged.device), False
+
+
+def plainly_rounded(
+    weights: Array, format: str, may_scale: bool, device: torch.device, importance: Array | None = None
+) -> Scaled:
+    def search(values: Array) -> nb.Tensor:
+        own = None if importance is None else on_device(importance, device)
+        return nb.quantize(on_device(values, device), format, "best", own).to("cpu")
+
+    return quantize_scaled(weights, format, search, may_scale)
+
+
+def distance(errors: torch.Tensor, like: torch.Tensor) -> float:
+    """The sum of squared errors, less for those tokens whose row of `like` is larger than the typical one.
+
+    A window's first token can be hundreds of times larger than the others, and would otherwise decide alone.
+    """
+    sizes = like.square().sum(-1)
+    if not sizes.any():
+        return 0.0
+    return float((errors.square().sum(-1) / sizes.clamp(min=sizes[sizes > 0].median())).double().sum())
+
+
+def _floats(values: Array) -> torch.Tensor:
+    if isinstance(values, torch.Tensor):
+        return values.to("cpu", torch.float32)
+    return torch.from_numpy(np.array(values, np.float32))
