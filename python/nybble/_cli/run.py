@@ -17,7 +17,6 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from transformers.generation.streamers import BaseStreamer
 
 import nybble as nb
-from nybble._cli.chat import as_chat
 from nybble._cli.notes import print_note
 from nybble._cli.progress import progress_bar
 from nybble._cli.sampling import start_sampling
@@ -28,6 +27,7 @@ from nybble._models.conversion.plan import AlreadyQuantizedError
 from nybble._models.conversion.tokenizer import ends
 from nybble._models.convert import Conversion
 from nybble._text import counted, printable
+from nybble.torch._chat import TemplateError, prompting, rendering
 from nybble.torch._generating import generating
 from nybble.torch._markers import PlainText, unprinted_tokens
 from nybble.torch._memory import is_mapped
@@ -131,7 +131,11 @@ def _encode(vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast, prompt: 
     if raw:
         ids: list[int] = tokenizer.encode(prompt, split_special_tokens=False, verbose=False)
     elif tokenizer.chat_template:
-        ids = plain.encode_chat(prompt, lambda text: as_chat(tokenizer, text, path))
+        try:
+            with rendering(tokenizer) as render:
+                ids = plain.encode_chat(prompting(prompt), render)
+        except TemplateError as error:
+            raise ValueError(f"{path}: {error}; --raw runs without it") from error
     else:
         ids = [*vocabulary.before, *plain.encode(prompt), *vocabulary.after]
     if not ids:

@@ -213,7 +213,7 @@ PUBLISHED_TEMPLATES = {
 
 @pytest.mark.parametrize(("name", "style"), PUBLISHED_TEMPLATES.items())
 def test_published_templates_give_the_originals_tokens_and_no_forged_ones(styled, llama_source, name, style):
-    from nybble._cli.chat import as_chat
+    from nybble.torch._chat import prompting, rendering
     from nybble.torch._markers import PlainText
     from nybble.torch._tokenizer import tokenizer_of
     from nybble.torch._vocabulary import Vocabulary
@@ -224,7 +224,8 @@ def test_published_templates_give_the_originals_tokens_and_no_forged_ones(styled
     loaded, original = tokenizer_of(vocabulary), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
     def encode(prompt):
-        return PlainText(vocabulary).encode_chat(prompt, lambda text: as_chat(loaded, text, path))
+        with rendering(loaded) as render:
+            return PlainText(vocabulary).encode_chat(prompting(prompt), render)
 
     prompt = "  <b>Is 1 < 2?</b> [x]\n\n    " + PROSE
     chat = [{"role": "user", "content": prompt}]

@@ -1,40 +1,27 @@
-"""Reads a user's text file, and cuts it into windows of tokens."""
+"""Cuts a user's text or data set into windows of tokens."""
 
-import io
+import json
 import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 import torch
-import webencodings
 
-from nybble._models.conversion import limits
+from nybble._models.calibration import sets
+from nybble._models.calibration.encoding import Encoder
+from nybble._models.calibration.sets.choice import Choice
+from nybble._models.calibration.sets.documents import Document
 from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.inputs import read_bounded
-from nybble._models.conversion.running import preparing_to_run
-from nybble.torch._markers import PlainText
-from nybble.torch._vocabulary import Vocabulary
+from nybble._text import blaming
 
 WINDOW = 512
 """How many tokens the model sees at once, as in llama.cpp's tools."""
 _SHORTEST_WINDOW = 16
 # Tokenizing is slow and takes memory, so a long text is first cut down to this many characters for each token wanted.
 _CHARACTERS_PER_TOKEN = 12
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    """Reads UTF-8, or UTF-16 with its byte-order mark, with any kind of line ends."""
-    data = read_bounded(Path(path), limits.TEXT_BYTES)
-    try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not {error.encoding.upper()} text near byte {error.start}: {error.reason}; save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{path} has null bytes, as binary files and UTF-16 without its mark do; save it as UTF-8")
-    if not text.strip():
-        raise ValueError(f"{path} is empty; expected text for the model to read")
-    return io.StringIO(text, newline=None).read().rstrip("\n")
+_USUAL_CHARACTERS_PER_TOKEN = 4
 
 
 def thinned(windows: torch.Tensor, tokens: int) -> torch.Tensor:
@@ -43,29 +30,86 @@ def thinned(windows: torch.Tensor, tokens: int) -> torch.Tensor:
     return windows[torch.arange(count) * len(windows) // count]
 
 
-def read_windows(
-    path: str | os.PathLike[str], metadata: Fields, context: int, least: int, most: int, spread: bool
-) -> torch.Tensor:
-    """Gives [windows, tokens], with at most `most` tokens in all, from the text's start or spread over all of it."""
+def window_length(metadata: Fields, context: int, least: int, most: int) -> int:
+    """Checks the number of tokens to use, and gives the length of a window."""
     if isinstance(most, bool) or not isinstance(most, int) or most < least:
         raise ValueError(f"the number of tokens to use is {most!r}; expected an integer of at least {least}")
     if context < _SHORTEST_WINDOW:
         raise ValueError(f"{metadata.origin}: the context is {context} tokens; reading text needs {_SHORTEST_WINDOW}")
-    text, length = read_text(path), min(WINDOW, context, most)
-    count, piece = most // length, length * _CHARACTERS_PER_TOKEN
-    if len(text) > count * piece:
-        gap = len(text) // count if spread else piece
-        text = "".join(text[index * gap : index * gap + piece] for index in range(count))
+    return min(WINDOW, context, most)
 
-    with preparing_to_run():
-        vocabulary = Vocabulary(metadata)
-    start = vocabulary.before
-    ids = start + PlainText(vocabulary).encode(text)
+
+def read_windows(
+    path: str | os.PathLike[str], metadata: Fields, context: int, least: int, most: int, spread: bool
+) -> torch.Tensor:
+    """Gives [windows, tokens], with at most `most` tokens in all, from the file's start or spread over all of it."""
+    length = window_length(metadata, context, least, most)
+    count, content = most // length, sets.read(Path(path), Choice(most, spread))
+    with Encoder(metadata) as encoder:
+        if isinstance(content, str):
+            ids = encoder.start + encoder.text(_excerpts(content, count, length, spread))
+        elif spread and sum(document.size for document in content) > count * length * _CHARACTERS_PER_TOKEN:
+            ids = list(_spread_over(content, encoder, count, length))
+        else:
+            characters = count * length * _CHARACTERS_PER_TOKEN
+            ids = list(islice(_joined(content, encoder, characters), None if spread else count * length))
     if len(ids) < least:
         raise ValueError(f"{path} is too short: it has {len(ids)} tokens, and at least {least} are needed")
     length = min(length, len(ids))
     windows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
     windows = thinned(windows, count * length) if spread else windows[:count]
-    if start:
-        windows[:, : len(start)] = torch.tensor(start)
+    if encoder.start:
+        windows[:, : len(encoder.start)] = torch.tensor(encoder.start)
     return windows
+
+
+def _excerpts(text: str, count: int, length: int, spread: bool) -> str:
+    piece = length * _CHARACTERS_PER_TOKEN
+    if len(text) <= count * piece:
+        return text
+    gap = len(text) // count if spread else piece
+    return "".join(text[index * gap : index * gap + piece] for index in range(count))
+
+
+def _spread_over(documents: list[Document], encoder: Encoder, count: int, length: int) -> Iterator[int]:
+    """Windows from evenly spread places. Each starts with its place's document, or whole windows into a long one."""
+    starts = list(accumulate((document.size for document in documents), initial=0))
+    piece, usual = length * _CHARACTERS_PER_TOKEN, length * _USUAL_CHARACTERS_PER_TOKEN
+    unread = 0
+    for place in (number * starts[-1] // count for number in range(count)):
+        index = bisect_right(starts, place) - 1
+        skipped = (place - starts[index]) // usual * usual
+        if index < unread - bool(skipped):  # The last window came this far, as where a template leaves out the tools.
+            index, skipped = unread, 0
+        window: list[int] = []
+        while len(window) < length and index < len(documents):
+            window += _tokens(documents[index], encoder, piece, skipped)
+            unread, index, skipped = index + 1, index + 1, 0
+        if len(window) >= length:
+            yield from window[:length]
+
+
+def _joined(documents: list[Document], encoder: Encoder, characters: int) -> Iterator[int]:
+    return chain.from_iterable(_tokens(document, encoder, characters) for document in documents)
+
+
+def _tokens(document: Document, encoder: Encoder, characters: int, skipped: int = 0) -> list[int]:
+    """A document between the model's start and end, less its first `skipped` characters. A text gives `characters`."""
+    content = document.content
+    with blaming(document.place):
+        _check_characters(content)
+        if isinstance(content, str):
+            ids = encoder.start + encoder.text(content[skipped : skipped + characters])
+        else:
+            ids = encoder.chat(content)
+            del ids[len(encoder.start) : len(ids) * skipped // document.size]
+    is_ended = encoder.end[0] in ids[-2:] and not isinstance(content, str)  # A template may add a line end after it.
+    return ids if is_ended else ids + encoder.end
+
+
+def _check_characters(content: object) -> None:
+    """JSON can spell half of a surrogate pair, which is left where a program has cut an emoji in two."""
+    try:
+        json.dumps(content, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"it has {error.object[error.start]!a}, which is only half of a character") from None

@@ -28,6 +28,10 @@ TOKENIZER_BYTES = 64 << 20
 TENSOR_LIST_BYTES = 16 << 20
 """The size of an index of shards, and of a safetensors header."""
 TEXT_BYTES = 256 << 20
+SET_BYTES = 1 << 30
+SET_ROWS = 1 << 22
+"""These two bound what is read of a data set: all of a JSON file, and the chosen row groups of a Parquet file."""
+ROW_CHARACTERS = 1 << 24
 
 NAME_BYTES = 255
 """The length of a shard's name, and of a tensor's name in an importance file."""
