@@ -78,7 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument("--method", help=f"best, which searches, or fast (default: {METHOD})")
     quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
-    quantize.add_argument("--calibrate", metavar="TEXT", help="run the model on this text file, for the best quality")
+    quantize.add_argument(
+        "--calibrate", metavar="TEXT", help="run the model on this text or data set, for the best quality"
+    )
     quantize.add_argument(
         "--tokens",
         type=_positive,
@@ -122,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     compare = command("compare", "measure what a quantized file has lost")
     compare.add_argument("original", metavar="ORIGINAL", help=_MODEL)
     compare.add_argument("quantized", metavar="QUANTIZED.gguf", help="a file made from it, by any quantizer")
-    compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text")
+    compare.add_argument("--text", metavar="FILE", help="also compare the two models' predictions on this text or set")
     compare.add_argument(
         "--tokens", type=_positive, metavar="N", help=f"the most of that text to read (default: {COMPARISON_TOKENS})"
     )

@@ -69,7 +69,8 @@ def convert(
         overrides: Formats for chosen weight matrices, by GGUF name or glob pattern: {"blk.*.ffn_down.weight": "q8_0"}.
             The first pattern that matches wins.
         imatrix: A file from llama-imatrix, of either kind, by which to weight the error.
-        calibrate: A text file. The model is run on it, and rounding errors are made up for where they matter.
+        calibrate: A file of plain text, JSON Lines or Parquet. The model is run on it, and rounding errors are made up
+            for where they matter.
         calibration_tokens: The most of that text to use.
         size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
             gets its format from its measured effect on the output, and not from `type`.
