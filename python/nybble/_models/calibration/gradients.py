@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nybble._models.calibration.network import Matrix, Part
 from nybble._models.calibration.output import output_inputs
 from nybble._models.calibration.passes import Passes, State, batches, positions_of
-from nybble._models.calibration.spool import Spool
+from nybble.torch._calibration.spool import Spool
 
 _Cotangents = list[torch.Tensor | None]
 """The gradient at each float tensor of a state."""

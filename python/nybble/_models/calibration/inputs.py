@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from nybble._models.calibration.network import Matrix, Part
-from nybble._models.calibration.spool import Spool
 from nybble._models.calibration.weights import Weights
+from nybble.torch._calibration.spool import Spool
 
 Kind = Literal["text", "added", "judged"]
 

@@ -14,10 +14,10 @@ from nybble._models.calibration.fitting import Fitting, Tally
 from nybble._models.calibration.inputs import Batch, Inputs
 from nybble._models.calibration.network import Matrix, Part
 from nybble._models.calibration.passes import Run, stream_of
-from nybble._models.calibration.spool import Spool
 from nybble._models.calibration.weights import Watcher, Weights
 from nybble.torch._calibration.outer_products import chunks
 from nybble.torch._calibration.rounding import distance
+from nybble.torch._calibration.spool import Spool
 
 EXACT, DRIFTED = "exact", "drifted"
 """The two streams, the float model's and that of the model as quantized so far. With a batch's number, a key."""

@@ -7,7 +7,7 @@ import torch
 
 from nybble._models.calibration.network import Matrix, Network
 from nybble._models.calibration.passes import Passes
-from nybble._models.calibration.spool import Spool
+from nybble.torch._calibration.spool import Spool
 
 
 def _is_quick(name: str) -> bool:

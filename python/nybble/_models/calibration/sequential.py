@@ -17,11 +17,11 @@ from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_e
 from nybble._models.calibration.network import names_of
 from nybble._models.calibration.output import Output
 from nybble._models.calibration.passes import Passes, Run
-from nybble._models.calibration.spool import Spool
 from nybble._models.conversion.importance import Importance
 from nybble._models.conversion.low_bits import bits_of, holds_exactly
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import Scaled
+from nybble.torch._calibration.spool import Spool
 
 # A matrix that gets fewer bits than this stands for the original in 8 bits, which have under a tenth of its error.
 _QUICK_BELOW_BITS = 7

@@ -16,7 +16,6 @@ from nybble._models.calibration.inputs import Batch
 from nybble._models.calibration.network import Network, names_of
 from nybble._models.calibration.passes import Passes, batches
 from nybble._models.calibration.sequential import Sequential
-from nybble._models.calibration.spool import Spool
 from nybble._models.calibration.text import read_windows, thinned
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
@@ -25,6 +24,7 @@ from nybble._models.conversion.running import WITHOUT_RUNNING, CannotRunError, p
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
 from nybble._models.work import Step
+from nybble.torch._calibration.spool import Spool
 
 _Result = TypeVar("_Result")
 
