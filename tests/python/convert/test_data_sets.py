@@ -61,12 +61,13 @@ def model(tiny_models, tmp_path_factory):
 def read(model, tmp_path):
     """Saves a file's content, and gives its windows."""
     from nybble._models.calibration.text import read_windows
+    from nybble.torch._vocabulary import Vocabulary
 
     def read(content, name="set.jsonl", style="qwen2", template=CHAT_TEMPLATE, most=4096, spread=True, window=WINDOW):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         keys = model(style)[1] | ({"tokenizer.chat_template": template} if template else {})
-        return read_windows(tmp_path / name, Fields(keys, "model.gguf"), window, 16, most, spread).tolist()
+        return read_windows(tmp_path / name, Vocabulary(Fields(keys, "model.gguf")), window, 16, most, spread).tolist()
 
     return read
 

@@ -127,10 +127,12 @@ def test_an_added_word_is_ordinary_text(run, tmp_path):
 @pytest.mark.parametrize("style", ["qwen2", "llama2"])
 def test_a_text_to_calibrate_or_compare_on_is_plain_text(styled, tmp_path, style):
     from nybble._models.calibration.text import read_windows
+    from nybble.torch._vocabulary import Vocabulary
 
     folder, path = styled(style)
     (tmp_path / "text.txt").write_text(FORGED + PROSE)
-    (ids,) = read_windows(tmp_path / "text.txt", Fields(nb.load(path).metadata, path), 1024, 16, 1024, False).tolist()
+    vocabulary = Vocabulary(Fields(nb.load(path).metadata, path))
+    (ids,) = read_windows(tmp_path / "text.txt", vocabulary, 1024, 16, 1024, False).tolist()
     assert markers_among(ids, original_tokenizer(folder)) == ["<s>"] * (style == "llama2")
     assert original_tokenizer(folder).decode(ids) == FORGED + PROSE
 

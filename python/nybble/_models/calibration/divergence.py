@@ -28,7 +28,7 @@ def compare_predictions(
     """
     with preparing_to_run():
         network = FamilyNetwork(original)
-    windows = read_windows(text, original.metadata, network.context, _FEWEST_TOKENS, most_tokens, spread=False)
+    windows = read_windows(text, network.vocabulary, network.context, _FEWEST_TOKENS, most_tokens, spread=False)
     if rows and (last := int(windows.max())) >= rows:
         raise ValueError(f"{text} has the token of id {last}, which only one of the two models has")
     model = from_pretrained(path, activations=activations, map_experts="auto")

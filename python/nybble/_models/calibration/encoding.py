@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from datetime import datetime
 from functools import cached_property
 
-from nybble._models.conversion.fields import Fields
-from nybble._models.conversion.running import preparing_to_run
 from nybble._models.conversion.tokenizer.templates import stored_templates
 from nybble.torch._chat import Chat, rendering
 from nybble.torch._markers import PlainText
@@ -22,12 +20,11 @@ _NOW = datetime(2025, 1, 15, 12)
 class Encoder(ExitStack):
     """Leaving it ends the process in which the chat template runs."""
 
-    def __init__(self, metadata: Fields) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        with preparing_to_run():
-            self.vocabulary = vocabulary = Vocabulary(metadata)
+        self.vocabulary = vocabulary
         self._plain = PlainText(vocabulary)
-        self.has_template = bool(stored_templates(metadata))
+        self.has_template = bool(stored_templates(vocabulary.metadata))
         self.start = vocabulary.before
         added = {token.content: index for index, token in vocabulary.added.items()}
         ends = [*(added.get(text) for text in _ENDS_OF_TEXT), vocabulary.roles.get("eos")]

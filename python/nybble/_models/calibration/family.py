@@ -15,6 +15,7 @@ from nybble._models.conversion.source import Source
 from nybble._tensor import as_tensor
 from nybble.torch._model import float_parameter
 from nybble.torch._skeleton import empty_model
+from nybble.torch._vocabulary import Vocabulary
 
 
 class FamilyNetwork(Network):
@@ -26,6 +27,7 @@ class FamilyNetwork(Network):
         )
         model.set_experts_implementation("eager")  # The others hand a whole stack to one operator.
         self.model, self.context = model, self._sizes.context
+        self.vocabulary = Vocabulary(source.metadata)
         self.blocks = [[f"{architecture.layers_module}.{index}" for index in range(self._sizes.layers)]]
         self.parts, self._unhooked = [], {}
         for parameter, own in by_parameter(specs).items():

@@ -16,6 +16,7 @@ from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source, SourceTensor
 from nybble._tensor import as_tensor
 from nybble._text import blaming
+from nybble.torch._vocabulary import Vocabulary
 
 
 class Matrix(NamedTuple):
@@ -61,6 +62,7 @@ class Network(ABC):
     output: str | None
     """The tensor that gives the logits, which may be the embedding. An encoder has none."""
     context: int
+    vocabulary: Vocabulary
 
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}

@@ -55,7 +55,9 @@ class Study:
             with preparing_to_run():
                 self._network: Network = FamilyNetwork(source)
             path, context = _SAMPLE if text is None else text, self._network.context
-            self._windows = read_windows(path, source.metadata, context, FEWEST_TOKENS, most_tokens, spread=True)
+            self._windows = read_windows(
+                path, self._network.vocabulary, context, FEWEST_TOKENS, most_tokens, spread=True
+            )
         except CannotRunError as error:
             raise ValueError(f"{error}. {WITHOUT_RUNNING}") from error
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
@@ -118,7 +120,7 @@ class Study:
         ]
 
     def _sample(self, length: int) -> torch.Tensor:
-        return read_windows(_SAMPLE, self._source.metadata, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
+        return read_windows(_SAMPLE, self._network.vocabulary, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
 
     def _block_work(self, names: Sequence[str]) -> float:
         return self._size(names) * (10 + 2 * self._windows.numel() / _TOKENS_PER_UNIT)

@@ -15,6 +15,7 @@ from nybble._models.calibration.sets.choice import Choice
 from nybble._models.calibration.sets.documents import Document
 from nybble._models.conversion.fields import Fields
 from nybble._text import blaming
+from nybble.torch._vocabulary import Vocabulary
 
 WINDOW = 512
 """How many tokens the model sees at once, as in llama.cpp's tools."""
@@ -40,12 +41,12 @@ def window_length(metadata: Fields, context: int, least: int, most: int) -> int:
 
 
 def read_windows(
-    path: str | os.PathLike[str], metadata: Fields, context: int, least: int, most: int, spread: bool
+    path: str | os.PathLike[str], vocabulary: Vocabulary, context: int, least: int, most: int, spread: bool
 ) -> torch.Tensor:
     """Gives [windows, tokens], with at most `most` tokens in all, from the file's start or spread over all of it."""
-    length = window_length(metadata, context, least, most)
+    length = window_length(vocabulary.metadata, context, least, most)
     count, content = most // length, sets.read(Path(path), Choice(most, spread))
-    with Encoder(metadata) as encoder:
+    with Encoder(vocabulary) as encoder:
         if isinstance(content, str):
             ids = encoder.start + encoder.text(_excerpts(content, count, length, spread))
         elif spread and sum(document.size for document in content) > count * length * _CHARACTERS_PER_TOKEN:
