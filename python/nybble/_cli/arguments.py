@@ -88,6 +88,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the most to run, with --calibrate or --size (default: {CALIBRATION_TOKENS})",
     )
     quantize.add_argument(
+        "--save-imatrix", metavar="FILE", help="with --calibrate, also write an importance file, as llama-imatrix does"
+    )
+    quantize.add_argument("--device", help="where calibration and the search run: cpu, cuda or cuda:N (default: cpu)")
+    quantize.add_argument(
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
     )
     quantize.add_argument(

@@ -14,13 +14,12 @@ from nybble._cli.notes import print_note
 from nybble._cli.progress import progress_bar
 from nybble._cli.tables import error_text, print_format_totals, print_table, print_tensor_errors
 from nybble._conversion.report import ConversionReport
+from nybble._models.conversion.effects import MAY_BE_IDLE
 from nybble._models.conversion.user_keys import Spelled
 from nybble._models.convert import Conversion
 from nybble._text import counted, printable
 
-# These are the arguments of `convert` that may turn out to have no effect, each with its name on the command line.
-_FLAGS = {name: f"--{name}" for name in ("type", "method", "imatrix", "calibrate", "requantize")}
-_FLAGS["calibration_tokens"] = "--tokens"
+_FLAGS = {name: f"--{name}" for name in MAY_BE_IDLE} | {"calibration_tokens": "--tokens"}
 
 
 def main(model: str, out: str, force: bool, dry_run: bool, verbose: bool, as_json: bool, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """Checks a conversion's arguments and inputs, then streams it."""
 
+import inspect
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -52,6 +53,8 @@ def convert(
     dry_run: bool = False,
     split_size: int | str | None = None,
     revision: str | None = None,
+    save_imatrix: PathLike | None = None,
+    device: str = "cpu",
 ) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
@@ -81,39 +84,17 @@ def convert(
         split_size: The most bytes of one file, as for `size`. A larger output becomes shards, OUT-00001-of-00003.gguf
             and so on, which replace an earlier conversion in any number of files.
         revision: The branch, tag or commit of a model on Hugging Face.
+        save_imatrix: With `calibrate`, a file to write for llama-quantize's or nybble's `--imatrix`.
+        device: Where calibration and the search run: "cpu", "cuda" or one GPU, such as "cuda:1".
 
     Raises:
         FileExistsError: `out` is such a file.
         OSError: A file is missing or cannot be read, fetched or written.
         ValueError: An argument is not accepted, or an input is malformed or not supported.
     """
-    chosen = {
-        "type": type != TYPE,
-        "method": method != METHOD,
-        "imatrix": imatrix is not None,
-        "calibrate": calibrate is not None,
-        "calibration_tokens": calibration_tokens != CALIBRATION_TOKENS,
-        "requantize": requantize,
-    }
-    given = {name: name for name in chosen if chosen[name]}
-    return Conversion(
-        model,
-        out,
-        type,
-        method,
-        overrides,
-        imatrix,
-        calibrate=calibrate,
-        calibration_tokens=calibration_tokens,
-        size=size,
-        overwrite=overwrite,
-        requantize=requantize,
-        metadata=metadata,
-        dry_run=dry_run,
-        split_size=split_size,
-        revision=revision,
-        given=given,
-    ).run()
+    arguments, parameters = dict(locals()), inspect.signature(convert).parameters
+    given = {name: name for name in effects.MAY_BE_IDLE if arguments[name] != parameters[name].default}
+    return Conversion(**arguments, given=given).run()
 
 
 class Conversion:
@@ -125,7 +106,9 @@ class Conversion:
     def __init__(
         self, model: PathLike, out: PathLike, *arguments: Any, given: Mapping[str, str] | None = None, **keywords: Any
     ) -> None:
-        self._options = options = Options(*arguments, **keywords)
+        bound = inspect.signature(convert).bind(model, out, *arguments, **keywords)
+        bound.apply_defaults()
+        self._options = options = Options(bound.arguments)
         self._given, self._type = given or {}, options.type if options.most_bytes is None else _MIXED
         splits = options.split_bytes is not None
         self._destination = Destination(out, os.fspath(model), splits=splits, overwrite=options.overwrite)

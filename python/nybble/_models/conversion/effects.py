@@ -7,6 +7,9 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion.plan import Item, is_mxfp4_experts
 from nybble._text import counted
 
+MAY_BE_IDLE = ("type", "method", "imatrix", "calibrate", "calibration_tokens", "requantize", "device")
+"""The arguments of `convert` that may turn out to have no effect."""
+
 
 def version_notes(items: Sequence[Item]) -> Iterator[str]:
     """Yields a note for each thing in the file that only a recent llama.cpp can follow."""

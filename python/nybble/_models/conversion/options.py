@@ -1,57 +1,56 @@
 """A conversion's arguments, checked before any file is opened."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from nybble._formats import METHODS, formats
 from nybble._gguf import PathLike
 from nybble._models.conversion import mixes
 from nybble._models.conversion.budget import parse_size
 from nybble._models.conversion.user_keys import check_keys
-from nybble._models.defaults import CALIBRATION_TOKENS, METHOD, TYPE
 
 
 class Options:
-    """The arguments of `convert`, which describes them."""
+    """All the arguments of `convert`, by name. Its signature has their defaults, and its docstring their meanings."""
 
-    def __init__(
-        self,
-        type: str = TYPE,
-        method: str = METHOD,
-        overrides: Mapping[str, str] | None = None,
-        imatrix: PathLike | None = None,
-        *,
-        calibrate: PathLike | None = None,
-        calibration_tokens: int = CALIBRATION_TOKENS,
-        size: int | str | None = None,
-        overwrite: bool = False,
-        requantize: bool = False,
-        metadata: Mapping[str, object] | None = None,
-        dry_run: bool = False,
-        split_size: int | str | None = None,
-        revision: str | None = None,
-    ) -> None:
-        for name, value in (("overwrite", overwrite), ("requantize", requantize), ("dry_run", dry_run)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} is {value!r}; expected True or False")
-        self.overwrite, self.requantize, self.dry_run, self.revision = overwrite, requantize, dry_run, revision
-        self.type = _accepted_type("type", type, list(mixes.mixes()))
-        self.method = _accepted("method", method, list(METHODS.names))
-        if overrides is not None and not isinstance(overrides, Mapping):
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.overwrite, self.requantize, self.dry_run = (
+            _switch(name, given[name]) for name in ("overwrite", "requantize", "dry_run")
+        )
+        self.revision: str | None = given["revision"]
+        self.type = _accepted_type("type", given["type"], list(mixes.mixes()))
+        self.method = _accepted("method", given["method"], list(METHODS.names))
+        if (overrides := given["overrides"]) is not None and not isinstance(overrides, Mapping):
             raise TypeError(f"overrides is {overrides!r}; expected a mapping from tensor names to formats")
-        self.overrides = {
+        self.overrides: dict[str, str] = {
             pattern: _accepted_type(f"the override for {pattern!r}", format, mixes.format_names())
             for pattern, format in (overrides or {}).items()
         }
-        if calibrate is not None and imatrix is not None:
+        self.imatrix: PathLike | None = given["imatrix"]
+        self.calibrate: PathLike | None = given["calibrate"]
+        self.calibration_tokens: int = given["calibration_tokens"]
+        self.save_imatrix: PathLike | None = given["save_imatrix"]
+        self.device: str = given["device"]
+        if self.calibrate is not None and self.imatrix is not None:
             raise ValueError("calibration measures the importance itself; give a text or an importance file, not both")
-        if calibrate is not None and self.method != "best":
-            raise ValueError(f"the method is {method!r}; calibration is a search, and needs 'best'")
-        self.imatrix, self.calibrate, self.calibration_tokens = imatrix, calibrate, calibration_tokens
+        if self.calibrate is not None and self.method != "best":
+            raise ValueError(f"the method is {given['method']!r}; calibration is a search, and needs 'best'")
+        if self.calibrate is None and self.save_imatrix is not None:
+            raise ValueError(
+                "an importance file is measured on a text; give one with --calibrate (in Python, calibrate=)"
+            )
+        size, split_size = given["size"], given["split_size"]
         self.most_bytes = None if size is None else parse_size(size)
         self.split_bytes = None if split_size is None else parse_size(split_size, "the split size")
         if self.split_bytes == 0:
             raise ValueError(f"the split size is {split_size!r}; expected a size such as 40GB")
-        self.metadata = check_keys({} if metadata is None else metadata)
+        self.metadata = check_keys({} if given["metadata"] is None else given["metadata"])
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return value
 
 
 def _accepted(what: str, value: object, choices: list[str]) -> str:
