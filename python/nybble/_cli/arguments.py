@@ -79,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--method", help=f"best, which searches, or fast (default: {METHOD})")
     quantize.add_argument("--imatrix", metavar="FILE", help="weight the error by this file from llama-imatrix")
     quantize.add_argument(
-        "--calibrate", metavar="TEXT", help="run the model on this text or data set, for the best quality"
+        "--calibrate",
+        metavar="TEXT",
+        help="for the best quality, run the model on this text or data set, or with 'auto' on text that it writes",
     )
     quantize.add_argument(
         "--tokens",

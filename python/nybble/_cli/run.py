@@ -12,7 +12,7 @@ from nybble.torch import from_pretrained  # This comes first, since its error sa
 
 # isort: split
 import torch
-from gguf import Keys, PoolingType, TokenType
+from gguf import TokenType
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 from transformers.generation.streamers import BaseStreamer
 
@@ -24,6 +24,7 @@ from nybble._gguf.hub import local_path
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.locate import is_hub_id
 from nybble._models.conversion.plan import AlreadyQuantizedError
+from nybble._models.conversion.running import check_generates
 from nybble._models.conversion.tokenizer import ends
 from nybble._models.convert import Conversion
 from nybble._text import counted, printable
@@ -64,7 +65,7 @@ def main(path: str, revision: str | None, **options: Any) -> None:
 def _generate(file: str, path: str, prompt: str, max_tokens: int, raw: bool, seed: int | None, **sampling: Any) -> None:
     """`file` is the GGUF file on this machine, and `path` the name by which the user knows the model."""
     metadata = Fields(nb.load(file).metadata, path)
-    _check_generates(metadata)
+    check_generates(metadata, "llama-server --embedding serves it")
     vocabulary = Vocabulary(metadata)
     tokenizer = tokenizer_of(vocabulary)
     ids = _encode(vocabulary, tokenizer, prompt, raw)
@@ -107,18 +108,6 @@ def _generate(file: str, path: str, prompt: str, max_tokens: int, raw: bool, see
         elif len(output) - len(ids) == max_tokens:
             cut = f"; --max-tokens {max_tokens} cut the answer"
     print(_statistics(len(ids), streamer.times) + drawn_with + cut, file=sys.stderr)
-
-
-def _check_generates(metadata: Fields) -> None:
-    architecture = metadata.get(Keys.General.ARCHITECTURE)
-    causal, pooling = (key.format(arch=architecture) for key in (Keys.Attention.CAUSAL, Keys.LLM.POOLING_TYPE))
-    if not metadata.flag(causal, True):
-        raise ValueError(f"{metadata.origin} cannot generate text: its tokens attend to later ones ({causal} is false)")
-    if metadata.choice(pooling, *map(int, PoolingType)) != PoolingType.NONE:
-        raise ValueError(
-            f"{metadata.origin} is a model for embeddings, not for generating text ({pooling} is set); "
-            "llama-server --embedding serves it"
-        )
 
 
 def _encode(vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerFast, prompt: str, raw: bool) -> list[int]:

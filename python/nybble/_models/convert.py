@@ -20,7 +20,7 @@ from nybble._models.conversion.description import size_label
 from nybble._models.conversion.destination import Destination
 from nybble._models.conversion.locate import is_hub_id, open_source
 from nybble._models.conversion.low_bits import refuse_blind_rounding
-from nybble._models.conversion.options import Options
+from nybble._models.conversion.options import Options, is_auto
 from nybble._models.conversion.plan import plan
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.streaming import Quantizing, reports_of, stream
@@ -73,7 +73,7 @@ def convert(
             The first pattern that matches wins.
         imatrix: A file from llama-imatrix, of either kind, by which to weight the error.
         calibrate: A file of plain text, JSON Lines or Parquet. The model is run on it, and rounding errors are made up
-            for where they matter.
+            for where they matter. With "auto" the model writes its own text, unless a file has that name.
         calibration_tokens: The most of that text to use.
         size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
             gets its format from its measured effect on the output, and not from `type`.
@@ -114,14 +114,15 @@ class Conversion:
         self._destination = Destination(out, os.fspath(model), splits=splits, overwrite=options.overwrite)
         imatrix = None if options.imatrix is None else local_path(options.imatrix)
         extras = [path for path in (imatrix, options.calibrate) if path is not None]
-        for path in extras:
+        files = [path for path in extras if not is_auto(path)]
+        for path in files:
             Path(path).stat()  # A mistyped name should not wait for a download.
         if not options.dry_run and (is_hub_id(model) or is_file_id(model)):  # Nor should the refusal to replace a file.
             self._destination.check_replaceable()
 
         is_sized = options.most_bytes is not None
         self._source = source = open_source(model, options.revision)
-        self._destination.check_inputs((*source.files, *extras))
+        self._destination.check_inputs((*source.files, *files))
         self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
         if not extras:
             refuse_blind_rounding(item for item in self._items if not (is_sized and item.is_free))
@@ -139,6 +140,7 @@ class Conversion:
             start_file(self._destination.path, self._metadata, ()).close()  # A bad key should not wait for the trials.
             self._budget = Budget(options.most_bytes, self._items, self._metadata, bool(extras), options.split_bytes)
         self._study: Study | None = None
+        self._runs_model = is_sized or not options.dry_run
         if is_sized or (options.calibrate is not None and any(item.rounds for item in self._items)):
             from nybble._models.calibration import study  # torch takes seconds to import.
 
@@ -198,7 +200,7 @@ class Conversion:
 
     def _rehearse(self, progress: Progress) -> tuple[list[TensorReport], list[str]]:
         """Does all that comes before the first tensor is written. Gives the tensors, and what would stop a real run."""
-        self._settle_files(Work(progress, self._measuring_work()))
+        self._settle_files(Work(progress, self._settling_work()))
         with ExitStack() as stack:
             splitting.OpenFiles(self.files, stack)
         tensors = [report for item in self._items for report in reports_of(item, math.nan)]
@@ -221,7 +223,7 @@ class Conversion:
         study = self._study if self._study and self._study.calibrates else None
         sizes = {item.info.name: math.prod(item.info.shape) for item in self._items}
         work = Work(
-            check_and_show, self._measuring_work() + (study.calibrating_work() if study else 0) + sum(sizes.values())
+            check_and_show, self._settling_work() + (study.calibrating_work() if study else 0) + sum(sizes.values())
         )
         self._settle_files(work)
         ranks = self._ranks()
@@ -240,6 +242,8 @@ class Conversion:
 
     def _settle_files(self, work: Work) -> None:
         """Chooses the formats that were left to a size, puts the tensors in order, and deals them out to the files."""
+        if self._study and self._runs_model:
+            self._study.write_text(work)
         if self._study and self._budget:
             measured = self._study.measure(self._budget.formats(), self._importance, self._options.method)
             self._items = self._budget.choose(dict(_results(measured, work)))
@@ -254,8 +258,10 @@ class Conversion:
         rounded = {item.info.name for item in self._items if item.rounds}
         return {name: rank for rank, name in enumerate(names) if name in rounded}
 
-    def _measuring_work(self) -> float:
-        return self._study.measuring_work() if self._study and self._budget else 0
+    def _settling_work(self) -> float:
+        if not (self._study and self._runs_model):
+            return 0
+        return self._study.writing_work() + (self._study.measuring_work() if self._budget else 0)
 
 
 def _results(items: Iterator[Step | _Result], work: Work) -> Iterator[_Result]:

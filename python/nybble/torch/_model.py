@@ -33,9 +33,16 @@ _MOST_OF_SPARE_MEMORY = 0.8
 
 
 def load_gguf_model(
-    path: str | os.PathLike[str], activations: str, map_experts: bool | Literal["auto"], revision: str | None
+    path: str | os.PathLike[str],
+    activations: str,
+    map_experts: bool | Literal["auto"],
+    revision: str | None,
+    map_matrices: bool = False,
 ) -> PreTrainedModel:
-    """Gives a model in f32 on the CPU. A tensor NAME.scale becomes the `scales` of NAME.weight."""
+    """Gives a model in f32 on the CPU. A tensor NAME.scale becomes the `scales` of NAME.weight.
+
+    With `map_matrices`, each other quantized matrix stays in the file too, unless it must be rearranged.
+    """
     require_known_types(file := nb.load(path, revision=revision))
     metadata = Fields(file.metadata, os.fspath(path))
     scales = read_scales(file, metadata.origin)
@@ -53,7 +60,7 @@ def load_gguf_model(
         if layer := _rearranged_layer(parts, stored, activations):
             model.set_submodule(parameter.removesuffix(".weight"), layer.eval())
         else:
-            assign(model, parameter, _weight(parts, stored, multiplied, activations))
+            assign(model, parameter, _weight(parts, stored, multiplied, activations, map_matrices))
     if tied:
         model.get_submodule("lm_head").weight = model.get_input_embeddings().weight
     if architecture.output:
@@ -95,7 +102,9 @@ def _rearranged_layer(specs: list[TensorSpec], parts: list[Scaled], activations:
     return JoinedLinear(weights, torch.arange(specs[0].parameter_shape[0]) if order is None else torch.tensor(order))
 
 
-def _weight(specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, activations: str) -> torch.Tensor:
+def _weight(
+    specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, activations: str, mapped: bool
+) -> torch.Tensor:
     """A parameter stays quantized if its tensors hold the rows of a matrix as they are, or with other columns."""
     if (
         specs[0].columns is not None
@@ -110,6 +119,8 @@ def _weight(specs: list[TensorSpec], parts: list[Scaled], multiplied: bool, acti
     if not are_rows or _formats(parts) == {"f32"} or parts[0].stored.shape != specs[0].shape:
         return float_parameter(specs, (part.floats() for part in parts))
     whole = _joined(specs, parts)
+    if mapped and whole is parts[0] and whole.scale is None:
+        return over_mapping(whole.stored, specs[0].row.transposed, activations)
     return QuantizedWeight(laid_out(whole.stored, multiplied), specs[0].row.transposed, activations, scales=whole.scale)
 
 

@@ -14,16 +14,18 @@ from nybble._models.calibration.family import FamilyNetwork
 from nybble._models.calibration.gradients import Gradients
 from nybble._models.calibration.inputs import Batch
 from nybble._models.calibration.network import Network, names_of
+from nybble._models.calibration.own_text import OwnText
 from nybble._models.calibration.passes import Passes, batches
 from nybble._models.calibration.sequential import Sequential
 from nybble._models.calibration.text import read_windows, thinned
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
+from nybble._models.conversion.options import is_auto
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.running import WITHOUT_RUNNING, CannotRunError, preparing_to_run
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
-from nybble._models.work import Step
+from nybble._models.work import Step, Work
 from nybble.torch._calibration.spool import Spool
 
 _Result = TypeVar("_Result")
@@ -54,10 +56,15 @@ class Study:
         try:
             with preparing_to_run():
                 self._network: Network = FamilyNetwork(source)
-            path, context = _SAMPLE if text is None else text, self._network.context
-            self._windows = read_windows(
-                path, self._network.vocabulary, context, FEWEST_TOKENS, most_tokens, spread=True
-            )
+            path, network = _SAMPLE if text is None else text, self._network
+            self._own_text = OwnText(source, network, FEWEST_TOKENS, most_tokens, folder) if is_auto(text) else None
+            if self._own_text:
+                self._windows = torch.zeros(self._own_text.shape, dtype=torch.long)  # `write_text` fills them.
+                self.notes += self._own_text.notes
+            else:
+                self._windows = read_windows(
+                    path, network.vocabulary, network.context, FEWEST_TOKENS, most_tokens, spread=True
+                )
         except CannotRunError as error:
             raise ValueError(f"{error}. {WITHOUT_RUNNING}") from error
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
@@ -69,6 +76,19 @@ class Study:
         """The tensors that `calibrate` yields if they are rounded, in its order."""
         output = self._network.output
         return [*(name for names in self._names for name in names), *([output] if output else [])]
+
+    def write_text(self, work: Work) -> None:
+        """Lets the model write its text, if it is to. It runs on the caller's thread, so that Ctrl-C unwinds it."""
+        if not self._own_text:
+            return
+        done = 0.0
+        with closing(self._own_text.write()) as updates:
+            for update in updates:
+                if isinstance(update, torch.Tensor):
+                    self._windows = update
+                else:
+                    work.advance(Step((update - done) * self.writing_work(), "writing a text to calibrate on"))
+                    done = update
 
     @torch.no_grad()
     def calibrate(self, items: Mapping[str, Item]) -> Iterator[Step | Scaled]:
@@ -96,6 +116,9 @@ class Study:
         with closing(Spool(self._folder)) as states, closing(Spool(self._folder)) as records:
             for step in sensitivity.measure(Gradients(self._passes(), windows, states, records), trial):
                 yield step if isinstance(step, tuple) else Step(step * work, "measuring each format's effect")
+
+    def writing_work(self) -> float:
+        return self._own_text.operations() / _TOKENS_PER_UNIT if self._own_text else 0
 
     def calibrating_work(self) -> float:
         return sum(map(self._block_work, self._names)) + self._output_work()

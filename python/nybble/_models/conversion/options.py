@@ -1,5 +1,6 @@
 """A conversion's arguments, checked before any file is opened."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +52,11 @@ def _switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected True or False")
     return value
+
+
+def is_auto(calibrate: PathLike | None) -> bool:
+    """Whether the model is to write its own text. A file of that name wins, and a `Path` always means a file."""
+    return calibrate == "auto" and (os.path.isdir("auto") or not os.path.lexists("auto"))
 
 
 def _accepted(what: str, value: object, choices: list[str]) -> str:
