@@ -31,7 +31,7 @@ def main(model: str, out: str, force: bool, dry_run: bool, verbose: bool, as_jso
     conversion = Conversion(model, out, **chosen, overwrite=force, dry_run=dry_run, given=given)
     start = time.perf_counter()
     with progress_bar() as show:
-        report = conversion.run(show)
+        report = conversion.run(show, print_note)
     seconds = time.perf_counter() - start
 
     sizes = {str(file.path): file.nbytes for file in conversion.files}

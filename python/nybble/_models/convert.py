@@ -1,9 +1,10 @@
 """Checks a conversion's arguments and inputs, then streams it."""
 
+import hashlib
 import inspect
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,20 +15,20 @@ from gguf import GGML_QUANT_VERSION
 from nybble._conversion.report import ConversionReport, TensorReport
 from nybble._gguf import PathLike, start_file, without_split_keys
 from nybble._gguf.hub import is_file_id, local_path
-from nybble._models.conversion import coverage, effects, importance, mixes, overwriting, splitting
+from nybble._models.conversion import coverage, effects, importance, mixes, overwriting, splitting, work_folder
 from nybble._models.conversion.budget import Budget
 from nybble._models.conversion.description import size_label
 from nybble._models.conversion.destination import Destination
+from nybble._models.conversion.importance_output import ImportanceOutput
 from nybble._models.conversion.locate import is_hub_id, open_source
 from nybble._models.conversion.low_bits import refuse_blind_rounding
 from nybble._models.conversion.options import Options, is_auto
 from nybble._models.conversion.plan import plan
-from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.streaming import Quantizing, reports_of, stream
 from nybble._models.conversion.user_keys import typed_keys
 from nybble._models.defaults import CALIBRATION_TOKENS, METHOD, TYPE
 from nybble._models.waiting import interruptible
-from nybble._models.work import Progress, Step, Work
+from nybble._models.work import Progress, Step, Tell, Work
 
 if TYPE_CHECKING:
     from nybble._models.calibration.study import Study
@@ -59,8 +60,9 @@ def convert(
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
     Memory holds a few matrices, or with `calibrate` or `size` one layer and its activations. Those two need the
-    `models` extra. An old output is replaced only when all of the new one has been written. The report's notes name any
-    argument that had no effect.
+    `models` extra. They save their work beside the output, and the same call resumes one that was interrupted. An old
+    output is replaced only when all of the new one has been written. The report's notes name any argument that had no
+    effect.
 
     Args:
         model: A Hugging Face id, a model folder with safetensors weights, or a GGUF file of any architecture.
@@ -89,7 +91,9 @@ def convert(
 
     Raises:
         FileExistsError: `out` is such a file.
+        MemoryError: Running the model would take more memory than there is.
         OSError: A file is missing or cannot be read, fetched or written.
+        RuntimeError: The device cannot be used.
         ValueError: An argument is not accepted, or an input is malformed or not supported.
     """
     arguments, parameters = dict(locals()), inspect.signature(convert).parameters
@@ -112,17 +116,27 @@ class Conversion:
         self._given, self._type = given or {}, options.type if options.most_bytes is None else _MIXED
         splits = options.split_bytes is not None
         self._destination = Destination(out, os.fspath(model), splits=splits, overwrite=options.overwrite)
+        self._work_folder = work_folder.folder_for(self._destination.path)
+        self._importance_output = None
+        if options.save_imatrix is not None:
+            self._importance_output = ImportanceOutput(
+                options.save_imatrix, self._destination.path, [self._work_folder], overwrite=options.overwrite
+            )
+        if options.device != "cpu" and (options.calibrate is not None or options.most_bytes is not None):
+            from nybble._models.calibration.gpu import torch_device  # torch takes seconds to import.
+
+            torch_device(options.device)
         imatrix = None if options.imatrix is None else local_path(options.imatrix)
         extras = [path for path in (imatrix, options.calibrate) if path is not None]
         files = [path for path in extras if not is_auto(path)]
         for path in files:
             Path(path).stat()  # A mistyped name should not wait for a download.
         if not options.dry_run and (is_hub_id(model) or is_file_id(model)):  # Nor should the refusal to replace a file.
-            self._destination.check_replaceable()
+            self._check_replaceable()
 
         is_sized = options.most_bytes is not None
         self._source = source = open_source(model, options.revision)
-        self._destination.check_inputs((*source.files, *files))
+        self._check_inputs((*source.files, *files))
         self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
         if not extras:
             refuse_blind_rounding(item for item in self._items if not (is_sized and item.is_free))
@@ -140,19 +154,29 @@ class Conversion:
             start_file(self._destination.path, self._metadata, ()).close()  # A bad key should not wait for the trials.
             self._budget = Budget(options.most_bytes, self._items, self._metadata, bool(extras), options.split_bytes)
         self._study: Study | None = None
-        self._runs_model = is_sized or not options.dry_run
-        if is_sized or (options.calibrate is not None and any(item.rounds for item in self._items)):
-            from nybble._models.calibration import study  # torch takes seconds to import.
+        has_use = self._importance_output or any(item.rounds for item in self._items)
+        if is_sized or (options.calibrate is not None and has_use):
+            from nybble._models.calibration import study
 
             self._study = study.Study(
-                source, options.calibrate, options.calibration_tokens, self._destination.path.parent
+                source, options.calibrate, options.calibration_tokens, self._destination.path.parent, options.device
             )
+            self._study.sums = {} if self._importance_output else None
+            budget = self._budget
+            self._study.estimate(budget.typical if budget else self._items, budget.formats() if budget else None)
+            if budget:  # A dry run measures too.
+                self._study.needs.check_memory()
         if not options.dry_run:
-            self._destination.check_replaceable()
+            self._check_replaceable()
+            self._check_room()
         self.files: list[splitting.PlannedFile] = []
         """The files of the output, once it has run."""
 
-    def run(self, progress: Progress = lambda done, what: None) -> ConversionReport:
+    def run(self, progress: Progress = lambda done, what: None, tell: Tell | None = None) -> ConversionReport:
+        """`tell` gets what the user should know while the run lasts. Without it, the report has what still holds."""
+        told: list[str] = []
+        if tell and self._study and not self._options.dry_run:
+            tell(self._study.needs.describe("this"))
         options, weighted = self._options, list(self._importance)
         source_bytes = sum(path.stat().st_size for path in self._source.weight_files)
         if options.method == "best":
@@ -161,8 +185,10 @@ class Conversion:
             tensors, notes = self._rehearse(progress)
         else:
             with closing(overwriting.Fingerprint(self._source)) as fingerprint:
-                tensors, notes = self._write(fingerprint, progress), []
+                tensors, notes = self._write(fingerprint, progress, tell or told.append), told
         is_sized = self._budget is not None
+        used = ("calibrate", "calibration_tokens", "device") if self._importance_output else ()
+        given = {option: name for option, name in self._given.items() if option not in used}
         return ConversionReport(
             path=self.files[0].path,
             architecture=self._source.architecture,
@@ -176,7 +202,7 @@ class Conversion:
                 *effects.version_notes(self._items),
                 *effects.quantized_source_notes(self._items),
                 *coverage.notes(self._items, weighted),
-                *effects.idle_notes(self._items, self._given, list(options.overrides), weighted, sized=is_sized),
+                *effects.idle_notes(self._items, given, list(options.overrides), weighted, sized=is_sized),
                 *splitting.oversize_notes(self.files, options.split_bytes),
                 *self._destination.notes(self.files, dry_run=options.dry_run),
                 *notes,
@@ -198,51 +224,80 @@ class Conversion:
             metadata |= self._importance_keys
         return metadata | typed_keys(self._options.metadata, metadata)
 
+    def _check_inputs(self, inputs: Sequence[PathLike]) -> None:
+        self._destination.check_inputs(inputs)
+        if self._importance_output:
+            self._importance_output.check_inputs(inputs)
+
+    def _check_replaceable(self, fingerprint: str | None = None) -> None:
+        self._destination.check_replaceable(fingerprint)
+        if self._importance_output:
+            self._importance_output.check_replaceable(fingerprint)
+
+    def _check_room(self) -> None:
+        if self._study:
+            work_folder.check_folder(self._work_folder)
+            self._study.needs.check_memory()
+            self._study.needs.check_disk(self._work_folder)
+
     def _rehearse(self, progress: Progress) -> tuple[list[TensorReport], list[str]]:
-        """Does all that comes before the first tensor is written. Gives the tensors, and what would stop a real run."""
-        self._settle_files(Work(progress, self._settling_work()))
+        """Does all that comes before the first tensor is written. Gives the tensors, and notes on a real run."""
+        notes = [self._study.needs.describe("a real run")] if self._study else []
+        self._settle_files(Work(progress, self._study.seconds_left(calibrating=False) if self._study else 0))
         with ExitStack() as stack:
             splitting.OpenFiles(self.files, stack)
-        tensors = [report for item in self._items for report in reports_of(item, math.nan)]
-        try:
-            self._destination.check_replaceable()
-        except FileExistsError as error:
-            return tensors, [f"a real run would be refused: {error}"]
-        return tensors, []
+        for check in (self._check_replaceable, self._check_room):
+            try:
+                check()
+            except (OSError, MemoryError) as error:
+                notes.append(f"a real run would be refused: {error}")
+        return [report for item in self._items for report in reports_of(item, math.nan)], notes
 
-    def _write(self, fingerprint: overwriting.Fingerprint, progress: Progress) -> list[TensorReport]:
+    def _write(self, fingerprint: overwriting.Fingerprint, progress: Progress, tell: Tell) -> list[TensorReport]:
         is_checked = False
 
         def check_and_show(done: float, what: str) -> None:
             """Refuses to replace another model's conversion as soon as that can be known, and not after the work."""
             nonlocal is_checked
             if not is_checked and (is_checked := fingerprint.is_ready()):
-                self._destination.check_replaceable(fingerprint.wait())
+                self._check_replaceable(fingerprint.wait())
             progress(done, what)
 
-        study = self._study if self._study and self._study.calibrates else None
-        sizes = {item.info.name: math.prod(item.info.shape) for item in self._items}
-        work = Work(
-            check_and_show, self._settling_work() + (study.calibrating_work() if study else 0) + sum(sizes.values())
-        )
-        self._settle_files(work)
-        ranks = self._ranks()
-        finished: Iterator[Scaled] = iter(())
-        if study:
-            finished = _results(study.calibrate({item.info.name: item for item in self._items}), work)
-        how = Quantizing(self._options.method, self._importance, lambda name: next(finished) if name in ranks else None)
+        study, options = self._study, self._options
         with ExitStack() as stack:
+            if study:
+                self._check_replaceable(fingerprint.wait())
+                stack.enter_context(study.resuming(self._work_folder, fingerprint.wait(), self._terms(), tell))
+                sizes, running = study.needs.streaming_seconds(), study.seconds_left(calibrating=True)
+            else:
+                sizes, running = {item.info.name: math.prod(item.info.shape) for item in self._items}, 0
+            work = Work(check_and_show, running + sum(sizes.values()))
+            self._settle_files(work)
+            ranks, items = self._ranks(), {item.info.name: item for item in self._items}
+            steps = study.calibrate(items) if study and study.calibrates else iter(())
+            finished = stack.enter_context(closing(_results(steps, work)))
+            how = Quantizing(
+                options.method, self._importance, lambda name: next(finished) if name in ranks else None, options.device
+            )
             opened = splitting.OpenFiles(self.files, stack)
             tensors = stream(
                 self._items, how, opened.write, lambda name, share: work.advance(Step(share * sizes[name], name))
             )
             next(finished, None)  # Calibration ends after its last tensor.
+            if self._importance_output and study and options.calibrate is not None:
+                self._importance_output.write(study.sums or {}, options.calibrate, study.windows, fingerprint.wait())
             self._destination.commit(opened, fingerprint.wait())
         return tensors
 
+    def _terms(self) -> tuple[object, ...]:
+        """All that the options have to do with the tensors' bytes. Work that was saved on other terms is of no use."""
+        planned = [(item.info.name, item.info.format, item.source.format, item.is_scaled) for item in self._items]
+        weighted = {name: hashlib.sha256(values.tobytes()).hexdigest() for name, values in self._importance.items()}
+        return planned, self._options.method, weighted, self._budget.terms() if self._budget else None
+
     def _settle_files(self, work: Work) -> None:
         """Chooses the formats that were left to a size, puts the tensors in order, and deals them out to the files."""
-        if self._study and self._runs_model:
+        if self._study and (self._budget or not self._options.dry_run):
             self._study.write_text(work)
         if self._study and self._budget:
             measured = self._study.measure(self._budget.formats(), self._importance, self._options.method)
@@ -258,16 +313,12 @@ class Conversion:
         rounded = {item.info.name for item in self._items if item.rounds}
         return {name: rank for rank, name in enumerate(names) if name in rounded}
 
-    def _settling_work(self) -> float:
-        if not (self._study and self._runs_model):
-            return 0
-        return self._study.writing_work() + (self._study.measuring_work() if self._budget else 0)
 
-
-def _results(items: Iterator[Step | _Result], work: Work) -> Iterator[_Result]:
+def _results(items: Iterator[Step | _Result], work: Work) -> Generator[_Result, None, None]:
     """Counts the steps that come between the results."""
-    for item in interruptible(items):
-        if isinstance(item, Step):
-            work.advance(item)
-        else:
-            yield item
+    with closing(interruptible(items)) as made:
+        for item in made:
+            if isinstance(item, Step):
+                work.advance(item)
+            else:
+                yield item

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -12,13 +12,18 @@ THREAD_POOL = threading.Lock()
 """Threads that compute take turns by this lock, since one that finds the library's pool busy would compute alone."""
 
 
-def interruptible(items: Iterator[_Item]) -> Iterator[_Item]:
-    """Makes each item on another thread when it is asked for. After Ctrl-C, that thread ends with the item in hand."""
+def interruptible(items: Iterator[_Item]) -> Generator[_Item, None, None]:
+    """Makes each item on another thread when it is asked for.
+
+    After Ctrl-C, that thread finishes the item in hand. It then closes a generator, which frees what that holds.
+    """
     worker = ThreadPoolExecutor(1)
     try:
         while (item := worker.submit(lambda: next(items, None)).result()) is not None:
             yield item
     finally:
+        with suppress(RuntimeError):  # No task starts once the interpreter is on its way out.
+            worker.submit(getattr(items, "close", lambda: None))
         worker.shutdown(wait=False)
 
 

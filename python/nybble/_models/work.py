@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 Progress = Callable[[float, str], None]
 """A callback that is given the share of the work that is done, and what was done last."""
+Tell = Callable[[str], None]
+"""A callback that is given a note which cannot wait for the end."""
 
 
 @dataclass(frozen=True)
 class Step:
     work: float
-    """In units of the time that the search takes for one weight."""
+    """In seconds that a model is expected to run for, or in weights where none runs."""
     what: str
 
 

@@ -20,6 +20,11 @@ def spare_bytes(root: Path = Path("/")) -> int | None:
     return min((*_left_by_machine(root), *_left_by_cgroups(root), *_left_by_limits(root)), default=None)
 
 
+def resident_bytes() -> int:
+    """The memory that the process has now."""
+    return 1024 * _numbers(Path("/proc/self/status")).get("VmRSS:", 0)
+
+
 def _left_by_machine(root: Path) -> Iterator[int]:
     if (kibibytes := _numbers(root / "proc/meminfo").get("MemAvailable:")) is not None:
         yield kibibytes * 1024

@@ -148,7 +148,7 @@ def test_an_interrupted_run_leaves_the_old_file(checkpoint, text, tmp_path):
     (out := tmp_path / "out.gguf").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
         Conversion(checkpoint("llama"), out, "q4_0", "best", calibrate=text, overwrite=True).run(interrupt)
-    assert (list(tmp_path.iterdir()), out.read_bytes()) == ([out], b"old")
+    assert (list(tmp_path.glob("*.gguf")), out.read_bytes()) == ([out], b"old")
 
 
 def test_a_log_gets_progress_and_a_time_estimate(nybble, checkpoint, tmp_path, monkeypatch):

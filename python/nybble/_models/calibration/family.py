@@ -36,6 +36,9 @@ class FamilyNetwork(Network):
             else:
                 self._unhooked[parameter] = own
         self.unhooked = list(self._unhooked)
+        for parameter, (spec, *others) in self._unhooked.items():
+            if len(spec.parameter_shape) == 2 and spec.columns is None and not others:
+                self.float_matrices[parameter] = spec.name
         self.output = None if architecture.output is None else EMBEDDING if self._sizes.tied else OUTPUT
         if self.output == EMBEDDING:
             self.parts.append(Part(Matrix(EMBEDDING), OUTPUT_PARAMETER))

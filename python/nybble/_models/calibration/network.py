@@ -66,6 +66,8 @@ class Network(ABC):
 
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
+        self.float_matrices: dict[str, str] = {}
+        """For each unhooked parameter that is a matrix with the file's order of columns, its name in the file."""
         self._whole: tuple[str, NDArray[Any] | nb.Tensor] | None = None
 
     @abstractmethod

@@ -27,8 +27,8 @@ from nybble.torch._calibration.moments import Moments
 from nybble.torch._calibration.outer_products import chunks
 
 TOKENS = 4096
-_ROWS = 64
-_EXPERTS = 8
+ROWS = 64
+EXPERTS = 8
 _TABLE_ROWS = 256
 # The harm given to a format that cannot hold the values. If it is chosen even so, the error comes on writing.
 _UNFIT = 1e9
@@ -115,14 +115,14 @@ def _output(gradients: Gradients, matrix: Matrix, trial: Trial) -> tuple[Harm, _
 
 def _tensor(gradients: Gradients, parts: list[Part], trial: Trial) -> Harm:
     formats = trial.formats[parts[0].matrix.name]
-    picks, repeats = _sample(torch.stack([gradients.energies[part] for part in parts]), _EXPERTS)
+    picks, repeats = _sample(torch.stack([gradients.energies[part] for part in parts]), EXPERTS)
     harm = dict.fromkeys(formats, 0.0)
     for pick, repeat in zip(picks.tolist(), repeats, strict=True):
         part = parts[pick]
         x, gradient = gradients.of(part)[:: -1 if part.swapped else 1]  # The harm is symmetric in the two.
         values = gradients.network.values(part.matrix)[part.own_rows or slice(None)]
         sizes = torch.from_numpy(np.einsum("nk,nk->n", values, values, dtype=np.float32, casting="unsafe"))
-        rows, counts = _sample(gradient.square().sum(0) * sizes.to(x.device), _ROWS)
+        rows, counts = _sample(gradient.square().sum(0) * sizes.to(x.device), ROWS)
         slopes = gradient[:, rows] * (counts * repeat / gradients.windows.numel()).sqrt()
         del gradient
         own = _harm(_rows(values, rows), x, slopes, len(gradients.windows), trial.quantizer(part.matrix, x), formats)

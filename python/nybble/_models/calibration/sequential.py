@@ -9,15 +9,19 @@ and pass every step that ruins the model for other text.
 """
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 from nybble._dtypes import FLOAT_FORMATS
+from nybble._models.calibration import sums
 from nybble._models.calibration.fitting import Fitting, Tally
 from nybble._models.calibration.inputs import Batch, Inputs
 from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_exit
 from nybble._models.calibration.network import names_of
-from nybble._models.calibration.output import Output
+from nybble._models.calibration.output import Output, output_inputs
 from nybble._models.calibration.passes import Passes, Run
 from nybble._models.conversion.importance import Importance
+from nybble._models.conversion.importance_output import Sums
 from nybble._models.conversion.low_bits import bits_of, holds_exactly
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import Scaled
@@ -38,6 +42,8 @@ class Sequential:
         self.streams = streams
         self.has_drifted = False
         """Whether the spool has the drifted stream. Past a block that cannot be moved, it starts from the exact one."""
+        self.sums: dict[str, Sums] | None = None
+        """Unless it is None, it becomes what the latest block adds to an importance file."""
         self._passes, self._batches, self._items, self._records = passes, batches, items, records
         for number in range(len(batches)):
             streams[EXACT, number] = []
@@ -55,10 +61,14 @@ class Sequential:
                     self.streams[DRIFTED, number] = self.streams[EXACT, number]
             self.has_drifted, share = exit is not None, 0.25 if exit else 0.5
             kept = set(matrices) - ({exit.matrix} if exit else set())
+            products = sums.OtherProducts(weights.network, matrices)
             for number, batch in enumerate(self._batches):
-                with inputs.recording(batch.kind, kept):
+                summing = products if self.sums is not None and batch.kind == "text" else nullcontext()
+                with inputs.recording(batch.kind, kept if rounding else ()), summing:
                     self.streams[EXACT, number] = run(batch.ids, self.streams[EXACT, number])
                 yield share / len(self._batches)
+            if self.sums is not None:
+                self.sums = sums.of_block(weights.network, matrices, inputs) | products.sums()
             yield from _scaled(fitting.fit([matrix for matrix in rounding if matrix in kept]), share)
             if exit:
                 fitting.hold_rounded(list(fitting.rounded))
@@ -74,6 +84,20 @@ class Sequential:
     def output(self, item: Item, importance: Importance | None) -> Generator[float, None, Scaled]:
         output = Output(self._passes, self._batches, lambda number: self.streams[EXACT, number], self._is_quick)
         return output.fit(item, importance, self.tally)
+
+    def output_sums(self) -> Sums:
+        text = ((number, batch.ids) for number, batch in enumerate(self._batches) if batch.kind == "text")
+        return sums.of_inputs(output_inputs(self._passes, ids, self.streams[EXACT, number]) for number, ids in text)
+
+    def carried(self) -> Iterator[object]:
+        """All that the next block needs of those before it, as plain values."""
+        yield self.has_drifted
+        yield from ((key, self.streams[key]) for key in self.streams)
+
+    def carry_on(self, carried: Iterator[Any]) -> None:
+        self.has_drifted = next(carried)
+        for key, state in carried:
+            self.streams[key] = state
 
     def _is_quick(self, name: str) -> bool:
         format = self._items[name].info.format

@@ -1,31 +1,38 @@
 """What a conversion learns by running the model."""
 
-import math
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import torch
+import transformers
 
+import nybble as nb
 from nybble._gguf import PathLike
 from nybble._models.calibration import sensitivity
 from nybble._models.calibration.family import FamilyNetwork
+from nybble._models.calibration.fitting import Tally
+from nybble._models.calibration.gpu import exactly, torch_device
 from nybble._models.calibration.gradients import Gradients
 from nybble._models.calibration.inputs import Batch
+from nybble._models.calibration.needs import Extra, Needs, Tokens
 from nybble._models.calibration.network import Network, names_of
 from nybble._models.calibration.own_text import OwnText
 from nybble._models.calibration.passes import Passes, batches
+from nybble._models.calibration.resuming import SavedWork, saving
 from nybble._models.calibration.sequential import Sequential
 from nybble._models.calibration.text import read_windows, thinned
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
+from nybble._models.conversion.importance_output import Sums
 from nybble._models.conversion.options import is_auto
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.running import WITHOUT_RUNNING, CannotRunError, preparing_to_run
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
-from nybble._models.work import Step, Work
+from nybble._models.work import Step, Tell, Work
 from nybble.torch._calibration.spool import Spool
 
 _Result = TypeVar("_Result")
@@ -36,8 +43,6 @@ _SAMPLE = Path(__file__).with_name("sample.txt")
 _SAMPLE_TOKENS = 1280
 # Only whole windows count, so the judge takes short ones, which leave out little of the sample.
 _JUDGED_WINDOW = 128
-# The unit of work is quantizing one weight, which takes as long as multiplying it by this many tokens.
-_TOKENS_PER_UNIT = 1000
 # Random tokens stir the inputs that the text leaves quiet, which keeps the model good at other kinds of text.
 # They left 0.86 times the KL divergence of the text alone.
 _WINDOWS_PER_RANDOM_ONE = 4
@@ -49,10 +54,23 @@ class Study:
     Activations wait in temporary files in `folder`.
     """
 
-    def __init__(self, source: Source, text: PathLike | None, most_tokens: int, folder: Path | None = None) -> None:
+    needs: Needs
+    """Set by `estimate`, which comes before any of the work."""
+
+    def __init__(
+        self,
+        source: Source,
+        text: PathLike | None,
+        most_tokens: int,
+        folder: Path | None = None,
+        device: str = "cpu",
+    ) -> None:
         self.calibrates = text is not None
         self.notes: list[str] = []
-        self._source, self._folder, self._device = source, folder, torch.device("cpu")
+        self.sums: dict[str, Sums] | None = None
+        """Set it to a dict, and `calibrate` fills that for an importance file."""
+        self._source, self._folder, self._device = source, folder, torch_device(device)
+        self._saved = SavedWork()
         try:
             with preparing_to_run():
                 self._network: Network = FamilyNetwork(source)
@@ -77,54 +95,126 @@ class Study:
         output = self._network.output
         return [*(name for names in self._names for name in names), *([output] if output else [])]
 
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """How many the text has, and their length."""
+        return tuple(self._windows.shape)
+
+    def estimate(self, items: Sequence[Item], formats: Mapping[str, Sequence[str]] | None) -> None:
+        """`formats` has those that `measure` will try, if it is to be called."""
+        own = self._own_text
+        measured = [] if formats is None else batches(self._network, self._measured_windows())
+        self.needs = Needs.of(
+            self._source,
+            items,
+            self._names,
+            self._network.output,
+            device=self._device,
+            calibrating=Tokens.of(self._batches() if self.calibrates else []),
+            measuring=Tokens.of([Batch(ids, "text") for ids in measured]),
+            formats=formats or {},
+            writing=Extra(own.operations(), own.peak_bytes(), own.file_bytes) if own else Extra(),
+        )
+
+    def seconds_left(self, *, calibrating: bool) -> float:
+        needs, saved = self.needs, self._saved
+        stages = {"text": needs.writing_seconds(), "harms": needs.measuring_seconds()}
+        left = sum(seconds for name, seconds in stages.items() if name not in saved)
+        return left + calibrating * sum(needs.calibrating_seconds()[saved.blocks :])
+
+    @contextmanager
+    def resuming(self, path: Path, weights: str, options: object, tell: Tell) -> Iterator[None]:
+        """Saves the work in the folder `path`, and takes up what is there if it was for the same of everything."""
+        libraries = nb, torch, transformers
+        about = {
+            "another version of nybble, torch or transformers": [each.__version__ for each in libraries],
+            "another device": self._device.type,
+            "other weights": weights,
+            "another text": (self.calibrates, bool(self._own_text), self._windows.tolist()),
+            "other options": (options, self.sums is None),
+        }
+        with saving(path, self._device, tell) as self._saved:
+            self._saved.take_up(about, len(self._names), tell)
+            yield
+
     def write_text(self, work: Work) -> None:
         """Lets the model write its text, if it is to. It runs on the caller's thread, so that Ctrl-C unwinds it."""
         if not self._own_text:
             return
-        done = 0.0
+        if "text" in self._saved:
+            (self._windows,) = self._saved.read("text")
+            return
+        done, seconds = 0.0, self.needs.writing_seconds()
         with closing(self._own_text.write()) as updates:
             for update in updates:
                 if isinstance(update, torch.Tensor):
                     self._windows = update
                 else:
-                    work.advance(Step((update - done) * self.writing_work(), "writing a text to calibrate on"))
+                    work.advance(Step((update - done) * seconds, "writing a text to calibrate on"))
                     done = update
+        self._saved.save("text", [self._windows])
 
     @torch.no_grad()
     def calibrate(self, items: Mapping[str, Item]) -> Iterator[Step | Scaled]:
-        batches, output = self._batches(), self._network.output
-        with closing(Spool(self._folder)) as streams, closing(Spool(self._folder)) as records:
-            sequential = Sequential(self._passes(), batches, items, streams, records)
-            for index, names in enumerate(self._names):
-                steps = _steps(sequential.block(index), self._block_work(names), f"calibrating block {index}")
-                yield from (yield from steps)
-            if output and items[output].rounds:
-                importance = output_importance(self._source).get(output)
-                yield (yield from _steps(sequential.output(items[output], importance), self._output_work(), output))
+        saved, seconds, blocks = self._saved, self.needs.calibrating_seconds(), len(self._names)
+        with exactly(self._device), closing(Spool(self._folder)) as streams, closing(Spool(self._folder)) as records:
+            sequential = Sequential(self._passes(), self._batches(), items, streams, records)
+            sequential.sums = None if self.sums is None else {}
+            if 0 < saved.blocks <= blocks:
+                sequential.carry_on(saved.read(f"streams-{saved.blocks - 1}"))
+            for index in range(blocks + 1):
+                if index < saved.blocks:
+                    tally, sums, *finished = saved.read(f"block-{index}")
+                    sequential.tally = Tally(Counter(tally[0]), tally[1])
+                else:
+                    what = f"calibrating block {index}" if index < blocks else "calibrating the output layer"
+                    sums, finished = yield from _steps(self._finish(sequential, index, items), seconds[index], what)
+                    tally = dict(sequential.tally.counts), sequential.tally.unused
+                    saved.save_block([tally, sums, *finished], sequential.carried() if index < blocks else None)
+                if self.sums is not None:
+                    self.sums |= sums
+                while finished:
+                    yield finished.pop(0)
         self.notes += sequential.tally.notes()
 
     @torch.no_grad()
     def measure(
         self, formats: Mapping[str, Sequence[str]], importance: Mapping[str, Importance], method: str
     ) -> Iterator[Step | tuple[str, sensitivity.Harm]]:
-        trial = sensitivity.Trial(formats, self.calibrates, importance, method)
+        if "harms" in self._saved:
+            yield from self._saved.read("harms")
+            return
+        trial, harms = sensitivity.Trial(formats, self.calibrates, importance, method), []
+        work = self.needs.measuring_seconds()
+        with exactly(self._device), closing(Spool(self._folder)) as states, closing(Spool(self._folder)) as records:
+            gradients = Gradients(self._passes(), self._measured_windows(), states, records)
+            for step in sensitivity.measure(gradients, trial):
+                if isinstance(step, tuple):
+                    harms.append(step)
+                else:
+                    yield Step(step * work, "measuring each format's effect")
+        self._saved.save("harms", harms)
+        yield from harms
+
+    def _finish(
+        self, sequential: Sequential, index: int, items: Mapping[str, Item]
+    ) -> Generator[float, None, tuple[dict[str, Sums], list[Scaled]]]:
+        """Calibrates a block or, after the last one, the output layer."""
+        if index < len(self._names):
+            finished = list((yield from sequential.block(index)))
+            return sequential.sums or {}, finished
+        if not (name := self._network.output):
+            return {}, []
+        sums = {} if self.sums is None else {name: sequential.output_sums()}
+        importance = output_importance(self._source).get(name)
+        return sums, [(yield from sequential.output(items[name], importance))] if items[name].rounds else []
+
+    def _measured_windows(self) -> torch.Tensor:
         windows = thinned(self._windows, sensitivity.TOKENS)
         if self.calibrates:  # By the user's text alone, a matrix that only other text needs would get the fewest bits.
             sample = self._sample(windows.shape[1])
             windows = torch.cat([thinned(self._windows, sensitivity.TOKENS - sample.numel()), sample])
-        work = self.measuring_work()
-        with closing(Spool(self._folder)) as states, closing(Spool(self._folder)) as records:
-            for step in sensitivity.measure(Gradients(self._passes(), windows, states, records), trial):
-                yield step if isinstance(step, tuple) else Step(step * work, "measuring each format's effect")
-
-    def writing_work(self) -> float:
-        return self._own_text.operations() / _TOKENS_PER_UNIT if self._own_text else 0
-
-    def calibrating_work(self) -> float:
-        return sum(map(self._block_work, self._names)) + self._output_work()
-
-    def measuring_work(self) -> float:
-        return self._size(self.order()) * 8 * min(self._windows.numel(), sensitivity.TOKENS) / _TOKENS_PER_UNIT
+        return windows
 
     def _passes(self) -> Passes:
         self._made_passes = self._made_passes or Passes(self._network, self._device, [b.ids for b in self._batches()])
@@ -144,15 +234,6 @@ class Study:
 
     def _sample(self, length: int) -> torch.Tensor:
         return read_windows(_SAMPLE, self._network.vocabulary, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
-
-    def _block_work(self, names: Sequence[str]) -> float:
-        return self._size(names) * (10 + 2 * self._windows.numel() / _TOKENS_PER_UNIT)
-
-    def _output_work(self) -> float:
-        return 15 * self._size([self._network.output] if self._network.output else [])
-
-    def _size(self, names: Sequence[str]) -> int:
-        return sum(math.prod(self._network.tensors[name].shape) for name in names)
 
 
 def _steps(shares: Generator[float, None, _Result], work: float, what: str) -> Generator[Step, None, _Result]:

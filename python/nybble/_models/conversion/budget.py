@@ -62,6 +62,8 @@ class Budget:
                 f"({-(-least // 10**5) / 10}MB){hint}"
             )
         bits = self._bits_for_all()
+        self.typical = [_widest(options, bits) for options in self._options]
+        """A choice of about the right size, by which to plan before anything is measured."""
         self._options = [[item for item in each if self._is_worth_trying(item, each, bits)] for each in self._options]
 
     def formats(self) -> dict[str, list[str]]:
@@ -69,6 +71,10 @@ class Budget:
         return {
             options[0].info.name: [item.info.format for item in options if item.is_free] for options in self._options
         }
+
+    def terms(self) -> tuple[object, ...]:
+        """What decides the choice, beside the harms."""
+        return self.formats(), self._room, self._alignment
 
     def choose(self, harms: Mapping[str, Mapping[str, float]]) -> list[Item]:
         priced = [

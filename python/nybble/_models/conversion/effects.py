@@ -58,7 +58,7 @@ def idle_notes(
     elif sized and all(item.is_free for item in unfixed):
         reasons["type"] = "the formats were chosen to fit the size"
     if not rounded:
-        searching = ("method", "imatrix", "calibrate", "calibration_tokens")
+        searching = ("method", "imatrix", "calibrate", "calibration_tokens", "device")
         reasons |= dict.fromkeys(searching, "no tensor was rounded to a block format")
     elif rounded <= set(weighted):
         reasons["method"] = "with an importance, both methods do the same search"

@@ -20,8 +20,8 @@ from nybble._models.conversion.source import Source
 
 Importance = NDArray[np.float32]
 KEYS_PREFIX = "quantize.imatrix."
-_DATASETS_KEY = "imatrix.datasets"
-_CHUNKS_KEY = "imatrix.chunk_count"
+DATASETS_KEY = "imatrix.datasets"
+CHUNKS_KEY = "imatrix.chunk_count"
 _LONGEST_PATH = 4096
 # llama-imatrix also records the products with a view of a matrix, under names such as "NAME (reshaped)".
 _VIEW = re.compile(r" \([a-z]+\)$")
@@ -75,16 +75,16 @@ def importance_keys(path: str | os.PathLike[str]) -> dict[str, object]:
     else:
         about = {}
         entries = sum(1 for _ in _binary_entries(path, about))
-    keys: dict[str, object] = {"file": _base_name(path.name)}
-    if isinstance(datasets := about.get(_DATASETS_KEY), list) and datasets and datasets[0]:
-        keys["dataset"] = _base_name(datasets[0])
+    keys: dict[str, object] = {"file": base_name(path.name)}
+    if isinstance(datasets := about.get(DATASETS_KEY), list) and datasets and datasets[0]:
+        keys["dataset"] = base_name(datasets[0])
     keys["entries_count"] = np.uint32(entries)
-    if isinstance(chunks := about.get(_CHUNKS_KEY), int | np.integer) and 0 < chunks < 2**32:
+    if isinstance(chunks := about.get(CHUNKS_KEY), int | np.integer) and 0 < chunks < 2**32:
         keys["chunks_count"] = np.uint32(chunks)
     return {KEYS_PREFIX + key: value for key, value in keys.items()}
 
 
-def _base_name(path: str) -> str:
+def base_name(path: str) -> str:
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.encode(errors="surrogateescape")[: limits.NAME_BYTES].decode(errors="replace")
 
@@ -166,5 +166,5 @@ def _binary_entries(path: Path, about: dict[str, object]) -> Iterator[tuple[str,
         number()
         yield name, take(4 * number()).view("<f4")
     with suppress(ValueError):
-        about[_CHUNKS_KEY] = number()
-        about[_DATASETS_KEY] = [take(number())[-_LONGEST_PATH:].tobytes().decode(errors="replace")]
+        about[CHUNKS_KEY] = number()
+        about[DATASETS_KEY] = [take(number())[-_LONGEST_PATH:].tobytes().decode(errors="replace")]

@@ -1,14 +1,17 @@
 """A conversion's arguments, checked before any file is opened."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from nybble import _core
 from nybble._formats import METHODS, formats
 from nybble._gguf import PathLike
 from nybble._models.conversion import mixes
 from nybble._models.conversion.budget import parse_size
 from nybble._models.conversion.user_keys import check_keys
+from nybble._runtime import device_number
 
 
 class Options:
@@ -31,7 +34,7 @@ class Options:
         self.calibrate: PathLike | None = given["calibrate"]
         self.calibration_tokens: int = given["calibration_tokens"]
         self.save_imatrix: PathLike | None = given["save_imatrix"]
-        self.device: str = given["device"]
+        self.device = _device(given["device"])
         if self.calibrate is not None and self.imatrix is not None:
             raise ValueError("calibration measures the importance itself; give a text or an importance file, not both")
         if self.calibrate is not None and self.method != "best":
@@ -46,6 +49,13 @@ class Options:
         if self.split_bytes == 0:
             raise ValueError(f"the split size is {split_size!r}; expected a size such as 40GB")
         self.metadata = check_keys({} if given["metadata"] is None else given["metadata"])
+
+
+def _device(device: object) -> str:
+    """Refuses at once a GPU that nybble cannot use. torch's own name for a device does as well as a string."""
+    if str(device) != "cpu" and not re.fullmatch(r"cuda(:[0-9]+)?", str(device)):
+        raise ValueError(f"the device is {device!r}; expected cpu, cuda or one GPU, such as cuda:1")
+    return _core.device_name(device_number(device))
 
 
 def _switch(name: str, value: object) -> bool:

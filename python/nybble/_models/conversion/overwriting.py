@@ -20,7 +20,7 @@ _READ_BYTES = 256 << 10
 # A conversion's shard has the fingerprint right after its split keys. The 12 bytes are a string's type and length.
 _SHARD_START = re.compile(rb"GGUF.*split\.no.*%b.{12}([0-9a-f]{64})" % re.escape(FINGERPRINT_KEY.encode()), re.DOTALL)
 _SHARD_START_BYTES = 256
-_ADVICE = "choose another name, or replace it with --force (in Python, overwrite=True)"
+ADVICE = "choose another name, or replace it with --force (in Python, overwrite=True)"
 
 
 class Fingerprint:
@@ -64,10 +64,10 @@ def check_replaceable(out: Path, origin: str, fingerprint: str | None, *, is_sha
     with suppress(ValueError, OSError):
         recorded = _recorded_in_shard(out) if is_shard else _recorded_in_whole(out)
     if not isinstance(recorded, str):
-        raise FileExistsError(f"{out} exists, and does not say that it was converted from {origin}; {_ADVICE}")
+        raise FileExistsError(f"{out} exists, and does not say that it was converted from {origin}; {ADVICE}")
     if fingerprint not in (None, recorded):
         raise FileExistsError(
-            f"{out} exists, and was converted from another model than {origin}, or before that one changed; {_ADVICE}"
+            f"{out} exists, and was converted from another model than {origin}, or before that one changed; {ADVICE}"
         )
 
 

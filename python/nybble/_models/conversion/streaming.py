@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import nybble as nb
+from nybble._arrays.operands import Array
 from nybble._conversion.report import TensorReport
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion.importance import Importance
@@ -31,6 +31,8 @@ class Quantizing:
     importance: Mapping[str, Importance]
     calibrated: Callable[[str], Scaled | None]
     """Gives the finished tensor of that name, if calibration makes it. It is asked for each name once, in order."""
+    device: str = "cpu"
+    """Where the search runs. Rounding by a fixed rule takes less time than the way to a GPU."""
 
 
 def stream(
@@ -104,5 +106,12 @@ def _quantized(item: Item, piece: range, values: NDArray[Any], how: Quantizing, 
         return Scaled(calibrated.stored[piece.start : piece.stop], of_experts(calibrated.scale, item.info.shape, piece))
     importance = of_experts(how.importance.get(item.info.name), item.info.shape, piece) if item.rounds else None
     method = method_for(how.method, item.fallback_from) if item.rounds else how.method
-    quantize = partial(nb.quantize, format=item.info.format, method=method, importance=importance)
+    device = how.device if item.rounds and (method == "best" or importance is not None) else "cpu"
+
+    def quantize(floats: Array) -> nb.Tensor:
+        if device == "cpu":
+            return nb.quantize(floats, item.info.format, method, importance)
+        own = None if importance is None else nb.to_device(importance, device)
+        return nb.quantize(nb.to_device(floats, device), item.info.format, method, own).to("cpu")
+
     return quantize_scaled(values, item.info.format, quantize, item.is_scaled)

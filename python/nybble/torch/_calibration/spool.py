@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,9 @@ class Spool:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._entries)
+
     def __getitem__(self, key: Hashable) -> Any:
         return tree_map_only(_Place, self._read, self._entries[key].value)
 
@@ -62,15 +65,15 @@ class Spool:
 
     def _write(self, tensor: torch.Tensor) -> _Place:
         place = _Place(self._file.tell(), tensor)
-        self._file.write(_bytes_of(tensor.detach().contiguous().cpu()))
+        self._file.write(bytes_of(tensor.detach().contiguous().cpu()))
         return place
 
     def _read(self, place: _Place) -> torch.Tensor:
         tensor = torch.empty(place.shape, dtype=place.dtype)
         self._file.seek(place.offset)
-        self._file.readinto(_bytes_of(tensor))
+        self._file.readinto(bytes_of(tensor))
         return tensor.to(place.device)
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data

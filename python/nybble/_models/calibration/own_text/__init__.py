@@ -39,6 +39,7 @@ class OwnText:
         self.shape = most // length, length
         self._rows, self._row_length = self.shape[0] * _ROWS_PER_WINDOW, math.ceil(length / _ROWS_PER_WINDOW)
         self._copy = QuickCopy(source, folder)
+        self.file_bytes = self._copy.nbytes
         self._vocabulary, self._width = next(tensor.shape for tensor in source.tensors if tensor.name == EMBEDDING)
         self._layers = source.metadata.count(f"{source.architecture}.block_count")
         self._cache_bytes = max(_CACHE_BYTES, int(_CACHE_SHARE * self._copy.nbytes))
