@@ -4,13 +4,13 @@ transformers' sandbox keeps it from files and from Python's internals, but not f
 So it runs in a child process with limits.
 """
 
-import multiprocessing
+import os
 import resource
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -41,9 +41,7 @@ def prompting(prompt: str) -> Chat:
 @contextmanager
 def rendering(tokenizer: PreTrainedTokenizerFast, now: datetime | None = None) -> Iterator[Callable[[Chat], str]]:
     """Gives a function from a chat to its text. A template that asks for the time is told `now`, if that is given."""
-    context = multiprocessing.get_context("fork")  # A new interpreter would take seconds to import transformers.
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_serve, args=(tokenizer, now, ours, theirs))
+    ours, theirs = Pipe()
 
     def render(chat: Chat) -> str:
         try:
@@ -56,18 +54,28 @@ def rendering(tokenizer: PreTrainedTokenizerFast, now: datetime | None = None) -
         return str(text)
 
     with ours, theirs:
-        child.start()
-        theirs.close()
+        # A new interpreter would take seconds to import transformers, and multiprocessing refuses a pool's worker a
+        # child. The child never gets the signals that stop a program, since the parent answers them.
+        mask = signal.pthread_sigmask(signal.SIG_SETMASK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         try:
+            if not (child := os.fork()):
+                try:
+                    ours.close()  # With this end open, the child of a parent that was killed would wait for ever.
+                    _serve(tokenizer, now, theirs)
+                finally:
+                    os._exit(0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            theirs.close()
             yield render
         finally:
-            child.kill()
-            child.join()
+            with suppress(ProcessLookupError, ChildProcessError):  # A program that ignores SIGCHLD keeps no child.
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
 
 
-def _serve(tokenizer: PreTrainedTokenizerFast, now: datetime | None, inherited: Connection, parent: Connection) -> None:
-    inherited.close()  # With this end open, the child of a parent that was killed would wait for ever.
-    signal.pthread_sigmask(signal.SIG_SETMASK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))  # The parent answers.
+def _serve(tokenizer: PreTrainedTokenizerFast, now: datetime | None, parent: Connection) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # So the process ends when its time is used up.
     mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     bounds = (mapped_bytes + _MEMORY_BYTES, *resource.getrlimit(resource.RLIMIT_AS))
@@ -76,11 +84,10 @@ def _serve(tokenizer: PreTrainedTokenizerFast, now: datetime | None, inherited: 
     if now:
         vars(chat_template_utils)["datetime"] = SimpleNamespace(now=lambda: now)
     seconds: float = _SECONDS
-    with suppress(EOFError, ConnectionError):
-        while chat := parent.recv():
-            signal.setitimer(signal.ITIMER_PROF, seconds + _SECONDS_PER_MESSAGE * len(chat["conversation"]))
-            parent.send(_apply(tokenizer, chat))
-            seconds, _ = signal.setitimer(signal.ITIMER_PROF, 0)
+    while chat := parent.recv():
+        signal.setitimer(signal.ITIMER_PROF, seconds + _SECONDS_PER_MESSAGE * len(chat["conversation"]))
+        parent.send(_apply(tokenizer, chat))
+        seconds, _ = signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _apply(tokenizer: PreTrainedTokenizerFast, chat: Chat) -> tuple[bool, str]:

@@ -5,6 +5,7 @@ import functools
 import gzip
 import json
 import lzma
+import multiprocessing
 import os
 import random
 import re
@@ -203,6 +204,36 @@ def test_only_the_templates_markers_are_markers(read, decode):
     assert markers(ids) == ["<think>", *["<|im_start|>", "<|im_end|>"] * 3, "</s>", "</s>"]
 
 
+@pytest.mark.parametrize(
+    "name", ["Qwen3.5-4B", "openai-gpt-oss-120b", "GLM-4.6", "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B"]
+)
+def test_published_templates_take_openais_tool_calls(model, read, decode, llama_source, name):
+    template = (llama_source / f"models/templates/{name}.jinja").read_text()
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model("qwen2")[0])
+    row = calling("port", "<b>Oban</b>", dict)
+    row["messages"][1]["content"] = ""
+    expected = tokenizer.apply_chat_template(row["messages"], row["tools"], chat_template=template, tokenize=False)
+    ids = [
+        index
+        for window in read(lines([calling("port", "<b>Oban</b>")]), template=template, window=16)
+        for index in window
+    ]
+    assert re.sub(r"\d{4}-\d\d-\d\d", "2025-01-15", expected + "</s>").startswith(decode(ids))
+    assert len(decode(ids)) > 0.9 * len(expected)
+
+
+def test_a_pools_worker_may_read_chats(read, monkeypatch):
+    expected = read(content := lines({"messages": chat} for chat in CHATS))
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    assert read(content) == expected
+
+
+def test_a_long_chat_is_cut_short(read, decode):
+    messages = [{"role": "user", "content": "tide " * 20_000}, {"role": "assistant", "content": "gulls"}]
+    text = "".join(map(decode, read(lines([{"messages": messages}]), most=1 << 17, window=16)))
+    assert text.count("tide") == pytest.approx(65536 // 5, abs=16)
+
+
 def test_a_template_is_told_the_same_date_each_day(read, decode):
     (ids,) = read(lines([{"messages": CHATS[0]}]), template="{{ strftime_now('%F') }}" + CHAT_TEMPLATE, window=512)
     assert decode(ids).startswith("2025-01-15<|im_start|>")
@@ -329,6 +360,7 @@ def test_a_chat_that_the_template_does_not_take_is_named(read, monkeypatch, temp
         ("SET_ROWS", 11, parquet, "more than 11 rows"),
         ("SET_BYTES", 500, lambda rows: gzip.compress(lines(rows).encode()), "larger than 0 MiB"),
         ("SET_BYTES", 500, parquet, "more than 0 MiB"),
+        ("CHAT_CHARACTERS", 300, lambda _: lines([calling("a", "b")]), "line 1: .*over 300 characters"),
         ("ROW_CHARACTERS", 150, lines, "line 11: the row is longer than 150 characters"),
     ],
 )

@@ -32,6 +32,8 @@ SET_BYTES = 1 << 30
 SET_ROWS = 1 << 22
 """These two bound what is read of a data set: all of a JSON file, and the chosen row groups of a Parquet file."""
 ROW_CHARACTERS = 1 << 24
+CHAT_CHARACTERS = 1 << 19
+"""The size of a chat with its tools and their calls, once the rest of it has been cut short."""
 
 NAME_BYTES = 255
 """The length of a shard's name, and of a tensor's name in an importance file."""

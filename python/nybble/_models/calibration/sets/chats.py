@@ -14,7 +14,8 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
 }
-_OTHER_TEXTS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_OTHER_TEXTS = ("name", "tool_call_id", *_REASONING)
 _CHARACTERS = 1 << 16
 """A chat is cut off after this many, since only the whole of it can be rendered and tokenized."""
 _CHARACTERS_PER_MESSAGE = 64
@@ -30,15 +31,15 @@ def chat_of(messages: object, row: dict[str, Any]) -> Chat | None:
     for number, given in enumerate(listed, 1):
         with blaming(f"message {number}"):
             conversation.append(message := _message(given))
-        message["content"] = message["content"][:room]
+        message |= {key: message[key][:room] for key in ("content", *_REASONING) if key in message}
         if (room := room - _size(message)) <= 0:
             break
     if not any(message["content"].strip() or "tool_calls" in message for message in conversation):
         return None
     tools = [_as_function(tool) for tool in _objects(row.get("tools") or row.get("functions"), "'tools'")]
     chat = {"conversation": conversation, **({"tools": tools} if tools else {})}
-    if size_of(chat) > 4 * _CHARACTERS:
-        raise ValueError(f"the chat's tools and calls have more than {3 * _CHARACTERS} characters, the limit")
+    if size_of(chat) > limits.CHAT_CHARACTERS:
+        raise ValueError(f"with its tools and calls, the chat is over {limits.CHAT_CHARACTERS} characters, the limit")
     return chat
 
 
