@@ -97,6 +97,11 @@ def _parser() -> argparse.ArgumentParser:
         "--size", metavar="BYTES", help="fit this size, such as 90MB or 4.5GiB, with formats chosen by their effect"
     )
     quantize.add_argument(
+        "--original",
+        metavar="MODEL",
+        help="what a GGUF file was converted from, to run any architecture for --calibrate or --size",
+    )
+    quantize.add_argument(
         "--requantize",
         action="store_true",
         default=None,

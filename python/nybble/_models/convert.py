@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import math
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,7 +20,7 @@ from nybble._models.conversion.budget import Budget
 from nybble._models.conversion.description import size_label
 from nybble._models.conversion.destination import Destination
 from nybble._models.conversion.importance_output import ImportanceOutput
-from nybble._models.conversion.locate import is_hub_id, open_source
+from nybble._models.conversion.locate import is_hub_id, open_source, original_files
 from nybble._models.conversion.low_bits import refuse_blind_rounding
 from nybble._models.conversion.options import Options, is_auto
 from nybble._models.conversion.plan import plan
@@ -47,6 +47,7 @@ def convert(
     *,
     calibrate: PathLike | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
+    original: PathLike | None = None,
     size: int | str | None = None,
     overwrite: bool = False,
     requantize: bool = False,
@@ -77,6 +78,8 @@ def convert(
         calibrate: A file of plain text, JSON Lines or Parquet. The model is run on it, and rounding errors are made up
             for where they matter. With "auto" the model writes its own text, unless a file has that name.
         calibration_tokens: The most of that text to use.
+        original: For `calibrate` and `size` with a float GGUF file of an architecture that nybble does not run, the
+            folder or Hugging Face id of the model that it was converted from.
         size: The most bytes, as a number or as text such as "90MB". Each weight matrix that is not overridden then
             gets its format from its measured effect on the output, and not from `type`.
         overwrite: Whether to replace a file that is not an earlier conversion of this model.
@@ -131,8 +134,9 @@ class Conversion:
         files = [path for path in extras if not is_auto(path)]
         for path in files:
             Path(path).stat()  # A mistyped name should not wait for a download.
-        if not options.dry_run and (is_hub_id(model) or is_file_id(model)):  # Nor should the refusal to replace a file.
-            self._check_replaceable()
+        self._check_inputs([] if options.original is None else original_files(options.original))
+        if not options.dry_run and (is_hub_id(model) or is_file_id(model) or options.original is not None):
+            self._check_replaceable()  # Nor should the refusal to replace a file.
 
         is_sized = options.most_bytes is not None
         self._source = source = open_source(model, options.revision)
@@ -159,8 +163,16 @@ class Conversion:
             from nybble._models.calibration import study
 
             self._study = study.Study(
-                source, options.calibrate, options.calibration_tokens, self._destination.path.parent, options.device
+                source,
+                options.calibrate,
+                options.calibration_tokens,
+                self._destination.path.parent,
+                options.device,
+                options.original,
             )
+            self._check_inputs(self._study.original_files)
+            if options.calibrate is not None and self._study.unmatched:
+                self._keep_from_low_bits(self._study.unmatched)
             self._study.sums = {} if self._importance_output else None
             budget = self._budget
             self._study.estimate(budget.typical if budget else self._items, budget.formats() if budget else None)
@@ -186,7 +198,7 @@ class Conversion:
         else:
             with closing(overwriting.Fingerprint(self._source)) as fingerprint:
                 tensors, notes = self._write(fingerprint, progress, tell or told.append), told
-        is_sized = self._budget is not None
+        is_sized, is_matched = self._budget is not None, bool(self._study and self._study.original_files)
         used = ("calibrate", "calibration_tokens", "device") if self._importance_output else ()
         given = {option: name for option, name in self._given.items() if option not in used}
         return ConversionReport(
@@ -202,13 +214,23 @@ class Conversion:
                 *effects.version_notes(self._items),
                 *effects.quantized_source_notes(self._items),
                 *coverage.notes(self._items, weighted),
-                *effects.idle_notes(self._items, given, list(options.overrides), weighted, sized=is_sized),
+                *effects.unmatched_notes(self._items, self._study.unmatched if self._study else ()),
+                *effects.idle_notes(
+                    self._items, given, list(options.overrides), weighted, sized=is_sized, matched=is_matched
+                ),
                 *splitting.oversize_notes(self.files, options.split_bytes),
                 *self._destination.notes(self.files, dry_run=options.dry_run),
                 *notes,
             ),
             shards=tuple(file.path for file in self.files) if len(self.files) > 1 else (),
         )
+
+    def _keep_from_low_bits(self, unmatched: Collection[str]) -> None:
+        size, split_bytes = self._options.most_bytes, self._options.split_bytes
+        fixed = (item for item in self._items if size is None or not item.is_free)
+        refuse_blind_rounding((item for item in fixed if item.info.name in unmatched), are_unmatched=True)
+        if size is not None:
+            self._budget = Budget(size, self._items, self._metadata, True, split_bytes, unmatched)
 
     def _output_metadata(self) -> dict[str, Any]:
         metadata = without_split_keys(self._source.metadata.values)

@@ -77,7 +77,7 @@ class _Converter(WeightConverter):
         else:
             return None
         is_complete = all(len(each) == layer.shape[0] for each in parts.values())
-        return parts if is_complete and all(map(_keeps_experts_apart, operations)) else None
+        return parts if is_complete and all(map(keeps_experts_apart, operations)) else None
 
     def _matrices(self, name: str, parts: dict[str, list[Any]], context: dict[str, Any]) -> Iterator[torch.Tensor]:
         for sources in zip(*parts.values(), strict=True):
@@ -85,7 +85,7 @@ class _Converter(WeightConverter):
             yield self._converted(name, context).popitem()[1][0]
 
 
-def _keeps_experts_apart(operation: ConversionOps) -> bool:
+def keeps_experts_apart(operation: ConversionOps) -> bool:
     if type(operation) is Transpose:
         return not operation.check_dims and operation.dim0 % 3 != 0 and operation.dim1 % 3 != 0
     return type(operation) is Concatenate and operation.dim % 3 != 0

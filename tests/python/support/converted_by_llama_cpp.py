@@ -9,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
-_SIZES = {
+SIZES = {
     "vocab_size": 288,
     "hidden_size": 256,
     "intermediate_size": 256,
@@ -41,9 +41,9 @@ _LINEAR = {
 _MAMBA = {"mamba_n_heads": 16, "mamba_d_head": 32, "mamba_d_state": 16}
 _NO_ATTENTION = dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"))
 _VISION = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 11, "num_attention_heads": 4}
-_ONE_LAYER = _SIZES | {"num_hidden_layers": 1}
+_ONE_LAYER = SIZES | {"num_hidden_layers": 1}
 
-# GGUF's name of the architecture: (transformers' class, what its config has beside _SIZES). None removes a size.
+# GGUF's name of the architecture: (transformers' class, what its config has beside SIZES). None removes a size.
 MODELS = {
     "bert": ("BertModel", _UNGROUPED),
     "bloom": ("BloomForCausalLM", _UNGROUPED),
@@ -110,7 +110,7 @@ PROJECTORS = {
 _PREPROCESSOR = '{"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5], "image_seq_length": 256}'
 
 
-def _save_checkpoint(folder, name, settings):
+def save_checkpoint(folder, name, settings):
     import torch
     import transformers
     from safetensors.torch import load_file, save_file
@@ -131,14 +131,14 @@ def _save_checkpoint(folder, name, settings):
     renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in weights.items()}
     if renamed.keys() != weights.keys():
         save_file({key: each.clone() for key, each in renamed.items()}, folder / "model.safetensors")
-    tokenizer = {"model": {"vocab": dict.fromkeys(range(_SIZES["vocab_size"]))}, "added_tokens": []}
+    tokenizer = {"model": {"vocab": dict.fromkeys(range(SIZES["vocab_size"]))}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))  # For Gemma 3, the converter counts its tokens.
     (folder / "preprocessor_config.json").write_text(_PREPROCESSOR)
 
 
 def _add_bytes_as_vocabulary(converter):
     """Stands in for the converter's reading of a tokenizer, which knows only the published ones."""
-    writer, spare = converter.gguf_writer, _SIZES["vocab_size"] - 259
+    writer, spare = converter.gguf_writer, SIZES["vocab_size"] - 259
     writer.add_tokenizer_model("llama")
     writer.add_token_list(
         ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *(f"<{n}>" for n in range(spare))]
@@ -147,20 +147,27 @@ def _add_bytes_as_vocabulary(converter):
     writer.add_token_type_count(2)
 
 
-def main(source, out, *names):
+def convert(source, kind, folder, path, is_projector=False):
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
     import gguf
 
+    converter = conversion.get_model_class(kind, is_projector)
+    converter.set_vocab = _add_bytes_as_vocabulary
+    converter.no_mtp = True
+    writer = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True)
+    if kind == "GPTNeoXForCausalLM":  # The converter asks for a key that transformers has renamed.
+        writer.hparams["rotary_pct"] = writer.hparams["rope_parameters"]["partial_rotary_factor"]
+    writer.write()
+
+
+def main(source, out, *names):
     for name in names or (*MODELS, *PROJECTORS):
         is_projector = name in PROJECTORS
         kind, settings = (MODELS | PROJECTORS)[name]
         folder = Path(out, name)
-        _save_checkpoint(folder, kind, ({"text_config": _ONE_LAYER} if is_projector else _SIZES) | settings)
-        converter = conversion.get_model_class(kind, is_projector)
-        converter.set_vocab = _add_bytes_as_vocabulary
-        converter.no_mtp = True
-        converter(folder, gguf.LlamaFileType.MOSTLY_BF16, Path(out, f"{name}.gguf"), eager=True).write()
+        save_checkpoint(folder, kind, ({"text_config": _ONE_LAYER} if is_projector else SIZES) | settings)
+        convert(source, kind, folder, Path(out, f"{name}.gguf"), is_projector)
         shutil.rmtree(folder)
 
 

@@ -27,7 +27,7 @@ class FamilyNetwork(Network):
         )
         model.set_experts_implementation("eager")  # The others hand a whole stack to one operator.
         self.model, self.context = model, self._sizes.context
-        self.vocabulary = Vocabulary(source.metadata)
+        self.vocabulary, self.tokens = Vocabulary(source.metadata), self._sizes.vocabulary
         self.blocks = [[f"{architecture.layers_module}.{index}" for index in range(self._sizes.layers)]]
         self.parts, self._unhooked = [], {}
         for parameter, own in by_parameter(specs).items():

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 import nybble as nb
-from nybble._models.conversion.architectures.tensors import Indices
+from nybble._models.conversion.architectures.tensors import Floats, Indices
 from nybble._models.conversion.parts import InParts, indices_from, of_experts, read_piece
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source, SourceTensor
@@ -46,6 +47,8 @@ class Part:
     """Whether the file has the transpose, which an engine multiplies by other inputs than the model does."""
     fed_by: tuple[Matrix, Indices] | None = None
     """For a swapped part, the matrix whose outputs those inputs are, and its rows."""
+    factors: Floats | None = None
+    """What each of the part's outputs is multiplied by to give the parameter's, where the file has it scaled."""
 
 
 class Network(ABC):
@@ -63,6 +66,12 @@ class Network(ABC):
     """The tensor that gives the logits, which may be the embedding. An encoder has none."""
     context: int
     vocabulary: Vocabulary
+    tokens: int
+    """How many tokens both the model and the file have a row for."""
+    unmatched: Sequence[str] = ()
+    """The weight matrices of the file that were not found in the model."""
+    files: Sequence[Path] = ()
+    """Those that decide what it computes, beside the source's."""
 
     def __init__(self, source: Source) -> None:
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
@@ -73,6 +82,9 @@ class Network(ABC):
     @abstractmethod
     def floats(self, parameter: str) -> torch.Tensor:
         """The values of one of the unhooked."""
+
+    def prepare(self) -> None:  # noqa: B027  (Most have nothing left to do.)
+        """Does what takes long, once all else has been checked. Only `context` and `vocabulary` are set before."""
 
     def call(self, ids: torch.Tensor, **options: Any) -> torch.Tensor:
         """The logits of `ids[windows, tokens]`, or an encoder's vectors."""

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from nybble._models.calibration.network import Matrix, Network, block_of
+from nybble._models.calibration.network import Network, block_of
 from nybble._models.calibration.weights import Weights
-from nybble._models.conversion.architectures.base import EMBEDDING
+from nybble._models.conversion.outline import EMBEDDINGS
 from nybble.torch._model import assign
 
 State = list[Any]
@@ -52,8 +52,9 @@ class Passes:
             if not buffer.is_meta:
                 assign(network.model, name, buffer.to(device))
         self._fill(None)
-        if any(part.matrix.name == EMBEDDING for part in network.parts):
-            self.weights.keep_rows(Matrix(EMBEDDING), torch.cat([each.flatten() for each in windows]).to(device))
+        for table in {part.matrix for part in network.parts if part.matrix.name in EMBEDDINGS}:
+            ids = torch.cat([each.flatten() for each in windows])
+            self.weights.keep_rows(table, ids[ids < network.tensors[table.name].shape[0]].to(device))
 
     @contextmanager
     def block(self, index: int, is_quick: Callable[[str], bool]) -> Iterator[Run]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,24 +13,24 @@ import transformers
 import nybble as nb
 from nybble._gguf import PathLike
 from nybble._models.calibration import sensitivity
+from nybble._models.calibration.choosing import network_of
 from nybble._models.calibration.family import FamilyNetwork
 from nybble._models.calibration.fitting import Tally
 from nybble._models.calibration.gpu import exactly, torch_device
 from nybble._models.calibration.gradients import Gradients
 from nybble._models.calibration.inputs import Batch
 from nybble._models.calibration.needs import Extra, Needs, Tokens
-from nybble._models.calibration.network import Network, names_of
+from nybble._models.calibration.network import names_of
 from nybble._models.calibration.own_text import OwnText
 from nybble._models.calibration.passes import Passes, batches
 from nybble._models.calibration.resuming import SavedWork, saving
 from nybble._models.calibration.sequential import Sequential
 from nybble._models.calibration.text import read_windows, thinned
-from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance, output_importance
 from nybble._models.conversion.importance_output import Sums
 from nybble._models.conversion.options import is_auto
+from nybble._models.conversion.overwriting import Fingerprint
 from nybble._models.conversion.plan import Item
-from nybble._models.conversion.running import WITHOUT_RUNNING, CannotRunError, preparing_to_run
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.source import Source
 from nybble._models.work import Step, Tell, Work
@@ -49,7 +50,7 @@ _WINDOWS_PER_RANDOM_ONE = 4
 
 
 class Study:
-    """A model and a text to run it on. The constructor checks both, and reads no weights.
+    """A model and a text to run it on. The constructor checks both, and reads weights only to find them in `original`.
 
     Activations wait in temporary files in `folder`.
     """
@@ -64,6 +65,7 @@ class Study:
         most_tokens: int,
         folder: Path | None = None,
         device: str = "cpu",
+        original: PathLike | None = None,
     ) -> None:
         self.calibrates = text is not None
         self.notes: list[str] = []
@@ -71,20 +73,22 @@ class Study:
         """Set it to a dict, and `calibrate` fills that for an importance file."""
         self._source, self._folder, self._device = source, folder, torch_device(device)
         self._saved = SavedWork()
-        try:
-            with preparing_to_run():
-                self._network: Network = FamilyNetwork(source)
-            path, network = _SAMPLE if text is None else text, self._network
-            self._own_text = OwnText(source, network, FEWEST_TOKENS, most_tokens, folder) if is_auto(text) else None
-            if self._own_text:
-                self._windows = torch.zeros(self._own_text.shape, dtype=torch.long)  # `write_text` fills them.
-                self.notes += self._own_text.notes
-            else:
-                self._windows = read_windows(
-                    path, network.vocabulary, network.context, FEWEST_TOKENS, most_tokens, spread=True
-                )
-        except CannotRunError as error:
-            raise ValueError(f"{error}. {WITHOUT_RUNNING}") from error
+        self._network = network = network_of(source, original)
+        if is_auto(text) and not isinstance(network, FamilyNetwork):
+            raise ValueError("only a model that nybble runs by itself can write its own text; give calibration a file")
+        path = _SAMPLE if text is None else text
+        self._own_text = OwnText(source, network, FEWEST_TOKENS, most_tokens, folder) if is_auto(text) else None
+        if self._own_text:
+            self._windows = torch.zeros(self._own_text.shape, dtype=torch.long)  # `write_text` fills them.
+            self.notes += self._own_text.notes
+        else:
+            self._windows = read_windows(
+                path, network.vocabulary, network.context, FEWEST_TOKENS, most_tokens, spread=True
+            )
+        network.prepare()
+        self.unmatched, self.original_files = network.unmatched, network.files
+        if (last := int(self._windows.max())) >= network.tokens:
+            raise ValueError(f"{path} has the token of id {last}, and the model has only {network.tokens}")
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
             self.notes.append(f"the text gave {tokens} tokens; up to {most_tokens} would calibrate better")
         self._names = [names_of(matrices) for matrices in self._network.matrices_by_block()]
@@ -126,10 +130,13 @@ class Study:
     def resuming(self, path: Path, weights: str, options: object, tell: Tell) -> Iterator[None]:
         """Saves the work in the folder `path`, and takes up what is there if it was for the same of everything."""
         libraries = nb, torch, transformers
+        with closing(Fingerprint(replace(self._source, weight_files=[], other_files=[*self.original_files]))) as files:
+            original = files.wait()
         about = {
             "another version of nybble, torch or transformers": [each.__version__ for each in libraries],
             "another device": self._device.type,
             "other weights": weights,
+            "another original": original,
             "another text": (self.calibrates, bool(self._own_text), self._windows.tolist()),
             "other options": (options, self.sums is None),
         }
@@ -222,7 +229,7 @@ class Study:
 
     def _batches(self) -> list[Batch]:
         count, length = self._windows.shape
-        vocabulary, generator = self._network.tensors[EMBEDDING].shape[0], torch.Generator().manual_seed(0)
+        vocabulary, generator = self._network.tokens, torch.Generator().manual_seed(0)
         random = torch.randint(vocabulary, (count // _WINDOWS_PER_RANDOM_ONE, length), generator=generator)
         random[:, 0] = self._windows[: len(random), 0]
         judged = self._sample(min(length, _JUDGED_WINDOW))

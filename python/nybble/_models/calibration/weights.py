@@ -116,7 +116,9 @@ class _Hook:
         return sum(others, first)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._weights.lookup_watcher(self._weights.look_up(self._parts[None][0].matrix, ids))
+        (part,) = self._parts[None]
+        rows = self._weights.lookup_watcher(self._weights.look_up(part.matrix, ids))
+        return rows if part.factors is None else rows * rows.new_tensor(part.factors)[ids, None]
 
     def floats(self) -> torch.Tensor:
         matrices = [self._joined(index, list(map(self._floats, own)), axis=0) for index, own in self._parts.items()]
@@ -126,10 +128,10 @@ class _Hook:
         weights, x = self._weights, _taken(x, part.columns, 1)
         if (y := weights.watcher(part, x)) is None:
             y = (weights.multiply_back if part.swapped else weights.multiply)(part.matrix, x)
-        return y if part.own_rows is None else y[:, part.own_rows]
+        return _scaled(y if part.own_rows is None else y[:, part.own_rows], part)
 
     def _product_back(self, part: Part, gradient: torch.Tensor) -> torch.Tensor:
-        weights, gradient = self._weights, _taken(gradient, part.rows, 1)
+        weights, gradient = self._weights, _scaled(_taken(gradient, part.rows, 1), part)
         weights.gradient_watcher(part, gradient)
         if part.own_rows is not None:
             whole = gradient.new_zeros(len(gradient), len(weights.held[part.matrix]))
@@ -142,7 +144,7 @@ class _Hook:
         if (held := weights.held.get(part.matrix)) is None:
             held = weights.on_device(weights.network.stored(part.matrix))
         values = held.dequantize().T if part.swapped else held.dequantize()[part.own_rows or slice(None)]
-        return _taken(values, None if part.columns is None else np.argsort(part.columns), 1)
+        return _taken(_scaled(values.T, part).T, None if part.columns is None else np.argsort(part.columns), 1)
 
     def _joined(self, index: int | None, results: list[torch.Tensor], axis: int) -> torch.Tensor:
         """Puts what the parts give, along that axis, in the order of the parameter's rows."""
@@ -151,6 +153,10 @@ class _Hook:
         if not rows or np.all(np.diff(places := np.concatenate(rows)) > 0):
             return whole
         return _taken(whole, np.argsort(places), axis)
+
+
+def _scaled(outputs: torch.Tensor, part: Part) -> torch.Tensor:
+    return outputs if part.factors is None else outputs * outputs.new_tensor(part.factors)
 
 
 def _taken(values: torch.Tensor, indices: np.typing.NDArray[np.intp] | None, axis: int) -> torch.Tensor:

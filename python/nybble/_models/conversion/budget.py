@@ -1,7 +1,7 @@
 """Choosing formats so that a file fits a size."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -46,7 +46,10 @@ class Budget:
         metadata: Mapping[str, Any],
         has_importance: bool,
         split_bytes: int | None,
+        unmatched: Collection[str] = (),
     ) -> None:
+        """The `unmatched` matrices have no importance, even if the others do."""
+        self._unmatched = unmatched
         self._exact = exact_formats(items)
         self._options = [self._candidates(item, has_importance) for item in items]
         infos = [info for options in self._options for info in options[0].infos]
@@ -93,7 +96,8 @@ class Budget:
         blocks = (name for name in mixes.format_names() if name not in (*FLOAT_FORMATS, *SCALED_FORMATS))
         fitting = (name for name in blocks if item.info.shape[-1] % format_info(name).block_size == 0)
         exact = self._exact.get(item.info.name, [])
-        allowed = [name for name in fitting if has_importance or not is_low(name) or name in exact]
+        is_informed = has_importance and item.info.name not in self._unmatched
+        allowed = [name for name in fitting if is_informed or not is_low(name) or name in exact]
         if "q2_0" in allowed and exact != ["q2_0"]:  # Only the newest llama.cpp opens it.
             allowed.remove("q2_0")
         return [item.in_format(name) for name in (*allowed, "f16")]

@@ -1,5 +1,6 @@
 """Notes on a conversion's file: the llama.cpp that it needs, what it inherits, and the options that had no effect."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -7,7 +8,7 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion.plan import Item, is_mxfp4_experts
 from nybble._text import counted
 
-MAY_BE_IDLE = ("type", "method", "imatrix", "calibrate", "calibration_tokens", "requantize", "device")
+MAY_BE_IDLE = ("type", "method", "imatrix", "calibrate", "calibration_tokens", "original", "requantize", "device")
 """The arguments of `convert` that may turn out to have no effect."""
 
 
@@ -41,12 +42,32 @@ def quantized_source_notes(items: Sequence[Item]) -> Iterator[str]:
         )
 
 
+def unmatched_notes(items: Sequence[Item], unmatched: Collection[str]) -> Iterator[str]:
+    """Yields a note on the rounded tensors that the original does not have. Of each kind, it names the first."""
+    kinds: dict[str, list[str]] = {}
+    for name in (item.info.name for item in items if item.rounds and item.info.name in unmatched):
+        kinds.setdefault(re.sub(r"\.[0-9]+\.", ".", name), []).append(name)
+    if kinds:
+        listed = (first + f" and {len(others)} like it" * bool(others) for first, *others in kinds.values())
+        yield (
+            f"{counted(sum(map(len, kinds.values())), 'tensor')} had no match in the original, and got the plain "
+            f"search: {', '.join(listed)}"
+        )
+
+
 def idle_notes(
-    items: Sequence[Item], given: Mapping[str, str], patterns: Sequence[str], weighted: Collection[str], *, sized: bool
+    items: Sequence[Item],
+    given: Mapping[str, str],
+    patterns: Sequence[str],
+    weighted: Collection[str],
+    *,
+    sized: bool,
+    matched: bool,
 ) -> Iterator[str]:
     """Yields a note for each of the `given` options, and of the overrides' `patterns`, that had no effect.
 
     `weighted` has the tensors of the importance file, and `sized` says whether formats were chosen to fit a size.
+    `matched` says whether the model was run by its original's modules.
     """
     matrices = [item for item in items if item.is_matrix]
     winners = [next((each for each in patterns if fnmatchcase(item.info.name, each)), None) for item in matrices]
@@ -66,8 +87,10 @@ def idle_notes(
         reasons["imatrix"] = "it has none of the tensors that were rounded to a block format"
     if not any(item.rounds_again for item in items):
         reasons["requantize"] = "no quantized tensor changed its format"
+    if not matched:
+        reasons["original"] = "nybble runs this model by itself" if rounded or sized else reasons["calibrate"]
     if not sized and "calibrate" not in given:
-        reasons["calibration_tokens"] = "the model is run only to calibrate or to fit a size"
+        reasons["calibration_tokens"] = reasons["original"] = "the model is run only to calibrate or to fit a size"
     yield from (f"{name} had no effect: {reasons[option]}" for option, name in given.items() if option in reasons)
     for pattern in (pattern for pattern in patterns if pattern not in winners):
         yield f"the override {pattern!r} had no effect: earlier patterns match all of its tensors"

@@ -14,6 +14,11 @@ from nybble._models.conversion.description import CARD_FILE
 from nybble._models.conversion.source import Source, open_gguf
 
 _HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
+VOCABULARY_FILES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("vocab.json", "merges.txt", "vocab.txt"),
+)
+"""The files from which transformers makes a tokenizer where there is no tokenizer.json."""
 _ACCEPTED = "expected a model folder, a GGUF file or a Hugging Face id"
 
 
@@ -53,6 +58,16 @@ def local_folder(model: str | os.PathLike[str], revision: str | None) -> tuple[P
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
     return folder, partial(_download_weights, str(model), folder)
+
+
+def original_files(model: str | os.PathLike[str]) -> list[Path]:
+    """The files that may be read of the model that a GGUF file was converted from. A Hugging Face id has none yet."""
+    if not os.fspath(model) or not (is_hub_id(model) or Path(model, "config.json").is_file()):
+        raise FileNotFoundError(
+            f"the original {os.fspath(model)!r} is neither a folder with a config.json nor a Hugging Face id"
+        )
+    patterns = (*SETTINGS_FILES, *VOCABULARY_FILES, CARD_FILE, "*.safetensors")
+    return sorted({path for pattern in patterns for path in Path(model).glob(pattern)})
 
 
 def _open_folder(folder: Path, hub_id: str | None) -> Source:

@@ -42,17 +42,17 @@ def needs_importance(item: Item) -> bool:
     return item.rounds and is_low(item.info.format) and item.info.name not in ENDS
 
 
-def refuse_blind_rounding(items: Iterable[Item]) -> None:
-    """For a conversion with no importance."""
+def refuse_blind_rounding(items: Iterable[Item], are_unmatched: bool = False) -> None:
+    """For a conversion with no importance, or for the matrices that calibration will not reach."""
+    remedy = "a conversion needs an importance file (--imatrix) or a text to calibrate on (--calibrate)"
+    if are_unmatched:
+        remedy = "it must be calibrated, and it has no match in the original; give it a wider format with --override"
     for item in filter(needs_importance, items):
         format = item.info.format
         could_be_exact = format in _TERNARY_OR_BINARY
         if not (could_be_exact and _exact_formats(item, [format])):
             cause = "does not hold its values exactly" if could_be_exact else f"has {bits_of(format):.2f} bits a weight"
-            raise ValueError(
-                f"{item.info.name} would be {format}, which {cause}; below {LOW_BITS} bits a conversion needs "
-                "an importance file (--imatrix) or a text to calibrate on (--calibrate)"
-            )
+            raise ValueError(f"{item.info.name} would be {format}, which {cause}; below {LOW_BITS} bits {remedy}")
 
 
 def exact_formats(items: Sequence[Item]) -> dict[str, list[str]]:

@@ -32,6 +32,7 @@ class Options:
         }
         self.imatrix: PathLike | None = given["imatrix"]
         self.calibrate: PathLike | None = given["calibrate"]
+        self.original: PathLike | None = given["original"]
         self.calibration_tokens: int = given["calibration_tokens"]
         self.save_imatrix: PathLike | None = given["save_imatrix"]
         self.device = _device(given["device"])

@@ -28,14 +28,14 @@ class Role(Enum):
     OTHER = auto()
 
 
-_EMBEDDINGS = (EMBEDDING, "per_layer_token_embd.weight")
-ENDS = (*_EMBEDDINGS, OUTPUT)
+EMBEDDINGS = (EMBEDDING, "per_layer_token_embd.weight")
+ENDS = (*EMBEDDINGS, OUTPUT)
 """The matrices at the two ends of a model, for which llama.cpp asks no importance."""
 
 # Glob patterns for a name without its ".weight". The first role that matches wins.
 _LLAMA_CPP_ROLES = {
     Role.OUTPUT: ("output",),
-    Role.EMBEDDING: tuple(name.removesuffix(".weight") for name in _EMBEDDINGS),
+    Role.EMBEDDING: tuple(name.removesuffix(".weight") for name in EMBEDDINGS),
     Role.VALUES: ("*attn_v", "*attn_qkv", "*attn_qkv_gate", "*attn_kv_b"),
     Role.KEYS: ("*attn_k",),
     Role.QUERIES: ("*attn_q",),

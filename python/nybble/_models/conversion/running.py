@@ -7,10 +7,6 @@ from gguf import Keys, PoolingType
 
 from nybble._models.conversion.fields import Fields
 
-WITHOUT_RUNNING = (
-    "Calibrating and fitting a size run the model; a type, overrides and an importance file (--imatrix) work for any"
-)
-
 
 class CannotRunError(ValueError):
     """The model's architecture, one of its keys or its tokenizer is not supported."""

@@ -98,7 +98,7 @@ def _unsupported(config: Fields, location: list[str]) -> ValueError:
 
 def _two_commands(location: list[str]) -> str:
     return (
-        "llama.cpp's converter and then nybble: "
+        "llama.cpp's converter and then nybble, which needs --original to calibrate or fit a size: "
         f"python convert_hf_to_gguf.py {shlex.join(location)} --outtype bf16 --outfile model-bf16.gguf && "
         "nybble quantize model-bf16.gguf model.gguf"
     )
