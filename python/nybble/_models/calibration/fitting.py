@@ -70,9 +70,11 @@ class Fitting:
         for user, users in sharing.items():
             moments, judged = self.empty_moments(user), self._inputs.judged(user)
             is_pool = user.member is None and users[0].member is not None and user.name == users[0].name
-            for chunk in chunks(self._pooled(user.name) if is_pool else self._inputs.of(user)):
+            for chunk in chunks(self._pooled(user.name) if is_pool else self._inputs.weighted(user)):
                 moments.add(chunk)
                 yield 0.0
+            if user in self._inputs.starts:
+                moments.stress(self._inputs.starts[user])
             if not moments.tokens:
                 self._tally.unused.append(user.name)
             for matrix in sorted(users, key=lambda matrix: self._items[matrix.name].info.format):
@@ -115,4 +117,4 @@ class Fitting:
         """An even sample of the inputs of all a stack's experts."""
         experts = [Matrix(name, member) for member in range(self._items[name].info.shape[0])]
         stride = sum(map(self._inputs.fitted_tokens, experts)) // _POOLED_TOKENS + 1
-        return (x[::stride].clone() for expert in experts for x in self._inputs.of(expert))
+        return (x[::stride].clone() for expert in experts for x in self._inputs.weighted(expert))

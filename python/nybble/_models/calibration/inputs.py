@@ -18,6 +18,14 @@ class Batch(NamedTuple):
     ids: torch.Tensor
     kind: Kind
     """The user's text; what is added to it to stir other inputs; or the text that checks each step, and fits none."""
+    weight: float = 1
+    """What each of its tokens counts for in a fit."""
+
+
+def start_of(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """The sum of the directions of the windows' first tokens in x. It is zero for an expert, which gets only some."""
+    firsts = x[:: ids.shape[1]] if len(x) == ids.numel() else x[:0]
+    return torch.nn.functional.normalize(firsts, dim=1).sum(0)
 
 
 class Inputs:
@@ -30,7 +38,9 @@ class Inputs:
         """For each first user, the sum of each column's squares over the user's text."""
         self.tokens: Counter[tuple[Matrix, Kind]] = Counter()
         self._weights, self._spool = weights, spool
-        self._counts: Counter[tuple[Matrix, bool]] = Counter()
+        self.starts: dict[Matrix, torch.Tensor] = {}
+        """For each first user, `start_of` its inputs in the fitted batches."""
+        self._batches: dict[tuple[Matrix, bool], list[Batch]] = defaultdict(list)
         self._first_part: dict[Matrix, Part] = {}
         self._fed: dict[Matrix, list[tuple[Part, torch.Tensor]]] = defaultdict(list)
         own = set(matrices)
@@ -40,7 +50,7 @@ class Inputs:
         spool.clear()
 
     @contextmanager
-    def recording(self, kind: Kind, kept: Collection[Matrix]) -> Iterator[None]:
+    def recording(self, batch: Batch, kept: Collection[Matrix]) -> Iterator[None]:
         """Watches one call of a block. Only the inputs of the `kept` first users go on the spool."""
         seen: dict[object, tuple[Matrix, torch.Tensor]] = {}  # Holding a tensor keeps its address from being reused.
 
@@ -50,11 +60,13 @@ class Inputs:
             user, _ = seen.setdefault((x.data_ptr(), x.shape, x.stride(), x._version), (part.matrix, x))
             if self.first_user.setdefault(part.matrix, user) != part.matrix:
                 return
-            self.tokens[part.matrix, kind] += len(x)
-            if kind == "text":
+            self.tokens[part.matrix, batch.kind] += len(x)
+            if batch.kind != "judged":
+                self.starts[part.matrix] = start_of(x, batch.ids) + self.starts.get(part.matrix, 0)
+            if batch.kind == "text":
                 self.squares[part.matrix] = x.square().sum(0) + self.squares.get(part.matrix, 0)
             if part.matrix in kept:
-                self.add(part.matrix, kind, x)
+                self.add(part.matrix, batch, x)
 
         def watch(part: Part, x: torch.Tensor) -> None:
             if not part.swapped:
@@ -67,15 +79,20 @@ class Inputs:
         with self._weights.watched(watch):
             yield
 
-    def add(self, matrix: Matrix, kind: Kind, x: torch.Tensor) -> None:
-        key = matrix, kind == "judged"
-        self._spool[key, self._counts[key]] = x
-        self._counts[key] += 1
+    def add(self, matrix: Matrix, batch: Batch, x: torch.Tensor) -> None:
+        key = matrix, batch.kind == "judged"
+        self._spool[key, len(self._batches[key])] = x
+        self._batches[key].append(batch)
 
     def of(self, matrix: Matrix, judged: bool = False) -> Iterator[torch.Tensor]:
         """Yields the inputs to fit a matrix to, or those to judge it on, in the order of their products."""
         key = self.first_user.get(matrix, matrix), judged
-        return (self._spool[key, number] for number in range(self._counts[key]))
+        return (self._spool[key, number] for number in range(len(self._batches[key])))
+
+    def weighted(self, matrix: Matrix) -> Iterator[torch.Tensor]:
+        """Yields the inputs to fit a matrix to, scaled so that their squares have their batches' weights."""
+        for x, batch in zip(self.of(matrix), self._batches[self.first_user.get(matrix, matrix), False], strict=True):
+            yield x if batch.weight == 1 else x.mul_(batch.weight**0.5)
 
     def judged(self, matrix: Matrix) -> torch.Tensor:
         depth = self._weights.network.tensors[matrix.name].shape[-1]

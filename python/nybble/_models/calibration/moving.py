@@ -79,7 +79,7 @@ class Move:
             given: list[torch.Tensor] = []
             with self._weights.watched(_left_out(self._weights, self._matrix, given)):
                 self._streams[DRIFTED, number] = run(batch.ids, self._streams[DRIFTED, number])
-            self._inputs.add(self._matrix, batch.kind, given.pop())
+            self._inputs.add(self._matrix, batch, given.pop())
             yield 1 / len(self._batches)
 
     def fit(self, fitting: Fitting, format: str, tally: Tally) -> Iterator[float]:
@@ -87,7 +87,11 @@ class Move:
         moments, (outputs, depth) = fitting.empty_moments(self._matrix), self._weights.held[self._matrix].shape
         move = torch.zeros(outputs, depth, device=self._weights.device)
         tokens = self._inputs.fitted_tokens(self._matrix)
-        for chunk in chunks(torch.cat([x, self._missed(number, x)], 1) for number, x in self._recorded(judged=False)):
+        pairs = (
+            torch.cat([x, self._missed(number, x)], 1).mul_(self._batches[number].weight ** 0.5)
+            for number, x in self._recorded(judged=False)
+        )
+        for chunk in chunks(pairs):
             moments.add(chunk[:, :depth]).add_products(chunk[:, depth:], move)
             yield len(chunk) / tokens / 2
         del chunk

@@ -46,14 +46,18 @@ class Output:
         is_quick: Callable[[str], bool],
     ) -> None:
         self._passes, self._state_of, self._is_quick = passes, state_of, is_quick
-        self._fitted = {number: batch.ids for number, batch in enumerate(batches) if batch.kind != "judged"}
+        self._fitted = {number: batch for number, batch in enumerate(batches) if batch.kind != "judged"}
         self._judged = {number: batch.ids for number, batch in enumerate(batches) if batch.kind == "judged"}
 
     def fit(self, item: Item, importance: Importance | None, tally: Tally) -> Generator[float, None, Scaled]:
         """Yields the share of the work that each step did. `importance` is for the plain search."""
         passes, matrix, format = self._passes, Matrix(item.info.name), item.info.format
         moments = Moments(matrix.name, item.info.shape[-1], passes.weights.device)
-        for chunk in chunks(output_inputs(passes, ids, self._state_of(number)) for number, ids in self._fitted.items()):
+        inputs = (
+            output_inputs(passes, batch.ids, self._state_of(number)) * batch.weight**0.5
+            for number, batch in self._fitted.items()
+        )
+        for chunk in chunks(inputs):
             moments.add(chunk)
             yield 0.0
         values = passes.network.values(matrix)

@@ -18,6 +18,7 @@ import torch
 import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.calibration.gradients import Gradients
+from nybble._models.calibration.inputs import start_of
 from nybble._models.calibration.network import Matrix, Network, Part
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance
@@ -46,14 +47,19 @@ class Trial:
     importance: Mapping[str, Importance]
     method: str
 
-    def quantizer(self, matrix: Matrix, x: torch.Tensor) -> _Quantize:
-        """A function that quantizes rows of a matrix with these inputs as the conversion will."""
+    def quantizer(self, matrix: Matrix, x: torch.Tensor, windows: torch.Tensor | None = None) -> _Quantize:
+        """A function that quantizes rows of a matrix with these inputs as the conversion will.
+
+        A block's matrix gives the `windows` that the inputs come from.
+        """
         if not self.calibrated:
             return partial(self.search, matrix)
         moments = Moments(matrix.name, x.shape[1], x.device)
         moments.share_factor(self.formats[matrix.name])
         for chunk in chunks([x]):
             moments.add(chunk)
+        if windows is not None:
+            moments.stress(start_of(x, windows))
         return moments.quantize
 
     def search(self, matrix: Matrix, rows: torch.Tensor, format: str) -> nb.Tensor:
@@ -125,7 +131,9 @@ def _tensor(gradients: Gradients, parts: list[Part], trial: Trial) -> Harm:
         rows, counts = _sample(gradient.square().sum(0) * sizes.to(x.device), ROWS)
         slopes = gradient[:, rows] * (counts * repeat / gradients.windows.numel()).sqrt()
         del gradient
-        own = _harm(_rows(values, rows), x, slopes, len(gradients.windows), trial.quantizer(part.matrix, x), formats)
+        quantize = trial.quantizer(part.matrix, x, gradients.windows)
+        own = _harm(_rows(values, rows), x, slopes, len(gradients.windows), quantize, formats)
+        del quantize
         harm = {format: value + own[format] for format, value in harm.items()}
     return harm
 

@@ -64,7 +64,7 @@ class Sequential:
             products = sums.OtherProducts(weights.network, matrices)
             for number, batch in enumerate(self._batches):
                 summing = products if self.sums is not None and batch.kind == "text" else nullcontext()
-                with inputs.recording(batch.kind, kept if rounding else ()), summing:
+                with inputs.recording(batch, kept if rounding else ()), summing:
                     self.streams[EXACT, number] = run(batch.ids, self.streams[EXACT, number])
                 yield share / len(self._batches)
             if self.sums is not None:

@@ -44,9 +44,12 @@ _SAMPLE = Path(__file__).with_name("sample.txt")
 _SAMPLE_TOKENS = 1280
 # Only whole windows count, so the judge takes short ones, which leave out little of the sample.
 _JUDGED_WINDOW = 128
-# Random tokens stir the inputs that the text leaves quiet, which keeps the model good at other kinds of text.
-# They left 0.86 times the KL divergence of the text alone.
-_WINDOWS_PER_RANDOM_ONE = 4
+# A second built-in text, of code, fiction, markup and many languages, stirs the inputs that the user's leaves quiet.
+# Beside news it left 0.88 times the KL divergence that as many random tokens do, and 0.70 times on code.
+_VARIED = Path(__file__).with_name("varied.txt")
+_VARIED_TOKENS = 4096
+_VARIED_WEIGHT = 0.5
+"""What all of it counts for, beside all of the user's text."""
 
 
 class Study:
@@ -228,16 +231,21 @@ class Study:
         return self._made_passes
 
     def _batches(self) -> list[Batch]:
-        count, length = self._windows.shape
-        vocabulary, generator = self._network.tokens, torch.Generator().manual_seed(0)
-        random = torch.randint(vocabulary, (count // _WINDOWS_PER_RANDOM_ONE, length), generator=generator)
-        random[:, 0] = self._windows[: len(random), 0]
+        length = self._windows.shape[1]
+        varied = self._varied(min(self._windows.numel(), _VARIED_TOKENS))
+        weight = _VARIED_WEIGHT * len(self._windows) / len(varied)
         judged = self._sample(min(length, _JUDGED_WINDOW))
         return [
             *(Batch(ids, "text") for ids in batches(self._network, self._windows)),
-            *(Batch(ids, "added") for ids in batches(self._network, random)),
+            *(Batch(ids, "added", weight) for ids in batches(self._network, varied)),
             *(Batch(ids, "judged") for ids in (*batches(self._network, judged[1:]), judged[:1])),
         ]
+
+    def _varied(self, tokens: int) -> torch.Tensor:
+        length = self._windows.shape[1]
+        return thinned(
+            read_windows(_VARIED, self._network.vocabulary, length, length, _VARIED_TOKENS, spread=True), tokens
+        )
 
     def _sample(self, length: int) -> torch.Tensor:
         return read_windows(_SAMPLE, self._network.vocabulary, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
