@@ -51,6 +51,7 @@ add_library(nybble
   src/backends/cpu/ops/ceilings.cpp
   src/backends/cpu/ops/copy.cpp
   src/backends/cpu/ops/dequantize.cpp
+  src/backends/cpu/ops/feedback.cpp
   src/backends/cpu/device.cpp
   src/backends/cpu/schedule/division.cpp
   src/backends/cpu/schedule/joint.cpp

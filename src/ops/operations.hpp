@@ -31,7 +31,7 @@ bool needs_search(const QuantizeOptions& options, const TensorDesc& target);
 // Gives K entries, or K for each matrix. They are all 1 if the caller gave none.
 std::vector<float> checked_importance(const std::optional<Array>& importance, const TensorDesc& target,
                                       const Threads& threads);
-const float* checked_factor(const Array& feedback, const TensorDesc& target);
+const float* checked_factor(const Array& feedback, const TensorDesc& target, const Threads& threads);
 std::vector<int64_t> checked_order(const Array& order, const TensorDesc& target);
 
 // quantize.cpp converts between tensors and arrays of floats.

@@ -102,7 +102,7 @@ void quantize(const Array& values, const Tensor& target, const QuantizeOptions& 
   if (values.device() != NYB_CPU) values.require_on(target.device());
   if (!searches && quantize_on_accelerator(values, target, threads)) return;
 
-  const float* factor = options.feedback ? checked_factor(*options.feedback, desc) : nullptr;
+  const float* factor = options.feedback ? checked_factor(*options.feedback, desc, threads) : nullptr;
   const auto order = options.order ? checked_order(*options.order, desc) : std::vector<int64_t>();
   fill_on_cpu(target, threads, [&](const Tensor& to) {
     std::optional<cpu::Search> search;

@@ -2,6 +2,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "backends/cpu/device.hpp"
+#include "formats/affine/bounds.hpp"
 #include "formats/array_io.hpp"
 #include "formats/codec.hpp"
 #include "formats/registry.hpp"
@@ -9,6 +11,25 @@
 #include "ops/transfer.hpp"
 
 namespace nyb {
+namespace {
+
+// Whether the lower triangle is finite, with a positive diagonal. The threads take its rows in turn.
+bool is_sound(const float* factor, int64_t k, const Threads& threads) {
+  const AffineCodec& codec = cpu::functions_of(format_of(NYB_QINT8)).codec;
+  const int shares = useful_shares(threads.count(), 2 * k * k, 8 * kLeastBytesPerShare);
+  std::atomic<bool> sound = true;
+  threads.run(shares, [&](int share) {
+    for (int64_t row = share; row < k; row += shares) {
+      KeyRange keys;
+      codec.extend(keys, factor + row * k, row + 1);
+      const auto [low, high] = Bounds::of(keys);
+      if (!std::isfinite(low) || !std::isfinite(high) || factor[row * k + row] < FLT_MIN) sound = false;
+    }
+  });
+  return sound;
+}
+
+}  // namespace
 
 bool needs_search(const QuantizeOptions& options, const TensorDesc& target) {
   const Format& format = *target.format;
@@ -58,12 +79,13 @@ std::vector<float> checked_importance(const std::optional<Array>& importance, co
   return entries;
 }
 
-const float* checked_factor(const Array& feedback, const TensorDesc& target) {
+const float* checked_factor(const Array& feedback, const TensorDesc& target, const Threads& threads) {
   const int64_t k = target.k();
   feedback.require_type(NYB_F32);
   feedback.require_shape(Shape(std::array{k, k}));
   const float* factor = floats_in_place(feedback, {0, k * k});
   if (factor == nullptr && k > 0) fail("the feedback must be contiguous and aligned");
+  if (is_sound(factor, k, threads)) return factor;
   for (int64_t row = 0; row < k; ++row) {
     for (int64_t column = 0; column <= row; ++column) {
       const float entry = factor[row * k + column];

@@ -7,24 +7,19 @@
 
 namespace nyb::NYB_TARGET {
 
-inline void encode_f8_with_feedback(const FeedbackRows& job) {
-  constexpr int kVectors = kFeedbackRows / kLanes;
-  for (int64_t j = 0; j < job.k; ++j) {
-    const float* factor = job.factor + j * job.k;
-    F32 sums[kVectors]{};
-    for (int64_t i = 0; i < j; ++i) {
-      NYB_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        sums[v] = fma(splat(factor[i]), load<F32>(job.columns + i * kFeedbackRows + v * kLanes), sums[v]);
-    }
-    for (int lane = 0; lane < job.rows; lane += kLanes) {
-      float* column = job.columns + j * kFeedbackRows + lane;
-      const F32 value = load<F32>(column);
-      const F32 target = fma(sums[lane / kLanes], splat(1 / factor[j]), value);
-      const F8E4M3::Stored stored = F8E4M3::encode(clamp(target, -F8E4M3::kLargest, F8E4M3::kLargest));
-      store(column, value - F8E4M3::decode(stored));
-      store_lanes(job.blocks + job.order[j], LaneOffsets(job.k, job.rows, lane), stored);
-    }
+// Quantizes the chunk for the rows from `lane` on.
+NYB_FUNCTION inline void feed_f8(const FeedbackChunk& job, int lane) {
+  F32 errors[kFeedbackColumns];
+  for (int j = 0; j < job.count; ++j) {
+    const float* factor = job.triangle + j * job.triangle_stride;
+    F32 sum = load<F32>(job.carried + j * job.width + lane);
+    for (int i = 0; i < j; ++i) sum = fma(splat(factor[i]), errors[i], sum);
+    float* column = job.columns + j * job.width + lane;
+    const F32 value = load<F32>(column);
+    const F32 target = fma(sum, splat(1 / factor[j]), value);
+    const F8E4M3::Stored stored = F8E4M3::encode(clamp(target, -F8E4M3::kLargest, F8E4M3::kLargest));
+    store(column, errors[j] = value - F8E4M3::decode(stored));
+    store_lanes(job.blocks + job.order[j], LaneOffsets(job.row_bytes, job.rows, lane), stored);
   }
 }
 

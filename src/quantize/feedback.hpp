@@ -21,8 +21,8 @@ struct Triangle {
 };
 
 // Adds to each of `count` sums, a multiple of 8, the product of a row of F and `depth` errors, `gap` floats apart.
-[[gnu::noinline]] inline void carry(const float* rows, int64_t stride, int count, const float* errors, int gap,
-                                    int64_t depth, F32* sums) {
+[[gnu::noinline]] NYB_FUNCTION inline void carry(const float* rows, int64_t stride, int count, const float* errors,
+                                                 int gap, int64_t depth, F32* sums) {
   for (int first = 0; first < count; first += 8, rows += 8 * stride) {
     F32 tile[8];
     NYB_UNROLL
@@ -58,83 +58,157 @@ NYB_INLINE F32 sweep(Triangle factor, int count, const F32* values, const F32* c
 }
 
 // Finds where the columns would be stored if they could take any value.
-[[gnu::noinline]] inline void aim(Triangle factor, int count, const F32* values, const F32* carried, F32* errors,
-                                  F32* targets) {
+[[gnu::noinline]] NYB_FUNCTION inline void aim(Triangle factor, int count, const F32* values, const F32* carried,
+                                               F32* errors, F32* targets) {
   sweep(factor, count, values, carried, errors, [&](int j, F32 target) { return targets[j] = target; });
 }
 
-template <class Levels>
-[[gnu::noinline]] F32 loss_with(Levels levels, LaneQParams qparams, Triangle factor, int count, const F32* values,
-                                const F32* carried, F32* errors) {
-  const F32 inverse = reciprocal_or_zero(qparams.scale);
-  return sweep(factor, count, values, carried, errors, [&](int /*j*/, F32 target) {
-    return levels.nearest_to((target - qparams.offset) * inverse) * qparams.scale + qparams.offset;
-  });
-}
+// Finds which of the qparams that it is offered leave a group the least loss. A sweep waits for each column's level
+// before it can go on, so kBatch of them run side by side.
+template <class Levels, int kBatch>
+class SweptTrials {
+ public:
+  // `count` is even, and `errors` has room for kBatch times as many.
+  NYB_FUNCTION SweptTrials(Levels levels, Triangle factor, int count, const F32* values, const F32* carried,
+                           F32* errors)
+      : levels_(levels), factor_(factor), count_(count), values_(values), carried_(carried), errors_(errors) {}
+
+  NYB_INLINE void offer(LaneQParams qparams) {
+    waiting_[offered_++ % kBatch] = qparams;
+    if (offered_ % kBatch == 0) sweep_waiting();
+  }
+
+  NYB_INLINE LaneQParams best() {
+    while (offered_ % kBatch != 0) offer(waiting_[0]);
+    return best_.qparams;
+  }
+
+ private:
+  // It takes two columns at a time, so that each error that is loaded serves twice.
+  [[gnu::noinline]] NYB_FUNCTION void sweep_waiting() {
+    F32 inverses[kBatch];
+    F32 losses[kBatch];
+    NYB_UNROLL
+    for (int trial = 0; trial < kBatch; ++trial)
+      inverses[trial] = reciprocal_or_zero(waiting_[trial].scale), losses[trial] = F32{};
+    NYB_ROLLED
+    for (int first = 0; first < count_; first += 2) {
+      const float* rows[2] = {factor_.row(first), factor_.row(first + 1)};
+      F32 sums[2][kBatch];
+      NYB_UNROLL
+      for (int i = 0; i < 2 * kBatch; ++i) sums[i / kBatch][i % kBatch] = carried_[first + i / kBatch];
+      for (int i = 0; i < first; ++i) {
+        NYB_UNROLL
+        for (int trial = 0; trial < kBatch; ++trial) {
+          const F32 error = errors_[i * kBatch + trial];
+          sums[0][trial] = fma(splat(rows[0][i]), error, sums[0][trial]);
+          sums[1][trial] = fma(splat(rows[1][i]), error, sums[1][trial]);
+        }
+      }
+      NYB_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const F32 value = values_[first + j];
+        const F32 own = splat(rows[j][first + j]);
+        const F32 reciprocal = splat(1 / rows[j][first + j]);
+        NYB_UNROLL
+        for (int trial = 0; trial < kBatch; ++trial) {
+          const F32 height = value - waiting_[trial].offset;
+          const F32 level = levels_.nearest_to(fma(sums[j][trial], reciprocal, height) * inverses[trial]);
+          const F32 error = errors_[(first + j) * kBatch + trial] = fma(-level, waiting_[trial].scale, height);
+          if (j == 0) sums[1][trial] = fma(splat(rows[1][first]), error, sums[1][trial]);
+          const F32 term = fma(own, error, sums[j][trial]);
+          losses[trial] = fma(term, term, losses[trial]);
+        }
+      }
+    }
+    NYB_UNROLL
+    for (int trial = 0; trial < kBatch; ++trial) best_.offer(waiting_[trial], losses[trial]);
+  }
+
+  LaneQParams waiting_[kBatch];
+  BestQParams best_;
+  Levels levels_;
+  Triangle factor_;
+  int count_;
+  int offered_ = 0;
+  const F32* values_;
+  const F32* carried_;
+  F32* errors_;
+};
 
 // Gives the weights that a search should give to the columns' errors, if it is to leave out how they interact.
-[[gnu::noinline]] inline void weigh_by_diagonal(Triangle factor, int count, F32* weights) {
+[[gnu::noinline]] NYB_FUNCTION inline void weigh_by_diagonal(Triangle factor, int count, F32* weights) {
   for (int j = 0; j < count; ++j) weights[j] = splat(factor.row(j)[j]);
   normalize(weights, count);
   for (int j = 0; j < count; ++j) weights[j] = floored(weights[j] * weights[j]);
 }
 
-// The columns of the block that starts at `first` in the order, for the rows from `lane` on.
+// The columns of the block that starts at `first` in the chunk, for the rows from `lane` on.
 template <int kBlockSize>
 class FeedbackBlock {
  public:
-  FeedbackBlock(const FeedbackRows& job, int64_t first, int lane)
-      : columns_(job.columns + first * kFeedbackRows + lane),
+  NYB_FUNCTION FeedbackBlock(const FeedbackChunk& job, int first, int lane)
+      : columns_(job.columns + first * job.width + lane),
+        width_(job.width),
         order_(job.order + first),
-        factor_(Triangle{job.factor, job.k}.from(first)) {
-    for (int j = 0; j < kBlockSize; ++j) values_[j] = load<F32>(columns_ + j * kFeedbackRows);
-    carry(factor_.first - first, job.k, kBlockSize, job.columns + lane, kFeedbackRows, first, carried_);
+        factor_(Triangle{job.triangle, job.triangle_stride}.from(first)) {
+    for (int j = 0; j < kBlockSize; ++j) {
+      values_[j] = load<F32>(columns_ + j * width_);
+      carried_[j] = load<F32>(job.carried + (first + j) * width_ + lane);
+    }
+    carry(factor_.first - first, factor_.stride, kBlockSize, job.columns + lane, width_, first, carried_);
   }
 
   // Gives the whole block's targets and weights, as they stand before any of it is stored.
-  void aim_all(F32* targets, F32* weights) const {
+  NYB_FUNCTION void aim_all(F32* targets, F32* weights) const {
     aim(factor_, kBlockSize, values_, carried_, weights, targets);
     weigh_by_diagonal(factor_, kBlockSize, weights);
   }
 
   // Calls settle(its triangle, values, carried, order, errors) for each group in turn, which fills in the errors.
-  template <int kLargestSize, class Settle>
+  // Those have room for kRoom.
+  template <int kRoom, class Settle>
   NYB_INLINE void for_each_group(int size, Settle settle) {
     for (int done = 0; done < kBlockSize; done += size) {
-      carry(factor_.row(done), factor_.stride, size, columns_, kFeedbackRows, done, carried_ + done);
-      F32 errors[kLargestSize];
+      carry(factor_.row(done), factor_.stride, size, columns_, width_, done, carried_ + done);
+      F32 errors[kRoom];
       settle(factor_.from(done), values_ + done, carried_ + done, order_ + done, errors);
-      for (int j = 0; j < size; ++j) store(columns_ + (done + j) * kFeedbackRows, errors[j]);
+      for (int j = 0; j < size; ++j) store(columns_ + (done + j) * width_, errors[j]);
     }
   }
 
  private:
   F32 values_[kBlockSize];
-  F32 carried_[kBlockSize]{};
+  F32 carried_[kBlockSize];
   float* columns_;
+  int width_;
   const int64_t* order_;
   Triangle factor_;
 };
 
-// A group's qparams are chosen when its turn comes, by the loss that a whole sweep with them leaves.
+// A group's qparams are chosen when its turn comes, by the loss that a whole sweep with them leaves. The trials go
+// from coarse to fine.
 template <Coded Format>
 class FeedbackSearch {
  public:
   using Storable = StorableBlock<Format>;
 
-  // Fills the block that starts at `first` in the order, for the rows from `lane` on.
-  static void fit(const FeedbackRows& job, int64_t first, int lane, Storable& block) {
+  // Fills the block that starts at `first` in the chunk, for the rows from `lane` on.
+  NYB_FUNCTION static void fit(const FeedbackChunk& job, int first, int lane, Storable& block) {
     FeedbackBlock<kBlockSize> columns(job, first, lane);
     if constexpr (Storable::kGroups > 1) choose_halves(columns, block);
-    columns.template for_each_group<kSize>(kSize, [&](auto... group) { settle(group..., block); });
+    columns.template for_each_group<kBatch * kSize>(kSize, [&](auto... group) { settle(group..., block); });
   }
 
  private:
   static constexpr int kBlockSize = Format::kGeometry.size;
   static constexpr int kSize = Storable::group_size();
-  static constexpr int kTrials = Storable::kCoarseScale ? 4 : Storable::kOffset ? 100 : 64;
+  // These spread over all likely qparams. Fine levels need more, since their loss changes faster with the scale.
+  static constexpr int kTrials = Storable::kCoarseScale ? 4 : Storable::kOffset ? 49 : Format::kCodeBits < 6 ? 27 : 59;
+  // The errors of many sweeps of a large group would not fit on the stack.
+  static constexpr int kBatch = kSize <= 32 ? 4 : kSize <= 64 ? 2 : 1;
 
-  static void choose_halves(const FeedbackBlock<kBlockSize>& columns, Storable& block) {
+  NYB_FUNCTION static void choose_halves(const FeedbackBlock<kBlockSize>& columns, Storable& block) {
     F32 weights[kBlockSize];
     F32 targets[kBlockSize];
     columns.aim_all(targets, weights);
@@ -145,23 +219,43 @@ class FeedbackSearch {
     block.choose_halves(fits);
   }
 
-  static LaneQParams choose_qparams(Triangle factor, const F32* values, const F32* carried, int group, F32* errors,
-                                    Storable& block) {
+  NYB_FUNCTION static LaneQParams choose_qparams(Triangle factor, const F32* values, const F32* carried, int group,
+                                                 F32* errors, Storable& block) {
     F32 targets[kSize];
     aim(factor, kSize, values, carried, errors, targets);
-    BestQParams best;
-    const auto offer = [&](LaneQParams qparams) {
-      const LaneQParams stored = block.put(group, qparams);
-      best.offer(stored, loss_with(block.levels(), stored, factor, kSize, values, carried, errors));
-    };
+    SweptTrials<decltype(Storable::levels()), kBatch> trials(block.levels(), factor, kSize, values, carried, errors);
+    const auto offer = [&](LaneQParams qparams) { trials.offer(block.put(group, qparams)); };
     for_each_candidate(block.levels(), {targets, nullptr, kSize}, kTrials, offer);
     // A group can be so small that all those scales round to 0, so the finest one is tried too.
     if constexpr (Storable::kGroups > 1) offer({block.half(0), F32{}});
-    return best.qparams;
+    if constexpr (!Storable::kCoarseScale) {
+      for (int round = 1; round <= 2; ++round)
+        offer_around(trials.best(), 0.15F / static_cast<float>(round), block, offer);
+    }
+    return trials.best();
   }
 
-  static void settle(Triangle factor, const F32* values, const F32* carried, const int64_t* order, F32* errors,
-                     Storable& block) {
+  // Offers four neighbours, which move the outermost levels by up to `reach` of the gap between two levels, or by the
+  // least that the block can store.
+  template <class Offer>
+  NYB_INLINE static void offer_around(LaneQParams best, float reach, const Storable& block, Offer offer) {
+    constexpr float kTop = Format::Levels::kTop;
+    F32 turn = abs(best.scale) * (reach * (Storable::kOffset ? 2 : Format::Levels::kTopGap / 2) / kTop);
+    F32 shift = best.scale * (0.6F * reach);
+    if constexpr (Storable::kGroups > 1) turn = max(turn, abs(block.half(0))), shift = max(shift, block.half(1));
+    for (int i = 0; i < 4; ++i) {
+      const float way = i % 2 == 0 ? -1 : 1;
+      if constexpr (Storable::kOffset) {
+        offer(i < 2 ? LaneQParams{best.scale + turn * way, best.offset - turn * (way * kTop / 2)}
+                    : LaneQParams{best.scale, best.offset + shift * way});
+      } else {
+        offer({best.scale + turn * (i < 2 ? way : 2 * way), F32{}});
+      }
+    }
+  }
+
+  NYB_FUNCTION static void settle(Triangle factor, const F32* values, const F32* carried, const int64_t* order,
+                                  F32* errors, Storable& block) {
     const auto group = static_cast<int>(order[0] % kBlockSize / kSize);
     const LaneQParams qparams = block.put(group, choose_qparams(factor, values, carried, group, errors, block));
     const F32 inverse = reciprocal_or_zero(qparams.scale);

@@ -62,7 +62,7 @@ NYB_INLINE F32 surely_below(F32 error, int64_t count) {
 }
 
 template <class Levels>
-[[gnu::noinline]] F32 error_with(Levels levels, Samples group, LaneQParams qparams) {
+[[gnu::noinline]] NYB_FUNCTION F32 error_with(Levels levels, Samples group, LaneQParams qparams) {
   const F32 inverse = reciprocal_or_zero(qparams.scale);
   F32 error{};
   for (int64_t i = 0; i < group.count; ++i) {
@@ -159,7 +159,7 @@ struct GroupFit {
 template <class Levels>
 class LeastSquares {
  public:
-  LeastSquares(Levels levels, Samples group) : levels_(levels), group_(group) {
+  NYB_FUNCTION LeastSquares(Levels levels, Samples group) : levels_(levels), group_(group) {
     for (int64_t i = 0; i < group.count; ++i) {
       weight_ += group.weights[i];
       mean_ = fma(group.weights[i], group.values[i], mean_);
@@ -173,7 +173,7 @@ class LeastSquares {
 
   // A value's position p is where it lies among the levels, q is its nearest level, and r = p - q. The sums are of r,
   // which is small: sums of q would lose the error of a fine format in rounding.
-  [[gnu::noinline]] GroupFit refit(LaneQParams qparams) const {
+  [[gnu::noinline]] NYB_FUNCTION GroupFit refit(LaneQParams qparams) const {
     const F32 gain = reciprocal_or_zero(qparams.scale);
     const F32 shift = -qparams.offset * gain;
     F32 sum_r{};
@@ -219,7 +219,7 @@ class LeastSquares {
 };
 
 template <class Levels>
-[[gnu::noinline]] GroupFit best_fit(Levels levels, Samples group, int trials) {
+[[gnu::noinline]] NYB_FUNCTION GroupFit best_fit(Levels levels, Samples group, int trials) {
   const LeastSquares<Levels> squares(levels, group);
   BestQParams best;
   const auto offer = [&](LaneQParams candidate) NYB_INLINE_LAMBDA {

@@ -8,17 +8,37 @@ namespace nyb {
 // Some searches have a row in each lane. They take this many rows side by side, so that a column is a run of floats
 // that starts at a cache line. If there are fewer rows, the last is repeated.
 constexpr int kSearchRows = 16;
-constexpr int kFeedbackRows = 32;
 
-// Rows of one matrix, to be quantized column by column as nyb_quantize_options explains.
-struct FeedbackRows {
-  int64_t k;
-  int64_t rows;
-  const float* factor;
+// Error feedback takes this many columns at a time, which are whole blocks in every format. What all earlier columns
+// carry into such a chunk is one matrix product.
+constexpr int kFeedbackColumns = 256;
+
+// A chunk of some rows of one matrix, to be quantized column by column as nyb_quantize_options explains. Columns are
+// counted in that order, from the chunk's first.
+struct FeedbackChunk {
+  int count;  // of its columns
+  int rows;
+  int width;              // how many floats a column has room for
+  const float* triangle;  // the chunk's own rows and columns of F
+  int64_t triangle_stride;
   const int64_t* order;
-  float* columns;  // [k][kFeedbackRows], in that order; the errors replace the values
-  std::byte* blocks;
+  float* columns;        // [count][width]; the errors replace the values
+  const float* carried;  // [count][width]
+  std::byte* blocks;     // where the first row starts
+  int64_t row_bytes;
   std::byte* scratch;
+};
+
+// The product of some rows of F and the errors of the first `depth` columns, for panels of kSearchRows rows.
+struct CarriedErrors {
+  const float* factor;  // the first of those rows
+  int64_t factor_stride;
+  int64_t count;  // of those rows
+  int64_t depth;  // a multiple of kFeedbackColumns
+  int64_t panels;
+  int64_t panel_floats;  // from one panel's errors or sums to the next one's
+  const float* errors;   // [depth][kSearchRows]
+  float* sums;           // [count, rounded up to a multiple of 8][kSearchRows]
 };
 
 // Whole blocks in the rows layout, as the fast quantizer made them, and their values.
@@ -38,7 +58,7 @@ struct Quantizer {
   bool (*encode)(const float* values, int64_t count, std::byte* blocks, std::byte* scratch);
   // Replaces the blocks for which the search finds a smaller error.
   void (*improve)(const BlockRun& run) = nullptr;
-  void (*encode_with_feedback)(const FeedbackRows& rows) = nullptr;
+  void (*encode_with_feedback)(const FeedbackChunk& chunk) = nullptr;
   // How much scratch each of those needs. It starts at a cache line, and may be null if this is 0.
   int64_t scratch_bytes = 0;
 };
@@ -57,6 +77,7 @@ struct AffineGroups {
 struct Quantizers {
   const Quantizer* (*find)(nyb_format id);
   void (*improve_affine)(const Coding& coding, const AffineGroups& groups);
+  void (*carry_errors)(const CarriedErrors& product);
 };
 
 }  // namespace nyb

@@ -1,5 +1,6 @@
 // Every format's quantizers, compiled once per instruction set.
 #include "formats/list.hpp"
+#include "quantize/carried_errors.hpp"
 #include "quantize/f8_feedback.hpp"
 #include "quantize/methods.hpp"
 #include "quantize/quantizer.hpp"
@@ -75,17 +76,13 @@ void improve_affine(const Coding& coding, const AffineGroups& groups) {
   }
 }
 
-// All the rows take a block before any takes the next, so that the block's rows of F are read from memory once.
 template <class Format>
-void encode_with_feedback(const FeedbackRows& job) {
-  constexpr int kSize = Format::kGeometry.size;
-  const int64_t row_bytes = job.k / kSize * Format::kBytes;
-  for (int64_t first = 0; first < job.k; first += kSize) {
-    for (int lane = 0; lane < job.rows; lane += kLanes) {
-      Format::write(methods_with<Format>(job.scratch).feed(job, first, lane),
-                    {job.blocks + job.order[first] / kSize * Format::kBytes, LaneOffsets(row_bytes, job.rows, lane)});
-    }
-  }
+void encode_with_feedback(const FeedbackChunk& job) {
+  for (int lane = 0; lane < job.rows; lane += kLanes) feed_blocks(methods_with<Format>(job.scratch), job, lane);
+}
+
+void encode_f8_with_feedback(const FeedbackChunk& job) {
+  for (int lane = 0; lane < job.rows; lane += kLanes) feed_f8(job, lane);
 }
 
 template <class Format>
@@ -113,7 +110,7 @@ struct QuantizerOf<F8E4M3> {
 
 template <>
 const Quantizers& exported() {
-  static constexpr Quantizers kQuantizers{AllFormats::find<Quantizer, QuantizerOf>, improve_affine};
+  static constexpr Quantizers kQuantizers{AllFormats::find<Quantizer, QuantizerOf>, improve_affine, carry_errors};
   return kQuantizers;
 }
 

@@ -11,7 +11,7 @@ namespace nyb::NYB_TARGET {
 
 // Stage 3. `Storable` is a StorableBlock or a StorableGroup.
 template <class Storable>
-void store_best_near(Storable& block, int group, LaneQParams fitted, Samples samples) {
+NYB_FUNCTION void store_best_near(Storable& block, int group, LaneQParams fitted, Samples samples) {
   BestQParams best{fitted};
   const auto offer = [&](LaneQParams wanted) {
     const LaneQParams stored = block.put(group, wanted);
@@ -36,7 +36,7 @@ void store_best_near(Storable& block, int group, LaneQParams fitted, Samples sam
 // Changes `block` only in the lanes where `allowed` is not 0 and the error of its decoded weights falls. `scratch` has
 // room for a group.
 template <class Storable>
-void search(Storable& block, const F32* values, const F32* weights, F32 allowed, F32* scratch) {
+NYB_FUNCTION void search(Storable& block, const F32* values, const F32* weights, F32 allowed, F32* scratch) {
   constexpr int kGroups = Storable::kGroups;
   const int trials = block.levels().has_offset ? 64 : Storable::kEvenLevels ? 40 : 32;
   const int64_t size = block.group_size();

@@ -38,7 +38,7 @@ class StorableBlock {
 
   // Stores the nearest qparams that a group can have, and returns them. With several groups, the halves have been set
   // before. Qparams that can be stored stay as they are.
-  LaneQParams put(int group, LaneQParams wanted) {
+  NYB_FUNCTION LaneQParams put(int group, LaneQParams wanted) {
     if constexpr (kGroups > 1) {
       fields.factors[group] = truncate(factor_near(wanted.scale, half(0)));
     } else {
@@ -65,7 +65,7 @@ class StorableBlock {
   }
 
   // The weighted squared error of the weights as they decode.
-  F32 error(const F32* values, const F32* weights) const {
+  NYB_FUNCTION F32 error(const F32* values, const F32* weights) const {
     F32 sum{};
     for_each_weight<kGeometry>(decoder_of<Format>(fields), 0, kGeometry.size, [&](int i, F32 decoded) {
       const F32 miss = decoded - values[i];
@@ -75,7 +75,7 @@ class StorableBlock {
   }
 
   // Becomes `other` in the lanes where `chosen` is not 0.
-  void take(const StorableBlock& other, U32 chosen) {
+  NYB_FUNCTION void take(const StorableBlock& other, U32 chosen) {
     const auto pick = [&](U32 own, U32 others) { return chosen == 0U ? own : others; };
     for (int i = 0; i < 2; ++i) fields.halves[i] = narrow(pick(widen(fields.halves[i]), widen(other.fields.halves[i])));
     for (int i = 0; i < kGeometry.factors(); ++i) fields.factors[i] = pick(fields.factors[i], other.fields.factors[i]);
@@ -87,7 +87,7 @@ class StorableBlock {
   NYB_INLINE F32 half(int index) const { return from_half(fields.halves[index]); }
 
   // Sets the halves so that their integer multiples come near to the qparams that were fitted to the groups.
-  void choose_halves(const GroupFit* fits) {
+  NYB_FUNCTION void choose_halves(const GroupFit* fits) {
     F32 wanted[kGroups];
     F32 stiffness[kGroups];
     for (int group = 0; group < kGroups; ++group) {
@@ -107,7 +107,7 @@ class StorableBlock {
 
   // Keeps the factors and codes, and corrects the halves by least squares. Each weight is a + b, where a grows in
   // proportion to the first half, and b to the second.
-  void refit_halves(const F32* values, const F32* weights) {
+  NYB_FUNCTION void refit_halves(const F32* values, const F32* weights) {
     F32 aa{};
     F32 ab{};
     F32 bb{};
@@ -137,7 +137,7 @@ class StorableBlock {
   }
 
   // Tries halves that put the largest of `wanted` around the farthest factor.
-  static U16 best_half(const F32* wanted, const F32* stiffness) {
+  NYB_FUNCTION static U16 best_half(const F32* wanted, const F32* stiffness) {
     constexpr int kTrials = 32;
     const F32 least = signed_peak(wanted, kGroups) / (kOffset ? kTopFactor<kGeometry> : kLowFactor<kGeometry>);
     // The first trial rounds away from 0, for values so small that the nearest half would clip them or vanish.

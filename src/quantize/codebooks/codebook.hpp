@@ -28,7 +28,7 @@ struct OctetBlock {
   F32 half;
 
   template <HasCodebook Format>
-  static OctetBlock of(const typename Format::Fields& fields) {
+  NYB_FUNCTION static OctetBlock of(const typename Format::Fields& fields) {
     constexpr int kVectors = 8 / Format::kCodebook.vector_size;
     OctetBlock block{};
     for (int i = 0; i < kBlockOctets; ++i) {
@@ -41,7 +41,7 @@ struct OctetBlock {
   }
 
   template <HasCodebook Format>
-  typename Format::Fields fields() const {
+  NYB_FUNCTION typename Format::Fields fields() const {
     constexpr int kVectors = 8 / Format::kCodebook.vector_size;
     typename Format::Fields result{};
     for (int i = 0; i < kBlockOctets; ++i) {
@@ -54,6 +54,7 @@ struct OctetBlock {
   }
 };
 
+// The CPU builds it. It has no pointers, so a copy of its bytes serves a GPU.
 class Codebook {
  public:
   const CodebookShape shape;
@@ -62,15 +63,15 @@ class Codebook {
 
   template <HasCodebook Format>
   static const Codebook& of() {
-    static const Codebook codebook(Format::kCodebook, Format::kLevels, Format::digit_quads(), Format::kEntries);
+    static const Codebook codebook(Format{});
     return codebook;
   }
 
-  int group_size() const { return kCodebookBlockSize / shape.groups; }
-  int group_octets() const { return kBlockOctets / shape.groups; }
+  NYB_FUNCTION int group_size() const { return kCodebookBlockSize / shape.groups; }
+  NYB_FUNCTION int group_octets() const { return kBlockOctets / shape.groups; }
   NYB_INLINE F32 scale_of(F32 half, F32 factor) const { return half * shape.unit * factor; }
   // The largest scale that a group can have where the half is 1.
-  float top_scale() const { return shape.unit * static_cast<float>(shape.top_factor); }
+  NYB_FUNCTION float top_scale() const { return shape.unit * static_cast<float>(shape.top_factor); }
 
   NYB_INLINE F32 factor_near(F32 real) const {
     const F32 within = clamp(real, 1, static_cast<float>(shape.top_factor));
@@ -78,23 +79,23 @@ class Codebook {
   }
 
   // Whether a sign bit shifts the levels down, rather than negating them.
-  bool shifts() const { return shape.signs == Signs::kByVector || shape.signs == Signs::kByGroup; }
-  float shift() const { return static_cast<float>(table_.bytes[8] - table_.bytes[0]); }
+  NYB_FUNCTION bool shifts() const { return shape.signs == Signs::kByVector || shape.signs == Signs::kByGroup; }
+  NYB_FUNCTION float shift() const { return static_cast<float>(table_.bytes[8] - table_.bytes[0]); }
   // These two are the levels where the sign bit is clear.
-  float level(int digit) const { return levels_[digit]; }
-  const float* levels_of(int pattern) const { return pattern_levels_[pattern]; }
-  float top_level() const { return levels_[digits - 1]; }
+  NYB_FUNCTION float level(int digit) const { return levels_[digit]; }
+  NYB_FUNCTION const float* levels_of(int pattern) const { return pattern_levels_[pattern]; }
+  NYB_FUNCTION float top_level() const { return levels_[digits - 1]; }
 
-  const ScanPlan& plan() const { return plan_; }
+  NYB_FUNCTION const ScanPlan& plan() const { return plan_; }
   // Gives an entry's front pattern, or with a `half` of 1 its back.
-  int pattern_of(int entry, int half) const { return patterns_[entry][half]; }
+  NYB_FUNCTION int pattern_of(int entry, int half) const { return patterns_[entry][half]; }
 
   // Takes the front in bits 7 to 13, and the back in the bits below.
   NYB_INLINE U32 entry_of(U32 patterns) const {
     return gather(numbers_, (patterns >> 7 & 127U) * uint32_t{kMostPatterns} + (patterns & 127U));
   }
 
-  [[gnu::noinline]] void decode(Octet octet, F32* levels) const {
+  [[gnu::noinline]] NYB_FUNCTION void decode(Octet octet, F32* levels) const {
     const U32 first = gather(digit_quads_, octet.entry(0));
     const U32 quads[2] = {first, shape.vector_size == 8 ? first >> 4 : gather(digit_quads_, octet.entry(1))};
     NYB_UNROLL
@@ -109,13 +110,15 @@ class Codebook {
   }
 
  private:
+  static constexpr int kMostEntries = 2048;
+
+  template <nyb_format kFormat, int kBytes, const auto& kEntries, LevelTable kTable, CodebookShape kShape>
+  explicit Codebook(CodebookFormat<kFormat, kBytes, kEntries, kTable, kShape> format)
+      : Codebook(kShape, kTable, DigitQuads(kEntries, kShape.vector_size).words, format.kEntries) {}
+
   [[gnu::noinline]] Codebook(CodebookShape format_shape, const LevelTable& table, const uint32_t* digit_quads,
                              int count)
-      : shape(format_shape),
-        entries(count),
-        digits(shape.vector_size == 8 ? 3 : 8),
-        table_(table),
-        digit_quads_(digit_quads) {
+      : shape(format_shape), entries(count), digits(shape.vector_size == 8 ? 3 : 8), table_(table) {
     for (int digit = 0; digit < digits; ++digit) levels_[digit] = static_cast<float>(table.bytes[digit] - table.zero);
     const int half = shape.vector_size / 2;
     for (int pattern = 0; pattern < kMostPatterns; ++pattern) {
@@ -124,6 +127,7 @@ class Codebook {
     }
 
     for (int entry = 0; entry < entries; ++entry) {
+      digit_quads_[entry] = digit_quads[entry];
       uint8_t* patterns = patterns_[entry];
       for (int i = shape.vector_size - 1; i >= 0; --i) {
         const uint32_t digit = digit_quads[entry] >> (i % 4 * 8 + i / 4 * 4) & 15U;
@@ -136,11 +140,11 @@ class Codebook {
   }
 
   LevelTable table_;
-  const uint32_t* digit_quads_;
+  uint32_t digit_quads_[kMostEntries] = {};
   float levels_[8] = {};
   float pattern_levels_[kMostPatterns][4] = {};
   ScanPlan plan_;
-  uint8_t patterns_[2048][2] = {};
+  uint8_t patterns_[kMostEntries][2] = {};
   uint32_t numbers_[kMostPatterns * kMostPatterns] = {};
 };
 

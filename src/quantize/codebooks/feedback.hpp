@@ -20,8 +20,8 @@ class GroupSweeps {
     F32 loss;
   };
 
-  GroupSweeps(const Codebook& codebook, Triangle triangle, const F32* values, const F32* carried, const int64_t* order,
-              F32 half, SearchScratch& scratch)
+  NYB_FUNCTION GroupSweeps(const Codebook& codebook, Triangle triangle, const F32* values, const F32* carried,
+                           const int64_t* order, F32 half, SearchScratch& scratch)
       : codebook_(codebook),
         triangle_(triangle),
         values_(values),
@@ -32,7 +32,7 @@ class GroupSweeps {
     for (int octet = 0; octet < codebook.group_octets(); ++octet) find_moments(octet);
   }
 
-  [[gnu::noinline]] Sweep best() const {
+  [[gnu::noinline]] NYB_FUNCTION Sweep best() const {
     const int size = codebook_.group_size();
     F32 targets[8 * kMostGroupOctets];
     F32 weights[8 * kMostGroupOctets];
@@ -57,10 +57,10 @@ class GroupSweeps {
 
  private:
   // Where a column that has this turn in the group lies in its octet.
-  int place_of(int turn) const { return static_cast<int>(order_[turn] % 8); }
+  NYB_FUNCTION int place_of(int turn) const { return static_cast<int>(order_[turn] % 8); }
 
   // Scales the moments so that the largest entry of the triangle counts as 1.
-  void find_moments(int octet) {
+  NYB_FUNCTION void find_moments(int octet) {
     const Triangle own = triangle_.from(8 * octet);
     float largest = 0;
     for (int row = 0; row < 8; ++row) {
@@ -77,7 +77,7 @@ class GroupSweeps {
   }
 
   // `shift_signs` are for a codebook that shifts a whole group. With `exact`, all of the moments count.
-  [[gnu::noinline]] Sweep sweep_with(F32 factor, U32 shift_signs, bool exact) const {
+  [[gnu::noinline]] NYB_FUNCTION Sweep sweep_with(F32 factor, U32 shift_signs, bool exact) const {
     const F32 scale = codebook_.scale_of(half_, factor);
     const F32 inverse = reciprocal_or_zero(scale);
     const bool both_ways = codebook_.shape.signs == Signs::kByVector;
@@ -114,7 +114,7 @@ class GroupSweeps {
     return result;
   }
 
-  static void keep_better(const Sweep& other, Sweep& best) {
+  NYB_FUNCTION static void keep_better(const Sweep& other, Sweep& best) {
     const auto better = other.loss < best.loss;
     for (int i = 0; i < kMostGroupOctets; ++i)
       best.octets[i].bits = better ? other.octets[i].bits : best.octets[i].bits;
@@ -136,17 +136,17 @@ class GroupSweeps {
 
 // The half has to be chosen before any group's turn, so it is the one that suits the targets as they then stand. They
 // spread as the groups before them are stored, so it is raised a little.
-[[gnu::noinline]] inline F32 half_for_feedback(const Codebook& codebook,
-                                               const FeedbackBlock<kCodebookBlockSize>& columns,
-                                               SearchScratch& scratch) {
+[[gnu::noinline]] NYB_FUNCTION inline F32 half_for_feedback(const Codebook& codebook,
+                                                            const FeedbackBlock<kCodebookBlockSize>& columns,
+                                                            SearchScratch& scratch) {
   columns.aim_all(scratch.values, scratch.weights);
   const F32 half = CodebookSearch(codebook, scratch.values, scratch.weights, scratch).run(fast_effort(codebook)).half;
   return from_half(HalfScale::nearest_to(half * 1.03F));
 }
 
-// Gives the block that starts at `first` in the order, for the rows from `lane` on.
-[[gnu::noinline]] inline OctetBlock feed_octets(const Codebook& codebook, const FeedbackRows& job, int64_t first,
-                                                int lane, SearchScratch& scratch) {
+// Gives the block that starts at `first` in the chunk, for the rows from `lane` on.
+[[gnu::noinline]] NYB_FUNCTION inline OctetBlock feed_octets(const Codebook& codebook, const FeedbackChunk& job,
+                                                             int first, int lane, SearchScratch& scratch) {
   FeedbackBlock<kCodebookBlockSize> columns(job, first, lane);
   OctetBlock block{};
   block.half = half_for_feedback(codebook, columns, scratch);

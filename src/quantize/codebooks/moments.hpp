@@ -19,7 +19,8 @@ struct PatternTerms {
 // Given a vector's signs, the distance of an entry with the levels g is g' Q g + 2 b' g, plus a constant. That has a
 // part from the entry's front, a part from its back, and one product of the two.
 template <int kSize>
-[[gnu::noinline]] U32 least_entry(const Codebook& codebook, const F32 (&q)[8][8], const F32* b, PatternTerms& scratch) {
+[[gnu::noinline]] NYB_FUNCTION U32 least_entry(const Codebook& codebook, const F32 (&q)[8][8], const F32* b,
+                                               PatternTerms& scratch) {
   constexpr int kHalf = kSize / 2;
   auto& own = scratch.own;
   auto& pulls = scratch.pulls;
@@ -62,8 +63,9 @@ template <int kSize>
 }
 
 // Gives each vector in turn the nearest of all entries, while the signs and the other vector stay as they are.
-[[gnu::noinline]] inline Octet with_nearest_entries(const Codebook& codebook, const OctetMoments& moments,
-                                                    const F32* positions, Octet octet, PatternTerms& scratch) {
+[[gnu::noinline]] NYB_FUNCTION inline Octet with_nearest_entries(const Codebook& codebook, const OctetMoments& moments,
+                                                                 const F32* positions, Octet octet,
+                                                                 PatternTerms& scratch) {
   const int size = codebook.shape.vector_size;
   U32 entries[2] = {octet.entry(0), octet.entry(1)};
   for (int first = 0; first < 8; first += size) {
@@ -85,7 +87,7 @@ template <int kSize>
       b[i] = -sum * signs[first + i];
       for (int j = 0; j <= i; ++j) q[i][j] = signs[first + i] * signs[first + j] * row[first + j];
     }
-    entries[first / 4] = (size == 8 ? least_entry<8> : least_entry<4>)(codebook, q, b, scratch);
+    entries[first / 4] = size == 8 ? least_entry<8>(codebook, q, b, scratch) : least_entry<4>(codebook, q, b, scratch);
   }
   return Octet::of(entries, octet.signs());
 }

@@ -75,8 +75,8 @@ NYB_INLINE void price_digits(const Codebook& codebook, const F32* positions, con
 
 // Gives the least cost of an entry in each table.
 template <int kSize, int kTables>
-[[gnu::noinline]] Costs<1, kTables> scan(const Codebook& codebook, const F32* positions, const F32* weights, F32 unit,
-                                         PatternCosts& scratch) {
+[[gnu::noinline]] NYB_FUNCTION Costs<1, kTables> scan(const Codebook& codebook, const F32* positions,
+                                                      const F32* weights, F32 unit, PatternCosts& scratch) {
   constexpr int kDigits = kSize == 8 ? 3 : 8;
   Costs<kDigits, kTables> digits[kSize];
   price_digits<kSize>(codebook, positions, weights, unit, digits);
@@ -141,8 +141,8 @@ NYB_INLINE Octet with_even_signs(const Codebook& codebook, Octet octet, U32 odd,
 }
 
 // The weights must be within 2^-24 to 1. Where the codebook shifts, `shift_signs` has the signs, each 0 or 0xff.
-[[gnu::noinline]] inline Octet nearest_octet(const Codebook& codebook, const F32* positions, const F32* weights,
-                                             U32 shift_signs, PatternCosts& scratch) {
+[[gnu::noinline]] NYB_FUNCTION inline Octet nearest_octet(const Codebook& codebook, const F32* positions,
+                                                          const F32* weights, U32 shift_signs, PatternCosts& scratch) {
   F32 places[8];  // among the levels whose sign bits are clear
   U32 signs = codebook.shifts() ? shift_signs : U32{};
   for (int i = 0; i < 8; ++i) {
@@ -159,14 +159,16 @@ NYB_INLINE Octet with_even_signs(const Codebook& codebook, Octet octet, U32 odd,
   U32 entries[2] = {};
   if (codebook.shape.signs != Signs::kEvenCount) {
     for (int i = 0; i < (whole ? 1 : 2); ++i) {
-      const auto least = (whole ? scan<8, 1> : scan<4, 1>)(codebook, places + 4 * i, weights + 4 * i, unit, scratch);
+      const auto least = whole ? scan<8, 1>(codebook, places, weights, unit, scratch)
+                               : scan<4, 1>(codebook, places + 4 * i, weights + 4 * i, unit, scratch);
       entries[i] = codebook.entry_of(least.of[0][0]);
     }
     return Octet::of(entries, signs);
   }
 
   const U32 odd = (with_even_parity(signs & 0x7fU) ^ signs) >> 7;
-  const auto first = (whole ? scan<8, 2> : scan<4, 2>)(codebook, places, weights, unit, scratch);
+  const auto first = whole ? scan<8, 2>(codebook, places, weights, unit, scratch)
+                           : scan<4, 2>(codebook, places, weights, unit, scratch);
   U32 wrong_in_first = odd;
   if (!whole) {
     const auto second = scan<4, 2>(codebook, places + 4, weights + 4, unit, scratch);

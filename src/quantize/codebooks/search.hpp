@@ -21,20 +21,20 @@ struct Effort {
 // Fine levels and small groups gain most from further trials. A codebook that shifts is the largest, and is scanned
 // twice in a trial. These keep both methods together four times as fast as ggml's quantizer; ten trials would lower the
 // error of normal weights by 2% at most.
-inline Effort fast_effort(const Codebook& codebook) {
+NYB_FUNCTION inline Effort fast_effort(const Codebook& codebook) {
   if (codebook.shape.vector_size == 4) return {3, 0.11F, codebook.shape.signs == Signs::kEvenCount};
   return codebook.shifts() || codebook.group_size() == 32 ? Effort{1, 0, false} : Effort{2, 0.12F, false};
 }
 
 // This search starts from the result of the other.
-inline Effort best_effort(const Codebook& codebook) {
+NYB_FUNCTION inline Effort best_effort(const Codebook& codebook) {
   if (codebook.shape.vector_size == 4) return {3, 0.19F, true};
   return codebook.shifts() ? Effort{1, 0.12F, false} : Effort{2, 0.22F, codebook.shape.signs == Signs::kEvenCount};
 }
 
 // A scale that is about right for a group. The sum of cubes over that of squares is 1.6 deviations for normal values,
 // and rises to the peak where one value stands out. The numbers left the least error on normal and GPT-2's weights.
-[[gnu::noinline]] inline F32 guess_scale(const Codebook& codebook, Samples group) {
+[[gnu::noinline]] NYB_FUNCTION inline F32 guess_scale(const Codebook& codebook, Samples group) {
   F32 squares{};
   F32 cubes{};
   F32 peak{};
@@ -83,7 +83,7 @@ struct SearchScratch {
 class CodebookSearch {
  public:
   // The weights must be within 2^-24 to 1.
-  CodebookSearch(const Codebook& codebook, const F32* values, const F32* weights, SearchScratch& scratch)
+  NYB_FUNCTION CodebookSearch(const Codebook& codebook, const F32* values, const F32* weights, SearchScratch& scratch)
       : codebook_(codebook),
         values_(values),
         weights_(weights),
@@ -92,11 +92,11 @@ class CodebookSearch {
         octets_(codebook.group_octets()) {}
 
   // Counts the octets of an earlier search as a trial.
-  void start_from(const OctetBlock& block) {
+  NYB_FUNCTION void start_from(const OctetBlock& block) {
     add_trials([&](int group) { return measure(group * octets_, octets_, block.octets + group * octets_); });
   }
 
-  [[gnu::noinline]] OctetBlock run(Effort effort) {
+  [[gnu::noinline]] NYB_FUNCTION OctetBlock run(Effort effort) {
     const int size = 8 * octets_;
     F32 guesses[kMostGroups];
     for (int group = 0; group < groups(); ++group)
@@ -114,7 +114,7 @@ class CodebookSearch {
  private:
   static constexpr int kMostTrials = SearchScratch::kMostTrials;
 
-  int groups() const { return codebook_.shape.groups; }
+  NYB_FUNCTION int groups() const { return codebook_.shape.groups; }
 
   template <class TrialOf>
   NYB_INLINE void add_trials(TrialOf trial_of) {
@@ -123,7 +123,7 @@ class CodebookSearch {
   }
 
   // These two take `count` of the block's octets from `first` on.
-  [[gnu::noinline]] GroupTrial measure(int first, int count, const Octet* octets) const {
+  [[gnu::noinline]] NYB_FUNCTION GroupTrial measure(int first, int count, const Octet* octets) const {
     GroupTrial trial{};
     for (int octet = 0; octet < count; ++octet) {
       F32 levels[8];
@@ -136,7 +136,7 @@ class CodebookSearch {
     return trial;
   }
 
-  [[gnu::noinline]] GroupTrial try_octets(int first, int count, F32 scale, U32 shift_signs) const {
+  [[gnu::noinline]] NYB_FUNCTION GroupTrial try_octets(int first, int count, F32 scale, U32 shift_signs) const {
     const F32 inverse = reciprocal_or_zero(scale);
     Octet octets[kMostGroupOctets];
     for (int octet = 0; octet < count; ++octet) {
@@ -149,7 +149,7 @@ class CodebookSearch {
   }
 
   // Where the codebook shifts, the octets that share a sign try it both ways.
-  [[gnu::noinline]] GroupTrial try_scale(int group, F32 scale) const {
+  [[gnu::noinline]] NYB_FUNCTION GroupTrial try_scale(int group, F32 scale) const {
     if (!codebook_.shifts()) return try_octets(group * octets_, octets_, scale, U32{});
     const int sharing = codebook_.shape.signs == Signs::kByGroup ? octets_ : 1;
     GroupTrial whole{};
@@ -165,7 +165,7 @@ class CodebookSearch {
   }
 
   // Tries halves that put the largest scale around the top factor.
-  [[gnu::noinline]] F32 choose_half() const {
+  [[gnu::noinline]] NYB_FUNCTION F32 choose_half() const {
     F32 wanted[kMostGroups][kMostTrials];
     F32 largest{};
     for (int group = 0; group < groups(); ++group) {
@@ -197,7 +197,7 @@ class CodebookSearch {
   }
 
   // Gives each group its best trial and factor for this half, and then fits the half to those by least squares.
-  [[gnu::noinline]] OctetBlock settle(F32 half) const {
+  [[gnu::noinline]] NYB_FUNCTION OctetBlock settle(F32 half) const {
     const F32 step = half * codebook_.shape.unit;
     const F32 inverse = reciprocal_or_zero(step);
     OctetBlock block{};
@@ -232,14 +232,15 @@ class CodebookSearch {
   int count_ = 0;  // of each group's trials
 };
 
-[[gnu::noinline]] inline OctetBlock fit_octets(const Codebook& codebook, const F32* values, SearchScratch& scratch) {
+[[gnu::noinline]] NYB_FUNCTION inline OctetBlock fit_octets(const Codebook& codebook, const F32* values,
+                                                            SearchScratch& scratch) {
   for (F32& weight : scratch.weights) weight = splat(1.0F);
   return CodebookSearch(codebook, values, scratch.weights, scratch).run(fast_effort(codebook));
 }
 
 // The weighted squared error of the weights as they decode.
-[[gnu::noinline]] inline F32 error_of(const Codebook& codebook, const OctetBlock& block, const F32* values,
-                                      const F32* weights) {
+[[gnu::noinline]] NYB_FUNCTION inline F32 error_of(const Codebook& codebook, const OctetBlock& block, const F32* values,
+                                                   const F32* weights) {
   F32 sum{};
   for (int octet = 0; octet < kBlockOctets; ++octet) {
     const F32 scale = codebook.scale_of(block.half, block.factors[octet / codebook.group_octets()]);
@@ -254,8 +255,9 @@ class CodebookSearch {
 }
 
 // Changes `block` only in the lanes where `allowed` is not 0 and the error of its decoded weights falls.
-[[gnu::noinline]] inline void improve_octets(const Codebook& codebook, const F32* values, const F32* weights,
-                                             F32 allowed, OctetBlock& block, SearchScratch& scratch) {
+[[gnu::noinline]] NYB_FUNCTION inline void improve_octets(const Codebook& codebook, const F32* values,
+                                                          const F32* weights, F32 allowed, OctetBlock& block,
+                                                          SearchScratch& scratch) {
   for (int i = 0; i < kCodebookBlockSize; ++i) scratch.weights[i] = floored(weights[i]);
   CodebookSearch search(codebook, values, scratch.weights, scratch);
   search.start_from(block);

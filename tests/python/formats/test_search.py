@@ -184,14 +184,29 @@ def test_feedback_keeps_rows_whose_scales_are_subnormal(format, size):
 
 def test_feedback_rounds_each_column_to_its_target():
     """Given the scales that it chose, a plain loop in f64 finds no nearer level for any column."""
-    w = normal(9, 128)
-    factor, order = correlated("q4_0", 128)
+    w = normal(41, 800)
+    factor, order = correlated("q4_0", 800)
     q = quantize_with_feedback(w, "q4_0", factor, order)
-    scales = np.frombuffer(q.tobytes(), np.float16).reshape(9, 4, 9)[:, :, 0].astype(np.float64).repeat(32, 1)[:, order]
+    scales = np.frombuffer(q.tobytes(), np.float16).reshape(41, -1, 9)[:, :, 0].astype(float).repeat(32, 1)[:, order]
     values, stored = w[:, order].astype(np.float64), decoded(q)[:, order]
-    for j in range(128):
+    for j in range(800):
         target = values[:, j] + (values - stored)[:, :j] @ factor[j, :j] / factor[j, j]
         assert (abs(np.clip(target / scales[:, j], -8, 7) - stored[:, j] / scales[:, j]) < 0.501).all()
+
+
+@pytest.mark.parametrize("rows", [3, 150])
+def test_feedback_reads_only_the_lower_triangle_and_gives_the_same_on_any_threads(rows):
+    """With three rows the threads share the carrying, and with 150 one thread takes its rows in two turns."""
+    w, order = normal(rows, 1568), np.arange(1568)
+    factor = np.tril(normal(1568, 1568) / 40, -1) + np.eye(1568, dtype=np.float32)
+    nb.set_num_threads(1)
+    alone = quantize_with_feedback(w, "q4_0", factor, order).tobytes()
+    factor[np.triu_indices(1568, 1)] = np.nan
+    nb.set_num_threads(3)
+    assert quantize_with_feedback(w, "q4_0", factor, order).tobytes() == alone
+    factor[1567, 1566] = -np.inf
+    with pytest.raises(ValueError, match=r"index \[1567, 1566\] is -inf"):
+        quantize_with_feedback(w, "q4_0", factor, order)
 
 
 def test_bad_feedback_is_refused():
