@@ -13,6 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION
 
 from nybble._conversion.report import ConversionReport, TensorReport
+from nybble._dtypes import FLOAT_FORMATS
 from nybble._gguf import PathLike, start_file, without_split_keys
 from nybble._gguf.hub import is_file_id, local_path
 from nybble._models.conversion import coverage, effects, importance, mixes, overwriting, splitting, work_folder
@@ -24,6 +25,7 @@ from nybble._models.conversion.locate import is_hub_id, open_source, original_fi
 from nybble._models.conversion.low_bits import refuse_blind_rounding
 from nybble._models.conversion.options import Options, is_auto
 from nybble._models.conversion.plan import plan
+from nybble._models.conversion.source import Shapes
 from nybble._models.conversion.streaming import Quantizing, reports_of, stream
 from nybble._models.conversion.user_keys import typed_keys
 from nybble._models.defaults import CALIBRATION_TOKENS, METHOD, TYPE
@@ -139,7 +141,7 @@ class Conversion:
             self._check_replaceable()  # Nor should the refusal to replace a file.
 
         is_sized = options.most_bytes is not None
-        self._source = source = open_source(model, options.revision)
+        self._source = source = open_source(model, options.revision, self._check_shapes)
         self._check_inputs((*source.files, *files))
         self._items = plan(source, mixes.mixes()[options.type], options.overrides, bool(extras), options.requantize)
         if not extras:
@@ -216,7 +218,13 @@ class Conversion:
                 *coverage.notes(self._items, weighted),
                 *effects.unmatched_notes(self._items, self._study.unmatched if self._study else ()),
                 *effects.idle_notes(
-                    self._items, given, list(options.overrides), weighted, sized=is_sized, matched=is_matched
+                    self._items,
+                    given,
+                    list(options.overrides),
+                    weighted,
+                    method=options.method,
+                    sized=is_sized,
+                    matched=is_matched,
                 ),
                 *splitting.oversize_notes(self.files, options.split_bytes),
                 *self._destination.notes(self.files, dry_run=options.dry_run),
@@ -245,6 +253,15 @@ class Conversion:
             metadata = {key: value for key, value in metadata.items() if not key.startswith(importance.KEYS_PREFIX)}
             metadata |= self._importance_keys
         return metadata | typed_keys(self._options.metadata, metadata)
+
+    def _check_shapes(self, shapes: Shapes) -> None:
+        """A dry run without a size does not run the model, and a float type may have no use for calibration."""
+        options = self._options
+        calibrates = options.calibrate is not None and options.type not in FLOAT_FORMATS
+        if options.most_bytes is not None or (calibrates and not options.dry_run):
+            from nybble._models.calibration.needs import check_shapes
+
+            check_shapes(shapes, with_moments=calibrates and options.device == "cpu")
 
     def _check_inputs(self, inputs: Sequence[PathLike]) -> None:
         self._destination.check_inputs(inputs)

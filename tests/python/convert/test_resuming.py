@@ -108,7 +108,8 @@ def test_with_experts_a_size_shards_and_an_importance_file(text, tmp_path):
 def test_the_models_own_text_is_kept(model, tmp_path):
     options = {"type": "q4_0", "calibrate": "auto", "calibration_tokens": 256}
     writing = "writing a text to calibrate on"
-    assert writing in run_until("calibrating block 0", model, out := tmp_path / "out.gguf", **options)[0]
+    steps, told = run_until("calibrating block 0", model, out := tmp_path / "out.gguf", **options)
+    assert writing in steps
     steps, told = run_until(None, model, out, **options)
     assert (writing in steps, "resuming after the writing of the text" in told) == (False, True)
     assert out.read_bytes() == nb.convert(model, tmp_path / "whole.gguf", **options).path.read_bytes()

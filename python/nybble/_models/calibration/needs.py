@@ -22,7 +22,7 @@ from nybble._models.conversion import floats, mixes
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.outline import first_count, layer_of
 from nybble._models.conversion.plan import Item
-from nybble._models.conversion.source import Source
+from nybble._models.conversion.source import Shapes, Source
 from nybble._models.conversion.work_folder import bytes_in
 from nybble._text import counted
 from nybble.torch._calibration.outer_products import CHUNK_TOKENS
@@ -101,7 +101,7 @@ class Needs:
         return f"{run} takes about {_duration(self.seconds())}, up to {memory}{on_gpu}, and {disk}"
 
     def check_memory(self) -> None:
-        check_spare(self.memory_bytes(), "up to")
+        _check_spare(self.memory_bytes(), "up to")
         if self.device.type == "cuda":
             kept = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
             if (needed := self.gpu_bytes()) > (free := torch.cuda.mem_get_info(self.device)[0] + kept):
@@ -294,7 +294,7 @@ class Needs:
         return [*self._block_items(), *filter(None, [self.output])]
 
 
-def check_spare(needed: int, bound: str) -> None:
+def _check_spare(needed: int, bound: str) -> None:
     if (spare := spare_bytes()) is not None and needed > spare:
         held = resident_bytes()
         raise MemoryError(
@@ -303,14 +303,14 @@ def check_spare(needed: int, bound: str) -> None:
         )
 
 
-def check_shapes(shapes: Mapping[str, tuple[int, ...]], calibrates: bool) -> None:
+def check_shapes(shapes: Shapes, *, with_moments: bool) -> None:
     """Refuses, before any weight is at hand, a model whose largest block does not fit even in eight bits."""
     weights, moments = Counter[int | None](), 0
-    for name, shape in shapes.items():
+    for name, shape in shapes:
         if (layer := layer_of(name)) is not None and floats.is_weight_matrix(name, shape):
             weights[layer] += math.prod(shape)
-            moments = max(moments, 4 * shape[-1] ** 2 * calibrates)
-    check_spare(max(weights.values(), default=0) + moments, "at least")
+            moments = max(moments, 4 * shape[-1] ** 2 * with_moments)
+    _check_spare(max(weights.values(), default=0) + moments, "at least")
 
 
 def _moved(block: Sequence[Item]) -> Item | None:

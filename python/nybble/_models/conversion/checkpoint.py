@@ -14,7 +14,7 @@ from nybble._models.conversion.description import CARD_FILE, describe
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parameters import Parameters
 from nybble._models.conversion.pooling import POOLING_FILES, read_pooling
-from nybble._models.conversion.source import Source
+from nybble._models.conversion.source import Shapes, Source
 from nybble._models.conversion.tokenizer import TOKENIZER_FILES, read_tokenizer
 from nybble._models.conversion.tokenizer.wordpiece import LOWERCASE_KEY
 
@@ -36,10 +36,11 @@ def check_readable(folder: Path, quantization: Fields | None) -> None:
 
 
 def open_checkpoint(
-    folder: Path, adapter: AdapterSettings | None, hub_id: str | None, fetch: Callable[[list[str]], None]
+    folder: Path, adapter: AdapterSettings | None, hub_id: str | None, fetch: Callable[[list[str], Shapes], None]
 ) -> Source:
     """Checks the config and tokenizer before it calls `fetch` with the shards' names, so a refusal needs no download.
 
+    `fetch` also gets the shapes that the config calls for.
     `folder` has the config, the generation config and the weights. An adapter may be in another, which is then the
     model that the user named: its card and its pooling count, and its tokenizer if it has one.
     """
@@ -61,7 +62,7 @@ def open_checkpoint(
     pooling = read_pooling(named_folder, model.width, model.context, tokenizer.get(LOWERCASE_KEY, False))
     notes += model.notes + pooling.notes
 
-    fetch(shards.shard_names(folder, config))
+    fetch(shards.shard_names(folder, config), ((spec.name, spec.shape) for spec in architecture.tensors(model)))
     stored = shards.list_tensors(folder, config)
     parameters = Parameters(architecture, model, folder, quantized.read_layers(quantization, stored).values(), adapter)
     if architecture.output:

@@ -61,6 +61,7 @@ def idle_notes(
     patterns: Sequence[str],
     weighted: Collection[str],
     *,
+    method: str,
     sized: bool,
     matched: bool,
 ) -> Iterator[str]:
@@ -79,12 +80,14 @@ def idle_notes(
     elif sized and all(item.is_free for item in unfixed):
         reasons["type"] = "the formats were chosen to fit the size"
     if not rounded:
-        searching = ("method", "imatrix", "calibrate", "calibration_tokens", "device")
+        searching = ("method", "imatrix", "calibrate", "calibration_tokens", *["device"] * (not sized))
         reasons |= dict.fromkeys(searching, "no tensor was rounded to a block format")
     elif rounded <= set(weighted):
         reasons["method"] = "with an importance, both methods do the same search"
     elif rounded.isdisjoint(weighted):
         reasons["imatrix"] = "it has none of the tensors that were rounded to a block format"
+    if rounded and method == "fast" and rounded.isdisjoint(weighted) and not sized:
+        reasons["device"] = "the fast method does not search"
     if not any(item.rounds_again for item in items):
         reasons["requantize"] = "no quantized tensor changed its format"
     if not matched:

@@ -11,7 +11,7 @@ from nybble._models.conversion import limits
 from nybble._models.conversion.adapter.settings import CONFIG_FILE, WEIGHTS_FILE, AdapterSettings
 from nybble._models.conversion.checkpoint import SETTINGS_FILES, open_checkpoint
 from nybble._models.conversion.description import CARD_FILE
-from nybble._models.conversion.source import Source, open_gguf
+from nybble._models.conversion.source import Shapes, Source, open_gguf
 
 _HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 VOCABULARY_FILES = (
@@ -22,7 +22,10 @@ VOCABULARY_FILES = (
 _ACCEPTED = "expected a model folder, a GGUF file or a Hugging Face id"
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(
+    model: str | os.PathLike[str], revision: str | None = None, check: Callable[[Shapes], None] = lambda shapes: None
+) -> Source:
+    """`check` may refuse a checkpoint by its tensors' shapes, before its weights are downloaded."""
     if not os.fspath(model):
         raise ValueError(f"the model's name is empty; {_ACCEPTED}")
     if is_file_id(model):
@@ -30,7 +33,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     check_revision(model, revision, is_hub_id(model))
     path = Path(model)
     if path.is_dir():
-        return _open_folder(path, None)
+        return _open_folder(path, None, check)
     if path.exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} holds weights alone; give its folder, which has the config and tokenizer too")
@@ -39,7 +42,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
         folder = _download_settings(str(model), revision)
         if not any((folder / name).exists() for name in ("config.json", CONFIG_FILE)):
             raise FileNotFoundError(f"{model} has no config.json; a GGUF file in it is named {model}/FILE.gguf")
-        return _open_folder(folder, str(model))
+        return _open_folder(folder, str(model), check)
     raise FileNotFoundError(f"{path} does not exist; {_ACCEPTED}")
 
 
@@ -70,11 +73,13 @@ def original_files(model: str | os.PathLike[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in Path(model).glob(pattern)})
 
 
-def _open_folder(folder: Path, hub_id: str | None) -> Source:
+def _open_folder(folder: Path, hub_id: str | None, check: Callable[[Shapes], None]) -> Source:
     adapter = AdapterSettings(folder) if (folder / CONFIG_FILE).exists() else None
     base, base_id = _base_of(adapter, hub_id) if adapter else (folder, hub_id)
 
-    def fetch(shard_names: list[str]) -> None:
+    def fetch(shard_names: list[str], shapes: Shapes) -> None:
+        if base_id:
+            check(shapes)
         if adapter and hub_id:
             _download_weights(hub_id, folder, [WEIGHTS_FILE])
         if base_id:

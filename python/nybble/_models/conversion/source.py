@@ -1,6 +1,6 @@
 """A model to be converted, in GGUF's terms, whatever it is stored as."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,9 @@ from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parts import InParts, of_experts, read_piece
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
 from nybble._tensor import as_tensor
+
+Shapes = Iterable[tuple[str, tuple[int, ...]]]
+"""Tensors' names, each with its shape."""
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def on_device(values: Array, device: torch.device) -> Array:
     """The library reads any array on the CPU as it is."""
     if isinstance(values, torch.Tensor):
         return values.to(device)
-    return values if device.type == "cpu" else torch.from_numpy(np.array(values, np.float32)).to(device)
+    return values if device == torch.device("cpu") else torch.from_numpy(np.array(values, np.float32)).to(device)
 
 
 def _runs_of(format: str) -> set[int]:
