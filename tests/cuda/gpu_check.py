@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/gpu"
 PROGRAMS = BUILD / "tests/cuda/nvcc"
+MODELS_EXTRA = ["transformers", "gguf", "pyarrow", "rich", "webencodings"]
 SMALL = ["dense/", "edges/", "faults/", "header/", "inputs/", "kernels/", "stacked/", "tensor_cores/", "tensors/"]
 
 
@@ -107,6 +108,11 @@ def check(report):
         else:
             report.run("Quantized layers never wait", *pytest, "tests/python/torch/test_gpu_paths.py", **environment)
             report.run("Offloading with accelerate", *pytest, "tests/python/torch/test_offloading.py", **environment)
+        if wanted := [name for name in MODELS_EXTRA if not importlib.util.find_spec(name)]:
+            report.add("Calibration", f"not run, for want of {', '.join(wanted)}")
+        else:
+            cases = ["-k", "cuda-llama or cuda-deepseek2", "tests/python/convert/test_on_a_gpu.py"]
+            report.run("Calibration", *pytest, *cases, **environment)
     report.run("Speed beside cuBLAS", PROGRAMS / "nybble_gpu_bench", markdown=True)
     report.run("Speed of PyTorch's int4 kernel", sys.executable, "bench/gpu_torch.py", markdown=True)
     # Some checks make calls fail on purpose.

@@ -41,7 +41,7 @@ def test_it_resumes_and_does_as_well_as_the_cpu(on_gpu, text, tmp_path, name):
         options = {"calibrate": text, "calibration_tokens": 256, "save_imatrix": tmp_path / f"{name}.imatrix"}
         return Conversion(model, tmp_path / f"{name}.gguf", size=size, device=device, **options)
 
-    (device, context), model = on_gpu, save_small_model(tmp_path / "model", name, 128)
+    (device, context), model = on_gpu, save_small_model(tmp_path / "model", name, 256)
     size = nb.convert(model, tmp_path / "plain.gguf", "q5_0", dry_run=True).output_bytes
     by_cpu = conversion("cpu", "cpu").run()
     with context() as calls:

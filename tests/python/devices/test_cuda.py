@@ -38,6 +38,30 @@ class Foreign:
         return self.array.__dlpack__(stream=stream)
 
 
+@pytest.mark.parametrize(
+    ("type", "method"), [("q4_k", "best"), ("nvfp4", "best"), ("f8_e4m3", "best"), ("q4_0", "fast")]
+)
+def test_a_conversions_search_gives_the_cpus_bytes(cuda, tmp_path, monkeypatch, type, method):
+    pytest.importorskip("gguf")
+    weights = {
+        "blk.0.ffn_up.weight": normal(4, 256).astype(ml_dtypes.bfloat16),
+        "output.weight": normal(3, 256),
+        "output_norm.weight": normal(256),  # This gives the output layer an importance.
+    }
+    nb.save(source := tmp_path / "model.gguf", weights, {"general.architecture": "llama"})
+    devices, quantize = set(), nb.quantize
+    expected = nb.convert(source, tmp_path / "cpu.gguf", type, method).path.read_bytes()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(nb, "quantize", lambda w, *rest: devices.add(w.device) or quantize(w, *rest))
+    assert nb.convert(source, tmp_path / "gpu.gguf", type, method, device="cuda").path.read_bytes() == expected
+    assert (cuda in devices) == (method == "best")
+
+    weights["output.weight"][2, 5] = np.nan
+    nb.save(source, weights, {"general.architecture": "llama"})
+    with pytest.raises(ValueError, match=r"output.weight.*\[2, 5\] is nan"):
+        nb.convert(source, tmp_path / "bad.gguf", type, method, device="cuda")
+
+
 def test_names(cuda, q):
     assert (nb.devices()[0], "cuda:0" in nb.devices()) == ("cpu", True)
     placed = q.to("cuda")
