@@ -21,6 +21,7 @@ from nybble._models.calibration.speeds import CALL, FLOAT, INT8, VALUE, seconds_
 from nybble._models.conversion import floats, mixes
 from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.outline import first_count, layer_of
+from nybble._models.conversion.parts import InParts
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.source import Shapes, Source
 from nybble._models.conversion.work_folder import bytes_in
@@ -36,8 +37,10 @@ _SHARERS = ("*attn_[kv]", "*ffn_gate", "*ffn_gate_exps", "*ffn_gate_shexp")
 # Libraries' own buffers, freed memory that the allocator keeps, and the pieces that are on their way to the file.
 _OTHER_BYTES = 250e6
 _BYTES_PER_THREAD = 8e6
+_CUDA_BYTES = 1e9
+"""A guess at what CUDA's libraries and torch's allocator take, on each side."""
 _CALLS_PER_PRODUCT = 150
-_CALLS_PER_ROUNDING = 1500
+_CALLS_PER_ROUNDING = 5000
 
 
 class Tokens(NamedTuple):
@@ -165,13 +168,14 @@ class Needs:
         count = _count({item.info.format: rows * depth, FLOAT: rows * depth**2 / 2, CALL: _CALLS_PER_ROUNDING}, members)
         if not floats.matches(item.info.name, _SHARERS):
             count += _count({INT8: depth**2 / 2, VALUE: 8 * depth}, tokens * self._uses(item))
-            count += _count({FLOAT: depth**3 / 6, VALUE: 8 * depth**2}, members)
+            count += _count({FLOAT: depth**3 / 6, VALUE: 16 * depth**2}, members)
         return count
 
     def _block_count(self, block: Sequence[Item], tokens: Tokens) -> Count:
         total = tokens.fitted + tokens.judged
-        count = self._pass_count(block, total, tokens.batches) + _count({VALUE: 4}, sum(map(_size, block)))
+        count = _count({VALUE: 10}, sum(map(_size, block)))
         for item in block:
+            count += self._pass_count([item], total, tokens.batches, INT8 if _is_quick(item) else FLOAT)
             count += self._fitting_count(item, tokens.fitted) if item.rounds else Count()
         if moved := _moved(block):
             _, rows, depth = _sides(moved)
@@ -211,26 +215,31 @@ class Needs:
 
     def memory_bytes(self) -> int:
         """The most that the process grows by. With a GPU, it still reads the matrices and holds the rounded ones."""
-        run = max(self._read_bytes(), self.writing.memory) + _OTHER_BYTES + _BYTES_PER_THREAD * torch.get_num_threads()
+        working = self._working_bytes()
         if self.device.type == "cuda":
-            return int(run + max((sum(item.info.nbytes for item in block) for block in self.blocks), default=0))
-        return int(max(run, self._working_bytes() + _OTHER_BYTES + _BYTES_PER_THREAD * torch.get_num_threads()))
+            rounded = max((sum(item.info.nbytes for item in block) for block in self.blocks), default=0)
+            working = self._read_bytes() + 2 * rounded + _CUDA_BYTES
+        other = _OTHER_BYTES + _BYTES_PER_THREAD * torch.get_num_threads()
+        return int(other + max(working, self._read_bytes(), self.writing.memory))
 
     def gpu_bytes(self) -> int:
         """A GPU gets each matrix in f32, to search it or to multiply back by it."""
         largest = max(math.prod(_sides(item)[1:]) for item in self._run_items())
-        return int(self._working_bytes() + 4 * largest + 4 * _OTHER_BYTES)
+        return int(self._working_bytes() + 4 * largest + _CUDA_BYTES)
 
     def _read_bytes(self) -> float:
         return max(_one_read(item) + 2 * item.info.nbytes for item in self.items)
 
     def _working_bytes(self) -> float:
         width, stages = self._width(), [0.0]
-        for tokens in filter(None, (self.calibrating, self.measuring)):
+        runs = list(filter(None, (self.calibrating, self.measuring)))
+        source_bytes = max(_source_bytes(item) / _size(item) for item in self._run_items())
+        rows = source_bytes * width * sum(tokens.fitted + tokens.judged for tokens in runs)  # Of the embedding.
+        for tokens in runs:
             is_fitting = tokens is self.calibrating
-            table = 2 * 4 * width * (tokens.fitted + tokens.judged)  # The embedding's rows, or the gradients at them.
-            stages += [table + self._block_bytes(block, tokens, is_fitting) for block in self.blocks if block]
-            stages += [table + self._output_bytes(self.output, tokens, is_fitting)] if self.output else []
+            kept = rows + (0 if is_fitting else 4 * width * tokens.fitted)  # The gradients at those rows.
+            stages += [kept + self._block_bytes(block, tokens, is_fitting) for block in self.blocks if block]
+            stages += [kept + self._output_bytes(self.output, tokens, is_fitting)] if self.output else []
         return max(stages)
 
     def _block_bytes(self, block: Sequence[Item], tokens: Tokens, is_fitting: bool) -> float:
@@ -238,30 +247,26 @@ class Needs:
         held = sum(_held(item) + is_fitting * item.info.nbytes for item in block)
         held += is_fitting * (sum if _moved(block) else max)(item.info.nbytes for item in block)  # Packed, or stacked.
         flowing = sum(sum(_sides(item)[1:]) * self._uses(item) for item in block) + 2 * self.heads * tokens.window
-        passing = 4 * tokens.at_once * flowing * (1 if is_fitting else 3)
+        passing = 4 * tokens.at_once * flowing * (1 if is_fitting else 2)
         return held + max(passing, *(self._matrix_bytes(item, tokens, is_fitting, _moved(block)) for item in block))
 
     def _matrix_bytes(self, item: Item, tokens: Tokens, is_fitting: bool, moved: Item | None = None) -> float:
         _, rows, depth = _sides(item)
         moments = 4 * depth**2 if self.calibrating else 0
         if not is_fitting:
-            return (
-                moments
-                + _one_read(item)
-                + 4 * (3 * tokens.fitted + 4 * CHUNK_TOKENS) * depth
-                + 8 * tokens.fitted * rows
-            )
-        chunk = min(max(tokens.at_once, 2 * CHUNK_TOKENS), tokens.fitted)
-        summing, rounding = 4 * (4 * chunk + tokens.judged) * depth, _one_read(item) + 4 * 3 * tokens.judged * depth
+            inputs, gradients = 4 * (3 * tokens.fitted + 4 * CHUNK_TOKENS) * depth, 8 * tokens.fitted * rows
+            return moments + _one_read(item) + inputs + gradients
+        chunk = min(CHUNK_TOKENS + min(tokens.at_once, CHUNK_TOKENS), tokens.fitted)
+        summing, rounding = 4 * (3 * chunk + tokens.judged) * depth, _one_read(item) + 4 * 2 * tokens.judged * depth
         return moments + 4 * rows * depth * (item is moved) + max(summing, rounding)
 
     def _output_bytes(self, item: Item, tokens: Tokens, is_fitting: bool) -> float:
         """It is rounded twice, and all three tables then predict, a few tokens at a time."""
         _, rows, depth = _sides(item)
-        logits, block = 8 * 4 * 128 * rows, max((sum(map(_held, block)) for block in self.blocks), default=0)
+        logits, block = 6 * 4 * 128 * rows, max((sum(map(_held, block)) for block in self.blocks), default=0)
         if not is_fitting:
             return _one_read(item) + _held(item) + logits + 4 * depth * (depth + 4 * tokens.fitted)
-        tables = 4 * item.info.nbytes
+        tables = 2 * item.info.nbytes
         return tables + max(self._matrix_bytes(item, tokens, True), _held(item) + max(logits, _one_read(item)), block)
 
     # Disk
@@ -336,14 +341,19 @@ def _source_bytes(item: Item) -> int:
 
 def _held(item: Item) -> float:
     """The passes multiply by a matrix in eight bits, or by the source's if it is to have nearly as many."""
-    return _size(item) * 1.2 if item.info.nbytes < _size(item) * 7 / 8 else max(_source_bytes(item), _size(item) * 1.2)
+    return max(_size(item) * 1.2, 0 if _is_quick(item) else _source_bytes(item))
+
+
+def _is_quick(item: Item) -> bool:
+    return item.info.nbytes < _size(item) * 7 / 8
 
 
 def _one_read(item: Item) -> float:
-    """One matrix as it is mapped and as it is copied, and in f32 if it has to be decoded or scaled."""
+    """One matrix, a copy if it is rearranged, a mask of its finite values, and f32 if it is decoded or scaled."""
     members = _sides(item)[0] if len(item.info.shape) > 1 else 1
+    copies = 1 if isinstance(item.source.read, InParts) and members == 1 else 2
     in_f32 = item.source.quantized_as is not None or item.is_scaled
-    return (2 * _source_bytes(item) + _size(item) * (1 + 8 * in_f32)) / members
+    return (copies * _source_bytes(item) + _size(item) * (1 + 8 * in_f32)) / members
 
 
 def _count(each: Mapping[str, float], times: float = 1) -> Count:
