@@ -239,8 +239,14 @@ def test_a_file_that_cannot_be_matched_is_refused(folder, write, text, tmp_path)
         nb.convert(quantized, tmp_path / "out.gguf", "q4_0", **options)
     with pytest.raises(ValueError, match=r"'not-invented-yet'.* with --original"):
         nb.convert(write(), tmp_path / "out.gguf", calibrate=text)
-    with pytest.raises(ValueError, match="only a model that nybble runs by itself can write its own text"):
-        nb.convert(write(), tmp_path / "out.gguf", calibrate="auto", original=folder)
+
+
+def test_the_original_writes_the_text_for_auto(folder, write, tmp_path):
+    path = nb.convert(
+        write(), tmp_path / "out.gguf", "q4_0", calibrate="auto", calibration_tokens=256, original=folder
+    ).path
+    plain = nb.convert(write(), tmp_path / "plain.gguf", "q4_0").path
+    assert nb.load(path)[UP].tobytes() != nb.load(plain)[UP].tobytes()
 
 
 def test_a_repositorys_code_is_never_run(copied, write, tmp_path):

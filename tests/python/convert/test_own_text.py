@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from drawing import share_drawn_as_by
 from families import FAMILIES
 from marks import slow_except
 from nybble._models.conversion.locate import open_source
 from nybble._models.convert import Conversion
 from tiny_models import (
     CHAT_TEMPLATE,
+    VOCABULARY,
     divergence,
     edit_json,
     edit_weights,
@@ -20,6 +22,7 @@ from tiny_models import (
     original_tokenizer,
     save_small_model,
     torch,
+    transformers,
 )
 
 CONTEXT = 64
@@ -46,31 +49,20 @@ def written(folder, *arguments):
 
 
 def copy_of(folder, tmp_path):
-    from nybble._models.calibration.own_text.quick_copy import QuickCopy
+    from nybble._models.calibration.own_text.copies import MappedCopy
 
     def make():
-        yield (yield from QuickCopy(open_source(folder), tmp_path).make(1))
+        yield (yield from MappedCopy(open_source(folder), tmp_path).make(1))
 
     return list(make())[-1]
 
 
 @pytest.mark.parametrize("name", slow_except("qwen3next", [name for name in FAMILIES if name != "bert"]))
 def test_each_token_is_drawn_from_the_originals_prediction(checkpoint, tmp_path, name):
-    """The copy's 8 bits move some draws to a neighbouring token. With another prediction, under a tenth would agree."""
-    from nybble._models.calibration.own_text.sampling import cache_bytes_of_row, sample
+    from nybble._models.calibration.own_text.sampling import cache_bytes_of_row
 
-    model, rows, openings = (
-        copy_of(checkpoint(name), tmp_path),
-        torch.empty(3, 30, dtype=torch.long),
-        [[5], [6, 7], [8]],
-    )
-    list(sample(model, rows, 4, list(map(repeat, openings)), (), [1]))
-    assert [row[: len(opening)] for row, opening in zip(rows.tolist(), openings, strict=True)] == openings
-    with torch.no_grad():
-        sums = original_model(checkpoint(name))(rows).logits.double().softmax(2).cumsum(2).numpy()
-    draws = np.array([np.random.default_rng(seed).random(30) for seed in (4, 5, 6)])
-    expected = (sums[:, 1:-1] < draws[:, 2:, None]).sum(2)
-    assert np.mean(expected == rows[:, 2:].numpy()) > 0.4
+    model = copy_of(checkpoint(name), tmp_path)
+    assert share_drawn_as_by(original_model(checkpoint(name)), model, VOCABULARY) > 0.4
     assert cache_bytes_of_row(model, 30) > 30 * 4 * 32
 
 
@@ -85,7 +77,7 @@ def test_the_copy_computes_from_a_file_that_has_no_name(checkpoint, tmp_path):
 
 
 def test_a_large_model_gets_a_copy_of_four_bits(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble._models.calibration.own_text.quick_copy._LARGE_WEIGHTS", 1e6)
+    monkeypatch.setattr("nybble._models.calibration.own_text.copies._LARGE_WEIGHTS", 1e6)
     assert copy_of(checkpoint("llama"), tmp_path).model.layers[1].mlp.up_proj.weight.format == "q4_k"
 
 
@@ -94,7 +86,7 @@ def test_an_end_is_followed_by_the_next_opening(small, tmp_path):
 
     model, rows = copy_of(small, tmp_path), torch.empty(2, 9, dtype=torch.long)
     model.lm_head.register_forward_hook(lambda *given: given[2].index_fill(2, torch.tensor(9), 99))
-    list(sample(model, rows, 0, [iter([[1, 3], [1, 4], [1, 5]]), repeat([2, 6])], {9}, [2]))
+    list(sample(model, rows, 0, [iter([[1, 3], [1, 4], [1, 5]]), repeat([2, 6])], {9}, [2], VOCABULARY))
     assert rows.tolist() == [[1, 3, 9, 2, 1, 4, 9, 2, 1], [2, 6, 9, 2, 6, 9, 2, 6, 9]]
 
 
@@ -193,3 +185,11 @@ def test_a_weight_that_is_not_finite_is_named(small):
     with pytest.raises(ValueError, match=r"layers.0.mlp.up_proj.*\[1, 2\] is nan"):
         nb.convert(small, "out.gguf", calibrate="auto")
     assert list(Path().iterdir()) == []
+
+
+def test_a_model_that_would_forget_its_text_is_refused(tiny_models):
+    from nybble._models.calibration.own_text.sampling import cache_bytes_of_row
+
+    config = transformers.RwkvConfig(vocab_size=8, hidden_size=8, num_hidden_layers=2)
+    with pytest.raises(ValueError, match="RwkvForCausalLM has no cache of the usual kind"):
+        cache_bytes_of_row(transformers.RwkvForCausalLM(config).eval(), 8)

@@ -8,6 +8,7 @@ import pytest
 
 import nybble as nb
 import originals
+from drawing import share_drawn_as_by
 from nybble._models.conversion.locate import open_source
 from originals import ORIGINALS
 from tiny_models import relative_rms, save_text, torch, transformers
@@ -45,6 +46,22 @@ def test_every_matrix_is_found_and_the_file_computes_what_transformers_does(made
     # Falcon-H1's file has products with its multipliers, which are rounded to bf16.
     bound = 1e-2 if name == "falcon-h1" else 1e-4
     assert relative_rms(torch.stack([first, second]), _results(_model(made, name), ids)) < bound
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_an_original_writes_text_by_its_own_predictions_unless_it_has_an_encoder(made, tmp_path, name):
+    from nybble._models.calibration.matched.network import MatchedNetwork
+    from nybble._models.calibration.own_text import OwnText
+
+    network = MatchedNetwork(source := open_source(made / f"{name}.gguf"), made / name)
+    if name in ("bert", "t5", "t5encoder"):
+        with pytest.raises(ValueError, match="give calibration a text file"):
+            OwnText(source, network, 32, 32, tmp_path)
+        return
+    own_text = OwnText(source, network, 32, 32, tmp_path)
+    network.prepare()
+    assert list(own_text.write())[-1].shape == (1, 32)
+    assert share_drawn_as_by(_model(made, name), network.original.quantized_model("q8_0"), network.tokens) > 0.4
 
 
 def _three_files(made, name, text, folder):

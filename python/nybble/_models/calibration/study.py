@@ -14,7 +14,6 @@ import nybble as nb
 from nybble._gguf import PathLike
 from nybble._models.calibration import sensitivity
 from nybble._models.calibration.choosing import network_of
-from nybble._models.calibration.family import FamilyNetwork
 from nybble._models.calibration.fitting import Tally
 from nybble._models.calibration.gpu import exactly, torch_device
 from nybble._models.calibration.gradients import Gradients
@@ -77,8 +76,6 @@ class Study:
         self._source, self._folder, self._device = source, folder, torch_device(device)
         self._saved = SavedWork()
         self._network = network = network_of(source, original)
-        if is_auto(text) and not isinstance(network, FamilyNetwork):
-            raise ValueError("only a model that nybble runs by itself can write its own text; give calibration a file")
         path = _SAMPLE if text is None else text
         self._own_text = OwnText(source, network, FEWEST_TOKENS, most_tokens, folder) if is_auto(text) else None
         if self._own_text:

@@ -31,7 +31,7 @@ class MatchedNetwork(Modules):
         shapes = {tensor.name: tensor.shape for tensor in source.tensors}
         self._matrices = [name for name in weight_matrices(source.architecture, shapes) if len(shapes[name]) <= 3]
         _check_file(source, self._matrices)
-        self._source, self._original = source, (original := Original(model, source))
+        self._source, self.original = source, (original := Original(model, source))
         super().__init__(source, original)
         self._wrong = f"{original.name} is not the model that {source.metadata.origin} was converted from"
         self.vocabulary = OriginalVocabulary(original)
@@ -40,7 +40,7 @@ class MatchedNetwork(Modules):
 
     def prepare(self) -> None:
         """Fetches the weights, and reads each matrix of both sides to compare them."""
-        source, original, matrices = self._source, self._original, self._matrices
+        source, original, matrices = self._source, self.original, self._matrices
         probe = Modules(source, original)
         self.parameters = probe.parameters = Parameters(original, original.empty_model())
         self.files = [path for path in original_files(original.folder) if path.is_file()]

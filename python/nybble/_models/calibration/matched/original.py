@@ -27,7 +27,11 @@ from nybble._models.conversion import shards
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.locate import local_folder
 from nybble._models.conversion.source import Source
+from nybble.torch._config import NybbleConfig
 from nybble.torch._converters import keeps_experts_apart
+
+_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
+"""A config may ask for kernels that are fetched from the Hub, so the plain implementations are named."""
 
 
 @contextmanager
@@ -64,12 +68,10 @@ class Original:
         self._kind = _auto_class(self._config, source)
 
     def empty_model(self) -> PreTrainedModel:
-        """A config may ask for kernels that are fetched from the Hub, so the plain implementations are named."""
-        options = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
         with failing_as(f"transformers cannot build a text model from {self.fields.origin}"):
             with torch.device("meta"):
                 model: PreTrainedModel = self._kind.from_config(
-                    copy.deepcopy(self._config), dtype=torch.float32, **options
+                    copy.deepcopy(self._config), dtype=torch.float32, **_PLAIN
                 )
             for module in model.modules():  # As in `from_pretrained`, initializing fills the buffers that are computed.
                 for name in module._non_persistent_buffers_set:
@@ -78,6 +80,19 @@ class Original:
             with torch.random.fork_rng([]):
                 model.initialize_weights()  # type: ignore[no-untyped-call]
         return model.eval()  # type: ignore[no-untyped-call,no-any-return]
+
+    def quantized_model(self, type: str) -> PreTrainedModel:
+        """The whole model, with each weight quantized as it is read. `Parameters` has fetched them."""
+        with failing_as(f"transformers cannot load {self.name}"):
+            model: PreTrainedModel = self._kind.from_pretrained(
+                self.folder,
+                config=copy.deepcopy(self._config),
+                dtype=torch.float32,
+                use_safetensors=True,
+                quantization_config=NybbleConfig(type, method="fast"),
+                **_PLAIN,
+            )
+        return model
 
 
 def _auto_class(config: Any, source: Source) -> Any:

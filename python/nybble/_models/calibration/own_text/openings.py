@@ -23,8 +23,9 @@ _CODE = (
     *("#!/bin/sh\n", "use std::", "SELECT", '{\n  "name":', "<!DOCTYPE html>\n", "static int"),
 )
 _OTHER_LANGUAGES = (
-    *("Die Regierung hat", "今天我们", "El presidente", "Selon les", "Вчера в", "日本の", "A cidade de", "오늘은"),
-)  # fmt: skip
+    *("Die Regierung hat", "今天\uff0c我们", "El presidente", "Selon les"),
+    *("Вчера в", "日本の", "A cidade de", "오늘은"),
+)
 _REQUESTS = (
     "Explain how vaccines work.",
     "Write a Python function that merges two sorted lists, with tests.",
@@ -52,7 +53,8 @@ class Openings:
     def __init__(self, encoder: Encoder, longest: int) -> None:
         self.notes: list[str] = []
         self._start = encoder.start or encoder.end  # A model with no start saw each text after the end of another.
-        self._words = [index for index, kind in enumerate(encoder.vocabulary.types) if kind == TokenType.NORMAL]
+        types, added, spelling = encoder.vocabulary.types, encoder.vocabulary.added, (TokenType.NORMAL, TokenType.BYTE)
+        self._words = [index for index, kind in enumerate(types) if kind in spelling and index not in added]
         texts = {"prose": _PROSE, "code": _CODE, "other": _OTHER_LANGUAGES}
         self._by_kind = {kind: [(self._start + encoder.text(text))[:longest] for text in texts[kind]] for kind in texts}
         try:

@@ -22,10 +22,11 @@ def sample(
     openings: Sequence[Iterator[list[int]]],
     ends: Collection[int],
     end_of_text: list[int],
+    tokens: int,
 ) -> Iterator[float]:
     """Fills `rows[count, tokens]`, and yields the share that is done. Row i has the random numbers of `seed + i`.
 
-    Where the model draws one of `ends`, the text ends and the row's next opening follows.
+    Only ids below `tokens` are drawn. At one of `ends`, the text ends and the row's next opening follows.
     """
     count, length = rows.shape
     draws = torch.from_numpy(np.stack([np.random.default_rng(seed + row).random(length) for row in range(count)]))
@@ -36,8 +37,8 @@ def sample(
         if position:
             logits, cache = _step(model, rows[:, position - 1], cache)
             for layers in (each.layers for each in cache.values() if position == 1):
-                layers[:] = [_RoomyLayer(layer, length) if type(layer) is DynamicLayer else layer for layer in layers]
-            drawn = _draw(logits, draws[:, position].float())
+                layers[:] = [_RoomyLayer(layer, length) if _grows(layer) else layer for layer in layers]
+            drawn = _draw(logits[:, :tokens], draws[:, position].float())
         for row, given in enumerate(waiting):
             if not given and drawn[row] in ends:
                 given.extend(_next_text(drawn[row], end_of_text, next(openings[row])))
@@ -63,8 +64,12 @@ def cache_bytes_of_row(model: PreTrainedModel, length: int) -> int:
 @torch.inference_mode()
 def _step(model: PreTrainedModel, ids: torch.Tensor, cache: dict[str, Cache]) -> tuple[torch.Tensor, dict[str, Cache]]:
     """A model takes its cache under the name by which it gave it, which differs among releases of transformers."""
-    output = model(input_ids=ids[:, None], use_cache=True, **cache)
-    return output.logits[:, 0], {name: value for name, value in output.items() if isinstance(value, Cache)}
+    output = model(input_ids=ids[:, None], use_cache=True, return_dict=True, **cache)
+    if not (cache := {name: value for name, value in output.items() if isinstance(value, Cache)}):
+        raise ValueError(
+            f"{type(model).__name__} has no cache of the usual kind to write with; give calibration a text"
+        )
+    return output.logits[:, 0], cache
 
 
 def _draw(logits: torch.Tensor, draws: torch.Tensor) -> list[int]:
@@ -78,6 +83,11 @@ def _draw(logits: torch.Tensor, draws: torch.Tensor) -> list[int]:
 def _next_text(end: int, end_of_text: list[int], opening: list[int]) -> list[int]:
     """The end that the model drew, the end of a text if that was only a turn's, and the opening. No end comes twice."""
     return [*({end} - {*end_of_text}), *(() if opening[: len(end_of_text)] == end_of_text else end_of_text), *opening]
+
+
+def _grows(layer: Any) -> bool:
+    """The subclasses drop tokens or change them, and a layer that uses another's keys holds none."""
+    return type(layer) is DynamicLayer and layer.keys is not None and layer.keys.ndim == 4
 
 
 class _RoomyLayer(DynamicLayer):  # type: ignore[no-untyped-call]
