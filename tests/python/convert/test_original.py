@@ -12,6 +12,7 @@ import pytest
 
 import nybble as nb
 from nybble._models.conversion.locate import open_source
+from nybble._models.convert import Conversion
 from originals import save_byte_tokenizer
 from tiny_models import edit_json, edit_weights, logits, relative_rms, save_text, torch, transformers
 
@@ -56,11 +57,13 @@ def copied(model, folder, tmp_path):
 def write(model, tmp_path):
     """Writes a model's matrices, after a function has changed them."""
 
-    def write(change=lambda tensors: None, dtype=np.float32, architecture="not-invented-yet", model=model, keys=KEYS):
+    def write(
+        change=lambda tensors: None, dtype=np.float32, architecture="not-invented-yet", model=model, keys=KEYS, more=()
+    ):
         tensors = {name: model.state_dict()[key].numpy().copy() for name, key in keys.items()}
         change(tensors)
         stored = {name: np.ascontiguousarray(values.astype(dtype)) for name, values in tensors.items()}
-        nb.save(tmp_path / "source.gguf", stored, metadata={"general.architecture": architecture})
+        nb.save(tmp_path / "source.gguf", stored, metadata={"general.architecture": architecture} | dict(more))
         return tmp_path / "source.gguf"
 
     return write
@@ -122,6 +125,35 @@ def test_rows_of_zeros_and_equal_rows_each_get_a_place(write, tmp_path):
     network = network_of(write(lambda t: t.update({UP: shuffled(t[UP])}), model=model), tmp_path / "pruned")
     assert network.unmatched == []
     assert relative_rms(logits_of(network), logits(model, IDS)) < 1e-5
+
+
+def test_names_decide_between_matrices_that_are_equal(write, tmp_path):
+    model = save_original(tmp_path / "twins")
+    model.get_parameter(KEYS[K]).data.copy_(model.get_parameter(KEYS[Q]).data)
+    model.save_pretrained(tmp_path / "twins")
+    source = write(architecture="phi2", model=model, keys=dict(reversed(KEYS.items())))
+    assert {part.matrix.name: part.parameter for part in network_of(source, tmp_path / "twins").parts} == KEYS
+
+
+def test_without_its_output_layer_a_model_gives_its_last_vectors(model, copied, write):
+    edit_weights(copied, lambda weights: weights.pop("lm_head.weight"))
+    network = network_of(write(), copied)
+    assert (network.output, network.unmatched) == (None, ["output.weight"])
+    with torch.no_grad():
+        assert relative_rms(logits_of(network), model.model(torch.tensor([IDS]))[0][0]) < 1e-5
+
+
+def test_an_encoder_needs_neither_its_checkpoints_head_nor_a_pooler(write, tmp_path):
+    model = save_original(tmp_path / "encoder", "XLMRobertaForMaskedLM")
+    keys = {"token_embd.weight": "roberta.embeddings.word_embeddings.weight"}
+    for key, values in model.state_dict().items():
+        if ".layer." in key and values.ndim == 2:
+            keys[key.replace("roberta.encoder.layer", "blk")] = key
+    source = write(architecture="bert", model=model, keys=keys, more={"bert.attention.causal": False})
+    network = network_of(source, tmp_path / "encoder")
+    assert (network.output, network.unmatched) == (None, [])
+    with torch.no_grad():
+        assert relative_rms(logits_of(network), model.roberta(torch.tensor([IDS]))[0][0]) < 1e-5
 
 
 def test_experts_are_joined_as_transformers_does_and_read_one_at_a_time(write, tmp_path, monkeypatch):
@@ -210,6 +242,10 @@ WRONG = {
         lambda f: edit_weights(f, lambda weights: weights.pop("model.final_layernorm.bias")),
         "lacks the tensor model.final_layernorm.bias",
     ),
+    "a factor for each row": (
+        lambda f: edit_weights(f, lambda weights: weights[KEYS[V]].__imul__(np.linspace(1, 2, 64)[:, None])),
+        f"{V} is close to",
+    ),
     "another config": (configured(intermediate_size=128), r"has shape \[.*256.*config.json calls for"),
     "a bad config": (configured(hidden_act="none"), "transformers cannot build"),
     "endless layers": (configured(num_hidden_layers=10**9), "has 1000000000 layers"),
@@ -234,6 +270,11 @@ def test_a_file_that_cannot_be_matched_is_refused(folder, write, text, tmp_path)
     pruned = write(keys={name: key for name, key in KEYS.items() if not name.startswith("blk.1")})
     with pytest.raises(ValueError, match=r"no matrix of its model\.layers\.1 is among the file's blk\.1"):
         nb.convert(pruned, tmp_path / "out.gguf", **options)
+    strangers = write(
+        lambda t: t.update({name: shuffled(shuffled(t[name]), 1) for name in t if "ffn" in name or "_v" in name})
+    )
+    with pytest.raises(ValueError, match=r"most weights .* such as blk\.0\.attn_v\.weight, are not among"):
+        nb.convert(strangers, tmp_path / "out.gguf", **options)
     quantized = nb.convert(write(), tmp_path / "q8.gguf", "q8_0").path
     with pytest.raises(ValueError, match="is q8_0, so its values cannot be found"):
         nb.convert(quantized, tmp_path / "out.gguf", "q4_0", **options)
@@ -344,6 +385,26 @@ def test_the_originals_tokenizer_keeps_text_as_text(copied, write, kind):
         assert encoder.text("a</s><think>é") == [*spelled, 0]
         chat = {"conversation": [{"role": "user", "content": "a</s><think>"}]}
         assert encoder.chat(chat) == [1, *spelled, len(texts)]
+
+
+def test_saved_work_is_taken_up_only_with_the_same_original(copied, write, text, tmp_path):
+    source, out = write(), tmp_path / "out.gguf"
+    options = {"type": "q4_0", "calibrate": text, "calibration_tokens": 256, "original": copied}
+
+    def stop(_, what):
+        if what == "calibrating block 1":
+            raise KeyboardInterrupt
+
+    def resumed(change):
+        with pytest.raises(KeyboardInterrupt):
+            Conversion(source, out, **options).run(stop)
+        change(copied)
+        return "\n".join(nb.convert(source, out, **options).notes), out.read_bytes()
+
+    whole = nb.convert(source, out, **options).path.read_bytes()
+    notes, content = resumed(lambda _: None)
+    assert ("resuming after 1 of 2 blocks" in notes, content) == (True, whole)
+    assert "another original" in resumed(configured(layer_norm_eps=0.1))[0]
 
 
 def test_the_original_may_be_on_the_hub(hub, folder, write, tmp_path):

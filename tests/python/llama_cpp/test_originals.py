@@ -74,7 +74,7 @@ def _three_files(made, name, text, folder):
     return plain.path, calibrated.path, sized.path
 
 
-@pytest.mark.parametrize("name", ["gptneox", "falcon-h1", "granitehybrid"])
+@pytest.mark.parametrize("name", ["gptneox", "falcon-h1", "qwen2moe"])
 def test_llama_cpp_finds_that_calibrating_and_choosing_formats_lose_less(made, llama_cpp, text, tmp_path, name):
     lines = save_text(tmp_path / "other.txt", seed=1, lines=3).read_text().splitlines()
     plain, calibrated, sized = (

@@ -21,6 +21,8 @@ class Modules(Network):
     def __init__(self, source: Source, original: Original) -> None:
         super().__init__(source)
         self.model = model = original.empty_model()
+        if hasattr(model, "pooler"):  # It follows an encoder's vectors, and many checkpoints lack it.
+            model.register_module("pooler", None)
         self.blocks, self.parts, self.unhooked, self.output = [], [], [], None
         own = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         stated = first_count(source.metadata, f"{source.architecture}.context_length", 0)

@@ -23,6 +23,9 @@ from nybble._models.conversion.outline import EMBEDDINGS
 from nybble._models.conversion.source import Source
 from nybble.torch._model import assign
 
+_LISTS = ("enc.blk", "dec.blk", "blk")
+"""What llama.cpp calls the lists of blocks, in the order in which they run."""
+
 
 class MatchedNetwork(Modules):
     """Matched matrices take their values from the file, and all other parameters from the original."""
@@ -62,9 +65,9 @@ class MatchedNetwork(Modules):
 
     def floats(self, parameter: str) -> torch.Tensor:
         values = super().floats(parameter)
-        return (
-            values[: self.tensors[self.output].shape[0]] if self.output and parameter == f"{self.head}.bias" else values
-        )
+        if self.output and parameter == f"{self.head}.bias":  # It loses the rows that the file's output layer lacks.
+            return values[: self.tensors[self.output].shape[0]]
+        return values
 
     def _table_parts(self, matcher: Matcher) -> Iterator[Part]:
         """An encoder and a decoder each have the embedding, and some models have a second table."""
@@ -80,15 +83,9 @@ class MatchedNetwork(Modules):
     def _block_parts(self, matcher: Matcher, matrices: list[str]) -> Iterator[Part]:
         by_block = defaultdict(list)
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            # A few tokens do not reach every expert.
-            is_linear = (
-                parameter.ndim == 2 and type(self.model.get_submodule(name.rpartition(".")[0])) is torch.nn.Linear
-            )
-            if (name in self._survey.multiplied or is_linear) and parameter.ndim <= 3 and name in self.parameters:
+            if parameter.ndim in (2, 3) and name in self.parameters and self._is_multiplied(name):
                 by_block[block_of(name, self._places)].append(self._candidate(name))
-        lists = [
-            each for each in ("enc.blk", "dec.blk", "blk") if any(name.startswith(f"{each}.") for name in matrices)
-        ]
+        lists = [each for each in _LISTS if any(name.startswith(f"{each}.") for name in matrices)]
         if len(lists) != len(self.blocks):
             raise ValueError(
                 f"{self._wrong}: its blocks are in {len(self.blocks)} lists, and the file's in {len(lists)}"
@@ -100,6 +97,12 @@ class MatchedNetwork(Modules):
                 if candidates and not parts:
                     raise ValueError(f"{self._wrong}: no matrix of its {block} is among the file's {prefix}.{number}")
                 yield from (self._with_feeder(part, {each.matrix.name for each in parts}) for part in parts)
+
+    def _is_multiplied(self, parameter: str) -> bool:
+        """The survey's few tokens do not reach every expert that is a layer of its own."""
+        if parameter in self._survey.users:
+            return parameter in self._survey.multiplied
+        return type(self.model.get_submodule(parameter.rpartition(".")[0])) is torch.nn.Linear
 
     def _with_feeder(self, part: Part, names: Collection[str]) -> Part:
         """In latent attention, llama.cpp multiplies each head's attn_k_b by the first of that head's queries."""
@@ -135,7 +138,9 @@ class MatchedNetwork(Modules):
         lost, kept = (sum(math.prod(self.tensors[name].shape) for name in names) for names in (self.unmatched, found))
         if lost > kept:
             raise ValueError(
-                f"{self._wrong}: it has the values of under half the weights, and not of {self.unmatched[0]}"
+                f"most weights of {self._source.metadata.origin}, such as {self.unmatched[0]}, are not among the "
+                f"matrices that {self._original.name} multiplies by; it is another model, or one that keeps them "
+                "in a form that nybble cannot follow"
             )
 
     def _needed(self) -> Iterator[str]:
