@@ -17,12 +17,12 @@ Change = tuple[nn.Module, str, object]
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-def adjustments(model: nn.Module, changed: set[nn.Module]) -> Iterator[Change]:
-    """What else must change when the modules in `changed` get quantized weights."""
+def adjustments(model: nn.Module, changed: set[nn.Module], experts: str = _experts.IMPLEMENTATION) -> Iterator[Change]:
+    """What else must change when the modules in `changed` get quantized weights, or others that are not floats."""
     for module in model.modules():
         if module in changed and _experts.is_experts(module):
             config: Any = copy.deepcopy(module.config)  # A float model may share the one that it has.
-            config._experts_implementation = _experts.IMPLEMENTATION
+            config._experts_implementation = experts
             yield module, "config", config
         # torch's encoder asks only its first layer whether they all take nested tensors, which quantized ones do not.
         if isinstance(module, nn.TransformerEncoder) and not changed.isdisjoint(module.modules()):

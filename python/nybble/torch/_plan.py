@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +21,13 @@ from nybble.torch._outliers import output_importance
 from nybble.torch._report import LayerReport
 from nybble.torch._roles import Roles
 from nybble.torch._weight import QuantizedWeight
+
+
+class Rounded(NamedTuple):
+    """A quantized matrix or stack, and what to multiply each of its columns by, if anything."""
+
+    q: Scaled
+    column_scales: torch.Tensor | None = None
 
 
 def mix_named(type: str) -> mixes.Mix:
@@ -85,12 +93,12 @@ def is_multiplied(uses: list[Use]) -> bool:
 
 def warn_of_low_bits(layers: list[LayerReport]) -> None:
     """Weights that were ternary or binary already have lost nothing."""
-    if rough := [
-        layer for layer in layers if layer.format and is_low(layer.format) and (layer.error or 0) > EXACT_ERROR
-    ]:
+    low = (layer for layer in layers if layer.format and is_low(layer.format) and not layer.calibration_tokens)
+    if rough := [layer for layer in low if (layer.error or 0) > EXACT_ERROR]:
+        advice = "give quantize_ calibration=, or use nybble.convert with calibrate= and from_pretrained"
         warnings.warn(
             f"rounding {counted(len(rough), 'weight')} to fewer than {LOW_BITS} bits without calibration ruins most "
             f"models ({rough[0].name} has {rough[0].error:.0%} RMS error as {rough[0].format}); "
-            "use nybble.convert with calibrate=, and load its file with from_pretrained",
+            f"{rough[0].uncalibrated or advice}",
             stacklevel=3,
         )

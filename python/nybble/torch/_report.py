@@ -27,6 +27,12 @@ class LayerReport:
     """How its input is rounded, or None for a table that is only looked up."""
     error: float | None = None
     """RMS(stored - original) / RMS(original)."""
+    calibration_tokens: int | None = None
+    """How many rows of input calibration saw, if it was fitted to them."""
+    column_scales: bool = False
+    """Whether calibration gave it a scale for each input."""
+    uncalibrated: str | None = None
+    """Why it got the plain search, though there was calibration."""
 
     def _outcome(self) -> str:
         tied = f"; tied to {', '.join(self.tied)}" if self.tied else ""
@@ -34,7 +40,12 @@ class LayerReport:
             return f"left: {self.reason}{tied}"
         wanted = f" (for {self.fallback_from})" if self.fallback_from else ""
         mode = f", {self.activations} activations" if self.activations else ""
-        return f"{self.format}{wanted}{mode}, {self.error:.2%} RMS error{tied}"
+        return f"{self.format}{wanted}{mode}, {self.error:.2%} RMS error{self._calibration()}{tied}"
+
+    def _calibration(self) -> str:
+        if self.calibration_tokens:
+            return f", calibrated on {self.calibration_tokens} tokens{' with column scales' * self.column_scales}"
+        return f"; not calibrated: {self.uncalibrated}" if self.uncalibrated else ""
 
 
 @dataclass(frozen=True, repr=False)

@@ -114,3 +114,24 @@ def test_vit(from_hub, needs):
         actual = in_format(original, type)(pixels).logits
         assert torch.equal(actual.argmax(-1), expected.argmax(-1))
         assert least_cosine(actual, expected) > least
+
+
+def test_calibration_about_halves_what_dinov2_loses(from_hub, needs):
+    """`-s` prints the least cosines."""
+    photographs = torch.tensor(np.stack(needs("sklearn.datasets").load_sample_images().images)).permute(0, 3, 1, 2)
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+
+    def crops(half):
+        """Ten of each photograph. Those of the two halves share no pixel."""
+        pixels = (half / 255 - mean) / deviation
+        corners = [(top, left) for top in range(0, 201, 50) for left in (0, 96)]
+        return [pixels[..., top : top + 224, left : left + 224] for top, left in corners]
+
+    left, right = map(crops, photographs.chunk(2, -1))
+    original, images = transformers.AutoModel.from_pretrained(from_hub("facebook/dinov2-small")), torch.cat(right[::3])
+    nybble_torch.quantize_(calibrated := copy.deepcopy(original), "q4_k_m", calibration=left)
+    expected = original(images).pooler_output
+    nybble_torch.quantize_(original, "q4_k_m")
+    without, with_it = (least_cosine(model(images).pooler_output, expected) for model in (original, calibrated))
+    print(f"{without:.4f} without calibration, and {with_it:.4f} with it")
+    assert 1 - with_it < 0.6 * (1 - without)

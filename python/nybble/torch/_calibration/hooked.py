@@ -5,7 +5,7 @@ torch's own attention do. However that code spells a product, torch ends in one 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -27,6 +27,14 @@ class Hook(Protocol):
 
     def floats(self) -> torch.Tensor:
         """The whole weight, as [N, K] or [G, N, K], for any other use."""
+
+
+@runtime_checkable
+class FullHook(Protocol):
+    """A hook that takes x in any float type, and also a run of rows, such as the Q of a joint Q, K and V."""
+
+    def multiply_rows(self, index: int | None, rows: range, x: torch.Tensor) -> torch.Tensor:
+        """`x[M, K] @ W[rows].T`."""
 
 
 class _Whole(NamedTuple):
@@ -57,6 +65,9 @@ class HookedWeight(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.embedding:  # Autograd lies below here, and so sees what the hook does.
             return args[1]._whole.hook.look_up(args[0])
+        if torch.is_inference_mode_enabled():  # In it, torch would not break `linear` and the like into products.
+            with torch.inference_mode(False), torch.no_grad():
+                return cls.__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -67,6 +78,10 @@ class HookedWeight(torch.Tensor):
             weight, *rest = args
             views = func(weight._view, *rest, **kwargs)
             return tree_map_only(torch.Tensor, lambda view: cls(weight._whole, view, weight.device), views)
+        if func is _aten._to_copy.default and (cast := _cast(args[0], **kwargs)) is not None:
+            return cast
+        if func is _aten.mv.default:
+            return _product(args[0], _values(args[1])[:, None])[:, 0]
         if func is _aten.mm.default:
             return _product(*args)
         if func is _aten.addmm.default and not kwargs:
@@ -82,6 +97,15 @@ def hooked(
 ) -> HookedWeight:
     """`shape` is the weight's as the model keeps it, which ends in [K, N] if it is `transposed`."""
     return HookedWeight(_Whole(hook, tuple(shape), transposed), torch.empty(shape, dtype=dtype, device="meta"), device)
+
+
+def _cast(weight: HookedWeight, dtype: Any = None, device: Any = None, **_: object) -> HookedWeight | None:
+    """A weight stays hooked in another float type, as under autocast, if its hook takes inputs of any."""
+    if not (isinstance(weight._whole.hook, FullHook) and dtype and dtype.is_floating_point):
+        return None
+    view = torch.empty(weight._whole.shape, dtype=dtype, device="meta")
+    view = view.as_strided(weight.shape, weight.stride(), weight.storage_offset())
+    return HookedWeight(weight._whole, view, weight.device) if device in (None, weight.device) else None
 
 
 def _products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -110,6 +134,10 @@ def _times(x: torch.Tensor, weight: HookedWeight) -> torch.Tensor:
     index, rest = divmod(int(weight.storage_offset()), rows * columns)
     as_kept = weight.shape == (rows, columns) and weight.stride() == (columns, 1)
     if rest or not (as_kept or (weight.shape == (columns, rows) and weight.stride() == (1, columns))):
+        first, count = rest // columns, weight.shape[1]
+        are_rows = not transposed and len(weight) == columns and weight.stride() == (1, columns) and not rest % columns
+        if are_rows and first + count <= rows and isinstance(hook, FullHook):
+            return hook.multiply_rows(index if stack else None, range(first, first + count), x)
         return x @ _values(weight)
     return (hook.multiply if as_kept == transposed else hook.multiply_back)(index if stack else None, x)
 
@@ -118,5 +146,5 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, HookedWeight):
         return tensor
     floats = tensor._whole.hook.floats()
-    floats = (floats.mT if tensor._whole.transposed else floats).contiguous()
+    floats = (floats.mT if tensor._whole.transposed else floats).contiguous().to(tensor.dtype)
     return floats.as_strided(tensor.shape, tensor.stride(), floats.storage_offset() + tensor.storage_offset())

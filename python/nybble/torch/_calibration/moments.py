@@ -36,8 +36,8 @@ class Moments:
     def __init__(self, name: str, depth: int, device: torch.device) -> None:
         self.tokens = 0
         self._name = name
-        self._square = torch.zeros(depth, depth, device=device)
-        self._squares = torch.zeros(depth, device=device)
+        self._square = torch.zeros(depth, depth, dtype=torch.float32, device=device)
+        self._squares = torch.zeros(depth, dtype=torch.float32, device=device)
         """The sums on the diagonal."""
         self._stressed = torch.zeros(depth, device=device)
         """What `stress` has added to the diagonal, which damping leaves out."""
@@ -72,7 +72,9 @@ class Moments:
         """Rounds `weights[N, K]` where the moments are, and gives the result on the CPU."""
         weights = on_device(weights, self._square.device)
         if self.tokens < FEWEST_TOKENS or not _runs_of(format):
-            return nb.quantize(weights, format, "best").to("cpu")
+            # int4 and int8 have no error feedback, but their search takes an importance.
+            is_weighted = self.tokens >= FEWEST_TOKENS and format_info(format).family == "groups"
+            return nb.quantize(weights, format, "best", self._damped_squares() if is_weighted else None).to("cpu")
         self._factor(format)
         return quantize_with_feedback(weights, format, self._square, self._order).to("cpu")
 
