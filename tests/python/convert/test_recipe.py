@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
-from tiny_models import logits, original_model, original_tokenizer
+from tiny_models import logits, original_model, original_tokenizer, torch
 
 VALUES = "blk.0.attn_v.weight"
 
@@ -36,3 +36,32 @@ def test_the_errors_cancel_on_the_first_token(harm_on):
 def test_a_narrow_text_still_helps_on_code(harm_on):
     """Without the varied text this is 1.09."""
     assert harm_on("for (auto& row : rows) { total += row.size(); }  // how many cells there are", slice(1, None)) < 0.7
+
+
+def gradients(tokens, rows, seed):
+    """Each 64 rows move along the same eight directions, as a head's do, and a little by themselves."""
+    generator, fixed = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(99)
+    mixing = torch.block_diag(*torch.randn(rows // 64, 8, 64, generator=fixed))
+    return torch.randn(tokens, rows // 8, generator=generator) @ mixing + torch.randn(tokens, rows, generator=generator)
+
+
+@pytest.mark.parametrize(("rows", "format"), [(192, "q4_0"), (1024, "q2_k"), (64, "iq2_xxs"), (128, "tq2_0")])
+def test_later_rows_make_up_for_earlier_ones_by_the_foretold_share(rows, format):
+    from nybble.torch._calibration.across_rows import row_feedback
+
+    weights = np.random.default_rng(0).standard_normal((rows, 256)).astype(np.float16)
+    feedback, share = row_feedback(gradients(2048, rows, seed=0) * 1e-6)
+    across = feedback.quantize(weights, lambda some: nb.quantize(some, format, "best"))
+    by_across, by_plain = (
+        np.square(gradients(256, rows, seed=1).numpy() @ (nb.dequantize(each) - weights)).sum()
+        for each in (across, nb.quantize(weights, format, "best"))
+    )
+    assert share < 0.4
+    assert by_across / by_plain == pytest.approx(share, rel=0.15)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((512, 128), 1), ((512, 128), 0), ((512, 50), 1), ((1, 64), 1)])
+def test_rows_with_nothing_in_common_get_no_feedback(shape, size):
+    from nybble.torch._calibration.across_rows import row_feedback
+
+    assert row_feedback(size * torch.randn(shape, generator=torch.Generator().manual_seed(0))) == (None, 1)

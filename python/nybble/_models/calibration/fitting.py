@@ -16,9 +16,11 @@ from nybble._models.calibration.weights import Weights
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import Scaled
 from nybble._text import blaming, counted
+from nybble.torch._calibration.across_rows import RowFeedback
 from nybble.torch._calibration.moments import FEWEST_TOKENS, Moments
 from nybble.torch._calibration.outer_products import chunks
 from nybble.torch._calibration.rounding import plainly_rounded, rounded
+from nybble.torch._calibration.spool import Spool
 
 _POOLED_TOKENS = 16384
 
@@ -55,7 +57,11 @@ class Tally:
 
 
 class Fitting:
-    def __init__(self, weights: Weights, items: Mapping[str, Item], inputs: Inputs, tally: Tally) -> None:
+    def __init__(
+        self, weights: Weights, items: Mapping[str, Item], inputs: Inputs, tally: Tally, feedbacks: Spool
+    ) -> None:
+        """`feedbacks` has the fields of a `RowFeedback` for some of the tensors, by name."""
+        self._feedbacks = feedbacks
         self.rounded: dict[Matrix, Scaled] = {}
         self._weights, self._items, self._inputs, self._tally = weights, items, inputs, tally
 
@@ -90,7 +96,10 @@ class Fitting:
         item = self._items[matrix.name]
         with blaming(item.source.origin):
             if moments.tokens:
-                self.rounded[matrix], is_kept = rounded(values, item.info.format, item.is_scaled, moments, judged)
+                feedback = RowFeedback(*self._feedbacks[matrix.name]) if matrix.name in self._feedbacks else None
+                self.rounded[matrix], is_kept = rounded(
+                    values, item.info.format, item.is_scaled, moments, judged, feedback
+                )
                 self._tally.step(is_kept)
             else:
                 self.rounded[matrix] = plainly_rounded(values, item.info.format, item.is_scaled, self._weights.device)

@@ -24,8 +24,10 @@ from nybble._models.conversion.architectures.base import EMBEDDING
 from nybble._models.conversion.importance import Importance
 from nybble._models.conversion.low_bits import bits_of
 from nybble.torch import QuantizedWeight
+from nybble.torch._calibration.across_rows import row_feedback
 from nybble.torch._calibration.moments import Moments
 from nybble.torch._calibration.outer_products import chunks
+from nybble.torch._calibration.spool import Spool
 
 TOKENS = 4096
 ROWS = 64
@@ -46,6 +48,8 @@ class Trial:
     calibrated: bool
     importance: Mapping[str, Importance]
     method: str
+    feedbacks: Spool
+    """If the model is to be calibrated, it gets the fields of each `RowFeedback` that is worthwhile, by name."""
 
     def quantizer(self, matrix: Matrix, x: torch.Tensor, windows: torch.Tensor | None = None) -> _Quantize:
         """A function that quantizes rows of a matrix with these inputs as the conversion will.
@@ -130,6 +134,11 @@ def _tensor(gradients: Gradients, parts: list[Part], trial: Trial) -> Harm:
         sizes = torch.from_numpy(np.einsum("nk,nk->n", values, values, dtype=np.float32, casting="unsafe"))
         rows, counts = _sample(gradient.square().sum(0) * sizes.to(x.device), ROWS)
         slopes = gradient[:, rows] * (counts * repeat / gradients.windows.numel()).sqrt()
+        if trial.calibrated and len(parts) == 1 and part.matrix.member is None and not (part.swapped or part.own_rows):
+            feedback, share = row_feedback(gradient)
+            if feedback:
+                trial.feedbacks[part.matrix.name] = tuple(feedback)
+                slopes *= share**0.5
         del gradient
         quantize = trial.quantizer(part.matrix, x, gradients.windows)
         own = _harm(_rows(values, rows), x, slopes, len(gradients.windows), quantize, formats)

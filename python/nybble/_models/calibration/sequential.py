@@ -35,9 +35,15 @@ class Sequential:
     """Its generators yield the share of a block's work that each step did, and return what they finished."""
 
     def __init__(
-        self, passes: Passes, batches: Sequence[Batch], items: Mapping[str, Item], streams: Spool, records: Spool
+        self,
+        passes: Passes,
+        batches: Sequence[Batch],
+        items: Mapping[str, Item],
+        streams: Spool,
+        records: Spool,
+        feedbacks: Spool,
     ) -> None:
-        """The last batch should be a single window, since each block is tried on it."""
+        """The last batch should be one window, since each block is tried on it. `feedbacks` is for `Fitting`."""
         self.tally = Tally()
         self.streams = streams
         self.has_drifted = False
@@ -45,6 +51,7 @@ class Sequential:
         self.sums: dict[str, Sums] | None = None
         """Unless it is None, it becomes what the latest block adds to an importance file."""
         self._passes, self._batches, self._items, self._records = passes, batches, items, records
+        self._feedbacks = feedbacks
         for number in range(len(batches)):
             streams[EXACT, number] = []
 
@@ -52,7 +59,7 @@ class Sequential:
         """Returns the tensors that are rounded, in the order of the block's matrices."""
         weights, matrices = self._passes.weights, self._passes.matrices[index]
         inputs = Inputs(weights, matrices, self._records)
-        fitting = Fitting(weights, self._items, inputs, self.tally)
+        fitting = Fitting(weights, self._items, inputs, self.tally, self._feedbacks)
         rounding = [matrix for matrix in matrices if self._items[matrix.name].rounds]
         with self._passes.block(index, self._is_quick) as run:
             exit = self._exit(run)

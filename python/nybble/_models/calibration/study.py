@@ -1,9 +1,12 @@
 """What a conversion learns by running the model."""
 
+import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -165,7 +168,7 @@ class Study:
     def calibrate(self, items: Mapping[str, Item]) -> Iterator[Step | Scaled]:
         saved, seconds, blocks = self._saved, self.needs.calibrating_seconds(), len(self._names)
         with exactly(self._device), closing(Spool(self._folder)) as streams, closing(Spool(self._folder)) as records:
-            sequential = Sequential(self._passes(), self._batches(), items, streams, records)
+            sequential = Sequential(self._passes(), self._batches(), items, streams, records, self._feedbacks)
             sequential.sums = None if self.sums is None else {}
             if 0 < saved.blocks <= blocks:
                 sequential.carry_on(saved.read(f"streams-{saved.blocks - 1}"))
@@ -189,9 +192,12 @@ class Study:
         self, formats: Mapping[str, Sequence[str]], importance: Mapping[str, Importance], method: str
     ) -> Iterator[Step | tuple[str, sensitivity.Harm]]:
         if "harms" in self._saved:
-            yield from self._saved.read("harms")
+            record = self._saved.read("harms")
+            yield from next(record)
+            for name, fields in record:
+                self._feedbacks[name] = fields
             return
-        trial, harms = sensitivity.Trial(formats, self.calibrates, importance, method), []
+        trial, harms = sensitivity.Trial(formats, self.calibrates, importance, method, self._feedbacks), []
         work = self.needs.measuring_seconds()
         with exactly(self._device), closing(Spool(self._folder)) as states, closing(Spool(self._folder)) as records:
             gradients = Gradients(self._passes(), self._measured_windows(), states, records)
@@ -200,7 +206,7 @@ class Study:
                     harms.append(step)
                 else:
                     yield Step(step * work, "measuring each format's effect")
-        self._saved.save("harms", harms)
+        self._saved.save("harms", chain([harms], ((name, self._feedbacks[name]) for name in self._feedbacks)))
         yield from harms
 
     def _finish(
@@ -219,9 +225,15 @@ class Study:
     def _measured_windows(self) -> torch.Tensor:
         windows = thinned(self._windows, sensitivity.TOKENS)
         if self.calibrates:  # By the user's text alone, a matrix that only other text needs would get the fewest bits.
-            sample = self._sample(windows.shape[1])
-            windows = torch.cat([thinned(self._windows, sensitivity.TOKENS - sample.numel()), sample])
+            own = thinned(self._windows, sensitivity.TOKENS // 2)
+            windows = torch.cat([own, self._varied(max(own.numel(), _SAMPLE_TOKENS))])
         return windows
+
+    @cached_property
+    def _feedbacks(self) -> Spool:
+        """What measuring leaves for calibration, which may never follow."""
+        weakref.finalize(self, (spool := Spool(self._folder)).close)
+        return spool
 
     def _passes(self) -> Passes:
         self._made_passes = self._made_passes or Passes(self._network, self._device, [b.ids for b in self._batches()])

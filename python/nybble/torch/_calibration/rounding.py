@@ -9,6 +9,7 @@ import nybble as nb
 from nybble._arrays.operands import Array
 from nybble._models.conversion.low_bits import holds_exactly
 from nybble._models.conversion.scales import Scaled, quantize_scaled
+from nybble.torch._calibration.across_rows import RowFeedback
 from nybble.torch._calibration.moments import Moments, on_device
 
 TOLERANCE = 1.1
@@ -18,18 +19,32 @@ _JUDGED_ROWS = 64
 
 
 def rounded(
-    weights: Array, format: str, may_scale: bool, moments: Moments, judged: torch.Tensor
+    weights: Array,
+    format: str,
+    may_scale: bool,
+    moments: Moments,
+    judged: torch.Tensor,
+    feedback: RowFeedback | None = None,
 ) -> tuple[Scaled, bool]:
     """Gives the quantized `weights[N, K]`, and whether that is the fitted rounding. `judged` is `x[tokens, K]`."""
     if holds_exactly(format, weights):
         return Scaled(nb.quantize(weights, format).to("cpu")), True
-    fitted = quantize_scaled(weights, format, partial(moments.quantize, format=format), may_scale)
+    by_columns = partial(moments.quantize, format=format)
+    fitted = quantize_scaled(
+        weights, format, partial(feedback.quantize, quantize=by_columns) if feedback else by_columns, may_scale
+    )
     rows = np.unique(np.arange(_JUDGED_ROWS) * len(weights) // _JUDGED_ROWS)
     sample = _floats(weights[rows])
     plain = plainly_rounded(sample, format, may_scale, judged.device)
+    # Feedback across rows raises each row's own error on purpose, and has been checked by other means.
+    tried = (
+        quantize_scaled(sample, format, by_columns, may_scale)
+        if feedback
+        else Scaled(fitted.stored.take(rows), fitted.scale)
+    )
     by_fitted, by_plain = (
         distance(judged @ (torch.from_numpy(each.floats()) - sample).to(judged.device).T, judged)
-        for each in (Scaled(fitted.stored.take(rows), fitted.scale), plain)
+        for each in (tried, plain)
     )
     if by_fitted <= TOLERANCE * by_plain:
         return fitted, True
