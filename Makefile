@@ -167,11 +167,10 @@ bench: package peers llama-source
 bench-opencl: opencl-tools dev
 	build/dev/tests/opencl/nybble_opencl_bench
 
-bench-quality: package llama-source
-	@tools/build_llama_cpp.sh "$(GGML)" quality
+bench-quality: package llama.cpp
 	test -d "$(TEXTS)" || \
 	  micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
-	python bench/quality.py "$(GGML)/native/bin" "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
+	python bench/quality.py "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
 
 # torchao stays out of the environment, where transformers would import it in every test.
 bench-pytorch: package

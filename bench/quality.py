@@ -52,10 +52,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Rules:
-    programs: Path
-    """The folder of llama.cpp's programs."""
+    judge: str
+    """The llama-perplexity to run."""
     windows: int
-    """How much of each kind of text the judge reads."""
+    """How much of each kind of text it reads."""
     f16_output: bool
     """Whether both sides keep the output layer in f16, so that the figure is about the other matrices' quantizer."""
 
@@ -101,14 +101,7 @@ class Contest:
             for kind in KINDS:
                 self._perplexity(self._original, kind)
             files = ("-m", self._original, "-f", texts / "calibration.txt", "-o", partial := self._folder / "part.gguf")
-            run(
-                rules.programs / "llama-imatrix",
-                *files,
-                *self._settings,
-                "--chunks",
-                CALIBRATION_TOKENS // WINDOW,
-                "--no-ppl",
-            )
+            run("llama-imatrix", *files, *self._settings, "--chunks", CALIBRATION_TOKENS // WINDOW, "--no-ppl")
             partial.rename(self._importance)
         self._output = OUTPUT if OUTPUT in nb.load(self._original) else EMBEDDING
 
@@ -117,8 +110,7 @@ class Contest:
         options = ["--imatrix", self._importance]
         if self._rules.f16_output:
             options += ["--output-tensor-type" if self._output == OUTPUT else "--token-embedding-type", "f16"]
-        program = self._rules.programs / "llama-quantize"
-        return self._judge(out, program, *options, self._original, out, mix, nb.get_num_threads())
+        return self._judge(out, "llama-quantize", *options, self._original, out, mix, nb.get_num_threads())
 
     def ours(self, mix: str, quantizer: str, size: int) -> Result:
         out = self._folder / f"{mix}{quantizer.replace(' ', '')}.gguf"
@@ -139,8 +131,7 @@ class Contest:
 
     def _perplexity(self, path: Path, kind: str, *options: str) -> str:
         files = ("-m", path, "-f", self._texts / f"{kind}.txt", "--kl-divergence-base", self._folder / f"{kind}.logits")
-        judge = self._rules.programs / "llama-perplexity"
-        return run(judge, *files, *self._settings, "--chunks", self._rules.windows, *options)
+        return run(self._rules.judge, *files, *self._settings, "--chunks", self._rules.windows, *options)
 
 
 def show(results: Results) -> None:
@@ -178,7 +169,6 @@ def draw(results: Results, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("corpora", type=Path, help="NLTK's folder of corpora")
     parser.add_argument("folder", type=Path, help="for the files, the results and the chart")
     parser.add_argument("--models", nargs="*", default=MODELS)
@@ -187,8 +177,9 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=ours, help="one of nybble's ways, as in --only=--calibrate")
     parser.add_argument("--f16-output", action="store_true", help="keep the output layer in f16 on both sides")
     parser.add_argument("--windows", type=int, default=JUDGED_WINDOWS, help="to judge, of each kind of text")
+    parser.add_argument("--judge", default="llama-perplexity", help="the path of another build of that program")
     arguments = parser.parse_args()
-    rules = Rules(arguments.programs, arguments.windows, arguments.f16_output)
+    rules = Rules(arguments.judge, arguments.windows, arguments.f16_output)
     (folder := arguments.folder / rules.name).mkdir(parents=True, exist_ok=True)
     write_texts(arguments.corpora, folder)
 

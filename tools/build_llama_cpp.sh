@@ -3,7 +3,6 @@
 # Usage: build_llama_cpp.sh FOLDER tested    the programs that the plug-in's tests run, in FOLDER/tested/bin
 #        build_llama_cpp.sh FOLDER native    llama-bench for this processor, in FOLDER/native/bin
 #        build_llama_cpp.sh FOLDER quantize  llama-quantize, in the same place
-#        build_llama_cpp.sh FOLDER quality   that, llama-imatrix and llama-perplexity
 #        build_llama_cpp.sh FOLDER ggml      ggml alone for this processor, in FOLDER/bin
 set -euo pipefail
 folder=$1
@@ -18,10 +17,6 @@ case $2 in
     ;;
   native) options=(-DGGML_NATIVE=ON) build=$folder/native targets=(llama-bench) last_file=llama-bench ;;
   quantize) options=(-DGGML_NATIVE=ON) build=$folder/native targets=(llama-quantize) last_file=llama-quantize ;;
-  quality)
-    options=(-DGGML_NATIVE=ON)
-    build=$folder/native targets=(llama-quantize llama-imatrix llama-perplexity) last_file=llama-perplexity
-    ;;
   ggml) options=(-DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF) build=$folder targets=(ggml-cpu) last_file=libggml-cpu.so ;;
 esac
 
