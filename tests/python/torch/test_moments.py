@@ -40,12 +40,12 @@ def test_each_format_gets_the_factor_of_the_damped_sums(scale):
 
 
 def test_solving_equals_numpy():
-    x, y = correlated(1500, 544), correlated(1500, 600, seed=1)
+    x, y = correlated(1500, 1312), correlated(1500, 300, seed=1)
     moments, sums = moments_of(x), (x.T @ x).double()
     sums.diagonal().copy_(moments._damped_squares())
     moments.solve_(crossed := y.T @ x, "q4_0")
     expected = np.linalg.solve(sums.numpy(), (x.T @ y).double().numpy()).T
-    assert relative_rms(crossed * x.std(0), expected * x.std(0).numpy()) < 0.01
+    assert relative_rms(x @ crossed.T, x.numpy() @ expected.T) < 0.03
 
 
 def test_inputs_that_are_all_one_vector_can_be_factored():

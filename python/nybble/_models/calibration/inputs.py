@@ -9,6 +9,7 @@ import torch
 
 from nybble._models.calibration.network import Matrix, Part
 from nybble._models.calibration.weights import Weights
+from nybble.torch._calibration.outer_products import squares_of
 from nybble.torch._calibration.spool import Spool
 
 Kind = Literal["text", "added", "judged"]
@@ -64,7 +65,7 @@ class Inputs:
             if batch.kind != "judged":
                 self.starts[part.matrix] = start_of(x, batch.ids) + self.starts.get(part.matrix, 0)
             if batch.kind == "text":
-                self.squares[part.matrix] = x.square().sum(0) + self.squares.get(part.matrix, 0)
+                self.squares[part.matrix] = squares_of(x) + self.squares.get(part.matrix, 0)
             if part.matrix in kept:
                 self.add(part.matrix, batch, x)
 

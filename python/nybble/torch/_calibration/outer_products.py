@@ -62,6 +62,20 @@ class Columns:
             nb.matmul(_by_column(y).div_(self._scale), self._codes, activations="int8", out=sums, accumulate=True)
 
 
+def squares_of(x: torch.Tensor) -> torch.Tensor:
+    """The diagonal of x.T @ x, with no copy of x."""
+    return torch.linalg.vector_norm(x, dim=0).square_()  # type: ignore[no-any-return]
+
+
+def subtract_product(out: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
+    """Subtracts x @ w.T, with errors of under 1% of a typical term's size times the root of their number."""
+    if not x.is_cpu:
+        out.addmm_(x, w.T, alpha=-1)
+    elif x.numel():
+        negated = nb.quantize(w.neg().contiguous(), "int8", layout="packed")
+        nb.matmul(x, negated, activations="int8", out=out, accumulate=True)
+
+
 def _by_column(x: torch.Tensor) -> torch.Tensor:
     """A copy of x.T, with zeros for the tokens that its last block lacks."""
     padded = functional.pad(x, (0, 0, 0, -len(x) % _BLOCK)) if len(x) % _BLOCK else x
