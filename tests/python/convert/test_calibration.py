@@ -91,17 +91,18 @@ def test_nor_is_it_worse_when_fitting_a_size(checkpoint, converted, text, tmp_pa
     assert divergence(folder, path, text) < 1.15 * divergence(folder, plain, text)
 
 
-@pytest.mark.parametrize(("name", "type", "steps"), [("llama", "q3_k", 2 * 8 + 1), ("gpt2", "q4_0", 2 * 4 + 1)])
-def test_every_harmful_step_is_left_out(checkpoint, converted, text, tmp_path, monkeypatch, name, type, steps):
-    """Each step is spoiled, so the file must be the one that no calibration gives. Only the coarse type has moves."""
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_every_harmful_step_is_left_out(checkpoint, converted, text, tmp_path, monkeypatch, name):
+    """Each move and each fitted rounding is spoiled, so the file must be the one that no calibration gives."""
     monkeypatch.setattr("nybble.torch._calibration.moments.Moments.solve_", lambda _, crossed, __: crossed.fill_(1))
     monkeypatch.setattr(
         "nybble.torch._calibration.moments.Moments.quantize",
         lambda _, weights, format: nb.quantize(np.asarray(weights) * 1.5, format),
     )
-    report = calibrated(checkpoint(name), tmp_path / "out.gguf", text, type, tokens=512)
-    result, plain = nb.load(report.path), nb.load(converted(name, type))
+    report = calibrated(checkpoint(name), tmp_path / "out.gguf", text, tokens=512)
+    result, plain = nb.load(report.path), nb.load(converted(name, "q4_0"))
     assert {key: result[key].tobytes() for key in result} == {key: plain[key].tobytes() for key in plain}
+    steps = {"llama": 2 * 8 + 1, "gpt2": 2 * 5 + 1}[name]
     assert any(note.startswith(f"{steps} of {steps} steps of calibration did harm") for note in report.notes)
 
 

@@ -15,7 +15,6 @@ from nybble._models.calibration.inputs import Batch, Inputs
 from nybble._models.calibration.network import Matrix, Part
 from nybble._models.calibration.passes import Run, stream_of
 from nybble._models.calibration.weights import Watcher, Weights
-from nybble._models.conversion.low_bits import bits_of
 from nybble.torch._calibration.outer_products import chunks
 from nybble.torch._calibration.rounding import distance
 from nybble.torch._calibration.spool import Spool
@@ -25,14 +24,8 @@ EXACT, DRIFTED = "exact", "drifted"
 # This share of the least-squares move left 0.92 times the KL divergence of fitting to the float model's inputs, but
 # 1.12 times on code. The whole move is better still on text like the calibration's, and worse on code and German.
 _CORRECTION = 0.5
-_MOVED_BELOW_BITS = 4
 _ADDITIVE_WITHIN = 1e-3
 _ADDED_ROWS = 256
-
-
-def is_worth_moving(format: str, is_sized: bool) -> bool:
-    """Moves left 0.81 times the KL divergence at Q4_K_M, in 1.55 times the time. Plain mixes are meant to be quick."""
-    return is_sized or bits_of(format) < _MOVED_BELOW_BITS
 
 
 class Exit(NamedTuple):

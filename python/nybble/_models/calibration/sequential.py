@@ -1,7 +1,7 @@
 """Quantizes a model's matrices in the order in which text passes through them.
 
-A block takes one pass of the float model, which records its matrices' inputs. If its last matrix can be moved, and that
-is worth the time, a second stream, that of the model as quantized so far, then passes the block too.
+A block takes one pass of the float model, which records its matrices' inputs. If its last matrix can be moved, a second
+stream, that of the model as quantized so far, then passes the block too.
 
 Each rounding and each move is checked on ordinary text that none is fitted to. Windows held out of the user's text
 would not do. Where that text is one digit or one sentence over and over, they are the same as those that were fitted,
@@ -16,8 +16,8 @@ from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.calibration import sums
 from nybble._models.calibration.fitting import Fitting, Tally
 from nybble._models.calibration.inputs import Batch, Inputs
-from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_exit, is_worth_moving
-from nybble._models.calibration.network import Matrix, names_of
+from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_exit
+from nybble._models.calibration.network import names_of
 from nybble._models.calibration.output import Output, output_inputs
 from nybble._models.calibration.passes import Passes, Run
 from nybble._models.conversion.importance import Importance
@@ -42,7 +42,6 @@ class Sequential:
         streams: Spool,
         records: Spool,
         feedbacks: Spool,
-        is_sized: bool,
     ) -> None:
         """The last batch should be one window, since each block is tried on it. `feedbacks` is for `Fitting`."""
         self.tally = Tally()
@@ -52,7 +51,7 @@ class Sequential:
         self.sums: dict[str, Sums] | None = None
         """Unless it is None, it becomes what the latest block adds to an importance file."""
         self._passes, self._batches, self._items, self._records = passes, batches, items, records
-        self._feedbacks, self._is_sized = feedbacks, is_sized
+        self._feedbacks = feedbacks
         for number in range(len(batches)):
             streams[EXACT, number] = []
 
@@ -63,7 +62,7 @@ class Sequential:
         fitting = Fitting(weights, self._items, inputs, self.tally, self._feedbacks)
         rounding = [matrix for matrix in matrices if self._items[matrix.name].rounds]
         with self._passes.block(index, self._is_quick) as run:
-            exit = self._exit(run) if any(map(self._is_worth_moving, rounding)) else None
+            exit = self._exit(run)
             if exit and not self.has_drifted:
                 for number in range(len(self._batches)):
                     self.streams[DRIFTED, number] = self.streams[EXACT, number]
@@ -110,9 +109,6 @@ class Sequential:
     def _is_quick(self, name: str) -> bool:
         format = self._items[name].info.format
         return format not in FLOAT_FORMATS and bits_of(format) < _QUICK_BELOW_BITS
-
-    def _is_worth_moving(self, matrix: Matrix) -> bool:
-        return is_worth_moving(self._items[matrix.name].info.format, self._is_sized)
 
     def _exit(self, run: Run) -> Exit | None:
         """A matrix that loses nothing must keep its values."""
