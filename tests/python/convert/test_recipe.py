@@ -65,3 +65,21 @@ def test_rows_with_nothing_in_common_get_no_feedback(shape, size):
     from nybble.torch._calibration.across_rows import row_feedback
 
     assert row_feedback(size * torch.randn(shape, generator=torch.Generator().manual_seed(0))) == (None, 1)
+
+
+def test_the_feedback_that_measuring_finds_reaches_the_file(checkpoint, converted, text, tmp_path, monkeypatch):
+    """A random model's rows have little in common, so here each is told to undo the error of the row 32 before it.
+
+    Over the first two steps, the errors u and v - u then have a correlation of -1 / sqrt(2).
+    """
+    from nybble.torch._calibration.across_rows import RowFeedback
+
+    def undoing(gradient):
+        rows = gradient.shape[1]
+        return RowFeedback(torch.arange(rows)[None], torch.ones(rows - 32).diag(-32)[None]), 1
+
+    monkeypatch.setattr("nybble._models.calibration.sensitivity.row_feedback", undoing)
+    options = {"size": converted("llama", "q5_0").stat().st_size, "calibrate": text, "calibration_tokens": 512}
+    result, name = nb.convert(checkpoint("llama"), tmp_path / "out.gguf", **options), "blk.1.attn_q.weight"
+    errors = nb.dequantize(nb.load(result.path)[name]) - nb.load(converted("llama", "f32"))[name]
+    assert np.corrcoef(errors[:32].ravel(), errors[32:64].ravel())[0, 1] == pytest.approx(-(0.5**0.5), abs=0.1)

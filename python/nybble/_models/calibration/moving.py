@@ -21,8 +21,8 @@ from nybble.torch._calibration.spool import Spool
 
 EXACT, DRIFTED = "exact", "drifted"
 """The two streams, the float model's and that of the model as quantized so far. With a batch's number, a key."""
-# This share of the least-squares move left 0.92 times the KL divergence of fitting to the float model's inputs, but
-# 1.12 times on code. The whole move is better still on text like the calibration's, and worse on code and German.
+# This share of the least-squares move left 0.81 times the KL divergence of no move. The whole move is better still on
+# text like the calibration's, and worse on code and German.
 _CORRECTION = 0.5
 _ADDITIVE_WITHIN = 1e-3
 _ADDED_ROWS = 256

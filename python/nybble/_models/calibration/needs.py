@@ -26,6 +26,7 @@ from nybble._models.conversion.plan import Item
 from nybble._models.conversion.source import Shapes, Source
 from nybble._models.conversion.work_folder import bytes_in
 from nybble._text import counted
+from nybble.torch._calibration.across_rows import WIDEST_BAND
 from nybble.torch._calibration.outer_products import CHUNK_TOKENS
 from nybble.torch._room import resident_bytes, spare_bytes
 
@@ -180,7 +181,7 @@ class Needs:
         if moved := _moved(block):
             _, rows, depth = _sides(moved)
             count += self._pass_count([*block, moved, moved], total, tokens.batches)
-            count += _count({FLOAT: rows * depth**2})
+            count += _count({INT8: rows * depth**2})
         return count
 
     def _output_count(self, tokens: Tokens) -> Count:
@@ -199,13 +200,15 @@ class Needs:
         count += self._pass_count(items, total, tokens.batches, FLOAT)
         count += _count({VALUE: 8 + tokens.batches}, sum(map(_size, items)))
         for item in (item for item in items if self.formats.get(item.info.name)):
-            members, _, depth = _sides(item)
+            members, rows, depth = _sides(item)
             tried, own = min(members, sensitivity.EXPERTS), total * self._uses(item) / members
             for format in self.formats[item.info.name]:
                 each = {format: 1, INT8: own, FLOAT: depth / 2 * bool(self.calibrating)}
                 count += _count(each, tried * sensitivity.ROWS * depth)
                 count += _count({VALUE: own * depth, CALL: _CALLS_PER_PRODUCT}, tried)
             if self.calibrating:
+                band = min(rows, WIDEST_BAND)
+                count += _count({INT8: total * band, FLOAT: 2 * band**2, VALUE: 8 * total}, rows * (members == 1))
                 count += _count(
                     {INT8: own * depth**2 / 2, FLOAT: depth**3 / 6, VALUE: 8 * depth * (depth + own)}, tried
                 )
@@ -245,10 +248,11 @@ class Needs:
     def _block_bytes(self, block: Sequence[Item], tokens: Tokens, is_fitting: bool) -> float:
         """The block's weights and the rounded ones, and either a batch's activations or one matrix's moments."""
         held = sum(_held(item) + is_fitting * item.info.nbytes for item in block)
-        held += is_fitting * (sum if _moved(block) else max)(item.info.nbytes for item in block)  # Packed, or stacked.
+        moved = _moved(block)
+        held += is_fitting * (sum if moved else max)(item.info.nbytes for item in block)  # Packed, or stacked.
         flowing = sum(sum(_sides(item)[1:]) * self._uses(item) for item in block) + 2 * self.heads * tokens.window
         passing = 4 * tokens.at_once * flowing * (1 if is_fitting else 2)
-        return held + max(passing, *(self._matrix_bytes(item, tokens, is_fitting, _moved(block)) for item in block))
+        return held + max(passing, *(self._matrix_bytes(item, tokens, is_fitting, moved) for item in block))
 
     def _matrix_bytes(self, item: Item, tokens: Tokens, is_fitting: bool, moved: Item | None = None) -> float:
         _, rows, depth = _sides(item)
@@ -258,6 +262,7 @@ class Needs:
             return moments + _one_read(item) + inputs + gradients
         chunk = min(CHUNK_TOKENS + min(tokens.at_once, CHUNK_TOKENS), tokens.fitted)
         summing, rounding = 4 * (3 * chunk + tokens.judged) * depth, _one_read(item) + 4 * 2 * tokens.judged * depth
+        rounding += 4 * rows * depth * bool(self.measuring)  # The errors that rows feed to one another.
         return moments + 4 * rows * depth * (item is moved) + max(summing, rounding)
 
     def _output_bytes(self, item: Item, tokens: Tokens, is_fitting: bool) -> float:
@@ -283,7 +288,12 @@ class Needs:
             streams = 3 * width * (2 if any(map(_moved, self.blocks)) else 1)  # On the spool, and saved twice.
             saved = sum(item.info.nbytes for item in self._run_items() if item.rounds)
             stages.append(int(output + saved + 4 * (tokens.fitted + tokens.judged) * (inputs + streams)))
-        return max(output, *stages)
+        return max(output, *stages) + 2 * 4 * WIDEST_BAND * self._fed_rows()  # On the spool, and saved.
+
+    def _fed_rows(self) -> int:
+        """How many rows are likely to get feedback from others: those of attention, and of the last matrices."""
+        fed = (item for item in self._block_items() if floats.matches(item.info.name, ("*attn_*", "*ffn_down")))
+        return sum(_sides(item)[1] for item in fed) if self.measuring and self.calibrating else 0
 
     def _uses(self, item: Item) -> float:
         """How many of a tensor's matrices a token is multiplied by."""

@@ -2,8 +2,8 @@
 
 The errors E of a matrix cost about tr(G E H E.T), where H has the second moments of its inputs, and G those of the
 gradients at its outputs. Where G has strong correlations, as it has within a head's queries or keys, later rows can
-make up for the errors of earlier ones. That left about 0.45 times the harm of rounding queries and keys, and 0.92 times
-that of the matrices which write to the residual stream.
+make up for the errors of earlier ones. That left 0.34 times the KL divergence of rounding queries and keys, and about
+0.92 times that of the matrices which write to the residual stream.
 
 Rows are taken in bands, which are treated as independent. Each step rounds some rows of every band.
 """
@@ -20,6 +20,7 @@ from nybble.torch._calibration.outer_products import Columns, chunks
 
 # The first that divides the rows is taken. Multiples of a usual head's size come first.
 _BANDS = (768, 640, 576, 512, 448, 384, 320, 256, 192, 128, 96, 64, 32)
+WIDEST_BAND = max(_BANDS)
 _DAMPING = 0.2
 _FLOOR = 0.05
 _WORTHWHILE = 0.98
