@@ -21,8 +21,7 @@ from nybble.torch._calibration.spool import Spool
 
 EXACT, DRIFTED = "exact", "drifted"
 """The two streams, the float model's and that of the model as quantized so far. With a batch's number, a key."""
-# This share of the least-squares move left 0.81 times the KL divergence of no move. The whole move is better still on
-# text like the calibration's, and worse on code and German.
+# This share of the least-squares move left 0.81 times the KL divergence of no move, and a share of 0.8 left 0.85 times.
 _CORRECTION = 0.5
 _ADDITIVE_WITHIN = 1e-3
 _ADDED_ROWS = 256
