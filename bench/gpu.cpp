@@ -4,6 +4,7 @@
 // of a table take turns, and a figure is the median of their rounds.
 #include <cublas_v2.h>
 
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <functional>
@@ -203,6 +204,30 @@ void time_streaming(const Array& source) {
   time_unary("logical_not", NYB_LOGICAL_NOT, flags, flags);
 }
 
+// A search waits for the GPU, so no graph can hold it. Its time does not depend on the factor's entries.
+void time_searches(const Array& source) {
+  const Array factor(kSide, kSide, NYB_F32);
+  nybble::unary(NYB_RELU, normal(kSide, kSide, 1).get(), factor.get(), &threads);
+  std::vector<int32_t> columns(kSide);
+  std::iota(columns.begin(), columns.end(), 0);
+  const nyb_array order = nybble::array(columns.data(), {kSide});
+  std::puts("\n| Format | `best`, ns for each weight | With feedback |\n|---|---|---|");
+  for (const nyb_format format : {NYB_Q4_0, NYB_Q4_K, NYB_Q6_K, NYB_IQ2_XS}) {
+    nyb_tensor_desc desc = nybble::describe(format, {kSide, kSide});
+    desc.device = NYB_CUDA;
+    nybble::Tensor target(desc);
+    const auto nanoseconds = [&](const nyb_array* feedback, const nyb_array* turns) {
+      const nyb_quantize_options options{sizeof(options), NYB_METHOD_BEST, 0, nullptr, feedback, turns, {}, {}};
+      const auto start = std::chrono::steady_clock::now();
+      nybble::quantize(source.get(), target, &options, &threads);
+      return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count() / kSide / kSide;
+    };
+    nanoseconds(nullptr, nullptr);  // the first call loads the kernels
+    std::printf("| %s | %.2f | %.2f |\n", nybble::format_info(format).name, nanoseconds(nullptr, nullptr),
+                nanoseconds(&factor.get(), &order));
+  }
+}
+
 }  // namespace
 
 int main() try {
@@ -215,6 +240,7 @@ int main() try {
   const Array source = normal(kSide, kSide);
   time_products(source);
   time_streaming(source);
+  time_searches(source);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

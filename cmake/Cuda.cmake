@@ -6,8 +6,8 @@ set(NYBBLE_TILE_SOURCES ${cuda_dir}/product/tile_kernels_bf16.cu ${cuda_dir}/pro
   ${cuda_dir}/product/tile_kernels_f32.cu)
 set(NYBBLE_PRODUCT_SOURCES ${NYBBLE_TILE_SOURCES} ${cuda_dir}/product/matmul.cu ${cuda_dir}/product/plain_product.cu)
 set(NYBBLE_CUDA_SOURCES ${NYBBLE_PRODUCT_SOURCES} ${cuda_dir}/device.cu ${cuda_dir}/ops/copy.cu
-  ${cuda_dir}/ops/dequantize.cu ${cuda_dir}/ops/mlp.cu ${cuda_dir}/ops/quantize.cu ${cuda_dir}/ops/unary.cu
-  ${cuda_dir}/product/routing.cu)
+  ${cuda_dir}/ops/dequantize.cu ${cuda_dir}/ops/mlp.cu ${cuda_dir}/ops/quantize.cu ${cuda_dir}/ops/search.cu
+  ${cuda_dir}/ops/search_kernels.cu ${cuda_dir}/ops/unary.cu ${cuda_dir}/product/routing.cu)
 # The formats are compiled once more, with a thread as the lane.
 set(NYBBLE_CUDA_DEFINITIONS NYB_TARGET=cuda NYB_TARGET_HEADER="simd/cuda.hpp")
 

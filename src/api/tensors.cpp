@@ -137,8 +137,8 @@ nyb_status nyb_quantize(const nyb_array* values, nyb_tensor* target, const nyb_q
     const nyb_quantize_options given = options == nullptr ? nyb_quantize_options{} : sized(options, "options");
     require_unreserved(given.reserved, "options");
     const QuantizeOptions asked{given.method, to_optional_array(given.importance, "the importance", Where::kAnywhere),
-                                to_optional_array(given.feedback, "the feedback"),
-                                to_optional_array(given.order, "the order"),
+                                to_optional_array(given.feedback, "the feedback", Where::kAnywhere),
+                                to_optional_array(given.order, "the order", Where::kAnywhere),
                                 Stop(given.should_stop, given.stop_context)};
     quantize(to_array(values, "the array", Where::kAnywhere), required(target, "target").tensor, asked,
              to_threads(threads));

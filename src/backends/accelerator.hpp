@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backends/device.hpp"
+#include "backends/search_job.hpp"
 #include "backends/trial.hpp"
 #include "core/device_name.hpp"
 #include "formats/affine/affine.hpp"
@@ -41,6 +42,11 @@ class Accelerator : public Device {
   // into rows here and then copied, or failing that on the CPU.
   virtual bool quantizes_into(const TensorDesc& target) const = 0;
   virtual void quantize(const Array& values, const Tensor& target, void* stream) const = 0;
+  // Whether search() takes this format. If not, the CPU searches.
+  virtual bool searches(const Format& /*format*/) const { return false; }
+  // Waits for the stream. It gives false, and keeps no fault, if it meets a value or an entry of the factor that the
+  // CPU would refuse. A stop leaves the target half done.
+  virtual bool search(const SearchJob& /*job*/, void* /*stream*/) const { return false; }
   // Finds the least and the greatest value, and waits for the stream. Gives nothing if it leaves that to the CPU.
   virtual std::optional<KeyRange> range_of(const Array& /*values*/, void* /*stream*/) const { return std::nullopt; }
 

@@ -31,8 +31,10 @@ bool needs_search(const QuantizeOptions& options, const TensorDesc& target);
 // Gives K entries, or K for each matrix. They are all 1 if the caller gave none.
 std::vector<float> checked_importance(const std::optional<Array>& importance, const TensorDesc& target,
                                       const Threads& threads);
+// The first checks the form of a factor on any device. The second checks the entries too, of one on the CPU.
+const float* factor_in_place(const Array& feedback, const TensorDesc& target);
 const float* checked_factor(const Array& feedback, const TensorDesc& target, const Threads& threads);
-std::vector<int64_t> checked_order(const Array& order, const TensorDesc& target);
+std::vector<int64_t> checked_order(const Array& anywhere, const TensorDesc& target, const Threads& threads);
 
 // quantize.cpp converts between tensors and arrays of floats.
 void quantize(const Array& values, const Tensor& target, const QuantizeOptions& options, const Threads& threads);

@@ -52,6 +52,40 @@ bool quantize_on_accelerator(const Array& values, const Tensor& target, const Th
   return true;
 }
 
+// Gives a copy on the staging's device.
+template <class Number>
+std::span<const Number> staged(Staging& staging, std::vector<Number> numbers) {
+  const Array placed = staging.input(Array("a copy", std::as_writable_bytes(std::span(numbers))));
+  return {reinterpret_cast<const Number*>(placed.at(0)), numbers.size()};
+}
+
+// Gives false if the target is not on an accelerator that has this search. It does so too if that meets bad data, so
+// that the CPU words the error.
+bool search_on_accelerator(const Array& values, const Tensor& target, const QuantizeOptions& options,
+                           const Threads& threads) {
+  const TensorDesc& desc = target.desc();
+  const Accelerator* device = accelerator_of(desc.device);
+  if (device == nullptr || !device->searches(*desc.format) || desc.bytes == 0) return false;
+  if (!options.feedback && !desc.format->is_quantized()) return false;
+  Staging staging(desc.device, threads);
+  const Tensor rows = room_in_layout(target, NYB_LAYOUT_ROWS, threads);
+  const Array input = staging.input(values);
+  SearchJob job{input, rows, options.stop};
+  if (options.feedback && options.order) {
+    factor_in_place(*options.feedback, desc);
+    job.order = staged(staging, checked_order(*options.order, desc, threads)).data();
+    job.factor = factor_in_place(staging.input(*options.feedback), desc);
+  } else {
+    job.importance = staged(staging, checked_importance(options.importance, desc, threads));
+    job.always = options.method == NYB_METHOD_BEST;
+  }
+  if (!options.stop.requested() && !device->search(job, threads.stream())) return false;
+  options.stop.raise_if_stopped();
+  if (desc.layout != NYB_LAYOUT_ROWS) copy_anywhere(rows, target, threads);
+  staging.finish();
+  return true;
+}
+
 }  // namespace
 
 Scaling choose_scaling(const Array& values, const Format& format, Scaling given, int which, const Threads& threads) {
@@ -100,10 +134,15 @@ void quantize(const Array& values, const Tensor& target, const QuantizeOptions& 
   values.require_shape(desc.shape);
   target.require_writable_beside(values);
   if (values.device() != NYB_CPU) values.require_on(target.device());
-  if (!searches && quantize_on_accelerator(values, target, threads)) return;
+  if (options.feedback && options.feedback->device() != NYB_CPU) options.feedback->require_on(target.device());
+  if (searches ? search_on_accelerator(values, target, options, threads)
+               : quantize_on_accelerator(values, target, threads))
+    return;
 
-  const float* factor = options.feedback ? checked_factor(*options.feedback, desc, threads) : nullptr;
-  const auto order = options.order ? checked_order(*options.order, desc) : std::vector<int64_t>();
+  std::optional<ArrayOnCpu> feedback;
+  if (options.feedback) feedback.emplace(*options.feedback, threads);
+  const float* factor = feedback ? checked_factor(feedback->get(), desc, threads) : nullptr;
+  const auto order = options.order ? checked_order(*options.order, desc, threads) : std::vector<int64_t>();
   fill_on_cpu(target, threads, [&](const Tensor& to) {
     std::optional<cpu::Search> search;
     if (searches && !options.feedback) {

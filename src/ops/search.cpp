@@ -79,12 +79,18 @@ std::vector<float> checked_importance(const std::optional<Array>& importance, co
   return entries;
 }
 
-const float* checked_factor(const Array& feedback, const TensorDesc& target, const Threads& threads) {
+const float* factor_in_place(const Array& feedback, const TensorDesc& target) {
   const int64_t k = target.k();
   feedback.require_type(NYB_F32);
   feedback.require_shape(Shape(std::array{k, k}));
   const float* factor = floats_in_place(feedback, {0, k * k});
   if (factor == nullptr && k > 0) fail("the feedback must be contiguous and aligned");
+  return factor;
+}
+
+const float* checked_factor(const Array& feedback, const TensorDesc& target, const Threads& threads) {
+  const int64_t k = target.k();
+  const float* factor = factor_in_place(feedback, target);
   if (is_sound(factor, k, threads)) return factor;
   for (int64_t row = 0; row < k; ++row) {
     for (int64_t column = 0; column <= row; ++column) {
@@ -97,15 +103,16 @@ const float* checked_factor(const Array& feedback, const TensorDesc& target, con
   return factor;
 }
 
-std::vector<int64_t> checked_order(const Array& order, const TensorDesc& target) {
+std::vector<int64_t> checked_order(const Array& anywhere, const TensorDesc& target, const Threads& threads) {
   const int64_t k = target.k();
-  order.require_integers();
-  order.require_shape(Shape(std::array{k}));
+  anywhere.require_integers();
+  anywhere.require_shape(Shape(std::array{k}));
+  const ArrayOnCpu order(anywhere, threads);
   std::vector<int64_t> columns(k);
   std::vector<bool> seen(k);
   const int octet = codec_of(*target.format).has_codebook ? 8 : 1;  // its signs and entries are chosen together
   for (int64_t place = 0; place < k; ++place) {
-    const int64_t column = columns[place] = order.integer_at(place);
+    const int64_t column = columns[place] = order.get().integer_at(place);
     if (column < 0 || column >= k || seen[column])
       fail("the order has ", column, " at index ", place, "; it must hold each column below ", k, " once");
     seen[column] = true;

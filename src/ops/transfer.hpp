@@ -22,7 +22,7 @@ void cross_on_stream(const Tensor& source, const Tensor& target, const Threads& 
 Tensor room_in_layout(const Tensor& tensor, nyb_layout layout, const Threads& threads);
 Tensor in_layout(const Tensor& tensor, nyb_layout layout, const Threads& threads);
 
-// Work that only the CPU can do (searches, feedback, take, join and the exchanges with other programs' forms) reads its
+// Work that only the CPU can do (some searches, take, join and the exchanges with other programs' forms) reads its
 // inputs through on_cpu() and ArrayOnCpu, and writes its result through fill_on_cpu(). What is on the CPU is used in
 // place, and a tensor on an accelerator has a stand-in in the rows layout.
 Tensor on_cpu(const Tensor& tensor, const Threads& threads);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/f8_e4m3.hpp"
-#include "quantize/quantizer.hpp"
+#include "quantize/feedback.hpp"
 
 namespace nyb::NYB_TARGET {
 
@@ -12,13 +12,12 @@ NYB_FUNCTION inline void feed_f8(const FeedbackChunk& job, int lane) {
   F32 errors[kFeedbackColumns];
   for (int j = 0; j < job.count; ++j) {
     const float* factor = job.triangle + j * job.triangle_stride;
-    F32 sum = load<F32>(job.carried + j * job.width + lane);
+    F32 sum = vector_at(job.carried + j * job.width + lane);
     for (int i = 0; i < j; ++i) sum = fma(splat(factor[i]), errors[i], sum);
-    float* column = job.columns + j * job.width + lane;
-    const F32 value = load<F32>(column);
+    const F32 value = vector_at(job.columns + j * job.width + lane);
     const F32 target = fma(sum, splat(1 / factor[j]), value);
     const F8E4M3::Stored stored = F8E4M3::encode(clamp(target, -F8E4M3::kLargest, F8E4M3::kLargest));
-    store(column, errors[j] = value - F8E4M3::decode(stored));
+    vector_at(job.columns + j * job.width + lane) = errors[j] = value - F8E4M3::decode(stored);
     store_lanes(job.blocks + job.order[j], LaneOffsets(job.row_bytes, job.rows, lane), stored);
   }
 }

@@ -20,6 +20,10 @@ struct Triangle {
   NYB_INLINE Triangle from(int64_t index) const { return {row(index) + index, stride}; }
 };
 
+// A column's vectors are aligned. load() and store() do not say so, and a GPU would move each of their bytes by itself.
+NYB_INLINE F32& vector_at(float* first) { return *reinterpret_cast<F32*>(first); }
+NYB_INLINE F32 vector_at(const float* first) { return *reinterpret_cast<const F32*>(first); }
+
 // Adds to each of `count` sums, a multiple of 8, the product of a row of F and `depth` errors, `gap` floats apart.
 [[gnu::noinline]] NYB_FUNCTION inline void carry(const float* rows, int64_t stride, int count, const float* errors,
                                                  int gap, int64_t depth, F32* sums) {
@@ -28,7 +32,7 @@ struct Triangle {
     NYB_UNROLL
     for (int j = 0; j < 8; ++j) tile[j] = sums[first + j];
     for (int64_t i = 0; i < depth; ++i) {
-      const F32 error = load<F32>(errors + i * gap);
+      const F32 error = vector_at(errors + i * gap);
       NYB_UNROLL
       for (int j = 0; j < 8; ++j) tile[j] = fma(splat(rows[j * stride + i]), error, tile[j]);
     }
@@ -42,6 +46,7 @@ struct Triangle {
 template <class Round>
 NYB_INLINE F32 sweep(Triangle factor, int count, const F32* values, const F32* carried, F32* errors, Round round) {
   F32 loss{};
+  NYB_ROLLED
   for (int j = 0; j < count; ++j) {
     const float* row = factor.row(j);
     F32 sums[2] = {carried[j], F32{}};  // two chains of additions halve the latency
@@ -79,6 +84,7 @@ class SweptTrials {
   }
 
   NYB_INLINE LaneQParams best() {
+    NYB_ROLLED
     while (offered_ % kBatch != 0) offer(waiting_[0]);
     return best_.qparams;
   }
@@ -152,9 +158,10 @@ class FeedbackBlock {
         width_(job.width),
         order_(job.order + first),
         factor_(Triangle{job.triangle, job.triangle_stride}.from(first)) {
+    NYB_ROLLED
     for (int j = 0; j < kBlockSize; ++j) {
-      values_[j] = load<F32>(columns_ + j * width_);
-      carried_[j] = load<F32>(job.carried + (first + j) * width_ + lane);
+      values_[j] = vector_at(columns_ + j * width_);
+      carried_[j] = vector_at(job.carried + (first + j) * width_ + lane);
     }
     carry(factor_.first - first, factor_.stride, kBlockSize, job.columns + lane, width_, first, carried_);
   }
@@ -169,11 +176,13 @@ class FeedbackBlock {
   // Those have room for kRoom.
   template <int kRoom, class Settle>
   NYB_INLINE void for_each_group(int size, Settle settle) {
+    NYB_ROLLED
     for (int done = 0; done < kBlockSize; done += size) {
       carry(factor_.row(done), factor_.stride, size, columns_, width_, done, carried_ + done);
       F32 errors[kRoom];
       settle(factor_.from(done), values_ + done, carried_ + done, order_ + done, errors);
-      for (int j = 0; j < size; ++j) store(columns_ + (done + j) * width_, errors[j]);
+      NYB_ROLLED
+      for (int j = 0; j < size; ++j) vector_at(columns_ + (done + j) * width_) = errors[j];
     }
   }
 
@@ -213,6 +222,7 @@ class FeedbackSearch {
     F32 targets[kBlockSize];
     columns.aim_all(targets, weights);
     GroupFit fits[Storable::kGroups];
+    NYB_ROLLED
     for (int group = 0; group < Storable::kGroups; ++group) {
       fits[group] = best_fit(block.levels(), {targets + group * kSize, weights + group * kSize, kSize}, 25);
     }
@@ -229,6 +239,7 @@ class FeedbackSearch {
     // A group can be so small that all those scales round to 0, so the finest one is tried too.
     if constexpr (Storable::kGroups > 1) offer({block.half(0), F32{}});
     if constexpr (!Storable::kCoarseScale) {
+      NYB_ROLLED
       for (int round = 1; round <= 2; ++round)
         offer_around(trials.best(), 0.15F / static_cast<float>(round), block, offer);
     }
@@ -243,6 +254,7 @@ class FeedbackSearch {
     F32 turn = abs(best.scale) * (reach * (Storable::kOffset ? 2 : Format::Levels::kTopGap / 2) / kTop);
     F32 shift = best.scale * (0.6F * reach);
     if constexpr (Storable::kGroups > 1) turn = max(turn, abs(block.half(0))), shift = max(shift, block.half(1));
+    NYB_ROLLED
     for (int i = 0; i < 4; ++i) {
       const float way = i % 2 == 0 ? -1 : 1;
       if constexpr (Storable::kOffset) {
@@ -265,7 +277,7 @@ class FeedbackSearch {
       codes[order[j] % kSize] = chosen.code;
       return chosen.level * qparams.scale + qparams.offset;
     });
-    block.fields.set_codes(group * kSize, kSize, [&](int i) { return codes[i % kSize]; });
+    block.set_codes(group, [&](int i) { return codes[i % kSize]; });
   }
 };
 

@@ -43,8 +43,18 @@ struct Samples {
   int64_t count;
 };
 
+// A GPU's compiler unrolls every loop whose count it knows, and would take minutes over the searches of all formats. So
+// their long loops are either marked as rolled, or lie in functions like these two, which are not inlined.
+[[gnu::noinline]] NYB_FUNCTION inline Extremes extremes_of(Samples group) {
+  return extremes(group.values, group.count);
+}
+
+[[gnu::noinline]] NYB_FUNCTION inline F32 peak_of(Samples group) {
+  return abs(signed_peak(group.values, static_cast<int>(group.count)));
+}
+
 // Turns importance into weights within 0 to 1, which are all 1 where it is all 0. Gives the greatest importance.
-NYB_INLINE F32 normalize(F32* weights, int64_t count) {
+[[gnu::noinline]] NYB_FUNCTION inline F32 normalize(F32* weights, int64_t count) {
   F32 greatest{};
   for (int64_t i = 0; i < count; ++i) greatest = max(weights[i], greatest);
   for (int64_t i = 0; i < count; ++i) weights[i] = greatest > 0.0F ? weights[i] / greatest : splat(1.0F);
@@ -78,7 +88,7 @@ template <class Levels>
 // candidate's levels fall differently on the values, and some fall well.
 template <class Visit>
 NYB_INLINE void for_each_candidate(const LevelRange& levels, Samples group, int trials, Visit visit) {
-  const Extremes range = extremes(group.values, group.count);
+  const Extremes range = extremes_of(group);
   const F32 low = levels.negative_offset ? min(range.low, splat(0.0F)) : range.low;
   const F32 high = range.high;
   if (levels.has_offset) {
@@ -90,10 +100,12 @@ NYB_INLINE void for_each_candidate(const LevelRange& levels, Samples group, int 
     const int per_side = static_cast<int>(__builtin_sqrtf(static_cast<float>(trials)));
     const float first = -0.35F - 0.035F * span;
     const float spacing = (0.9F - first) / static_cast<float>(per_side - 1);
+    NYB_ROLLED
     for (int i = 0; i < per_side * per_side; ++i) {
       const int above = i / per_side;
       overhang(first + spacing * static_cast<float>(i % per_side), first + spacing * static_cast<float>(above));
     }
+    NYB_ROLLED
     for (int i = 1; i <= 3; ++i) {  // these clip an extreme that has little importance
       const float far = 0.9F + 0.07F * span * static_cast<float>(i);
       overhang(far, 0), overhang(0, far), overhang(far, far);
@@ -105,6 +117,7 @@ NYB_INLINE void for_each_candidate(const LevelRange& levels, Samples group, int 
   const F32 peak = -low > high ? low : high;
   const float last = 1 + 1.2F * levels.top_gap / levels.top;
   const float spacing = (last - 0.76F) / static_cast<float>(trials - 1);
+  NYB_ROLLED
   for (int i = 0; i < trials + 4; ++i) {
     const float reach =
         i < trials ? 0.76F + spacing * static_cast<float>(i) : last + 0.1F * static_cast<float>(i + 1 - trials);
@@ -122,10 +135,12 @@ template <class Levels, class Visit>
 NYB_INLINE void for_each_candidate(const FewRange<Levels>& levels, Samples group, int /*trials*/, Visit visit) {
   constexpr int kSizes = 16;
   F32 sum{};
+  NYB_ROLLED
   for (int64_t i = 0; i < group.count; ++i) sum += abs(group.values[i]);
-  const F32 peak = abs(signed_peak(group.values, static_cast<int>(group.count)));
+  const F32 peak = peak_of(group);
   const F32 low = sum * (0.8F / static_cast<float>(group.count));
   const int signs = levels.low == -levels.top ? 1 : 2;
+  NYB_ROLLED
   for (int i = 0; i < kSizes * signs; ++i) {
     const float place = static_cast<float>(i % kSizes) / kSizes;
     const F32 scale = i == 0 ? peak : fma(peak - low, splat(place * place), low);
@@ -139,9 +154,7 @@ struct ListingRange : TableRange<typename Format::Levels> {};
 
 template <class Format, class Visit>
 NYB_INLINE void for_each_candidate(const ListingRange<Format>& /*levels*/, Samples group, int /*trials*/, Visit visit) {
-  Format::for_each_scale(abs(signed_peak(group.values, static_cast<int>(group.count))), true, [&](F32 scale) {
-    visit(LaneQParams{scale, F32{}});
-  });
+  Format::for_each_scale(peak_of(group), true, [&](F32 scale) { visit(LaneQParams{scale, F32{}}); });
 }
 
 // Qparams that least squares has fitted to a group. While no value changes its level, moving the scale by s and the

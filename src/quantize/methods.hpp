@@ -22,14 +22,15 @@ struct Methods {
 
   NYB_INLINE static bool fit(const F32* values, Fields& fields) { return NYB_TARGET::fit<Format>(values, fields); }
 
-  NYB_FUNCTION static void improve(const F32* values, const F32* weights, F32 allowed, Fields& fields) {
+  [[gnu::noinline]] NYB_FUNCTION static void improve(const F32* values, const F32* weights, F32 allowed,
+                                                     Fields& fields) {
     StorableBlock<Format> block{fields};
     F32 scratch[Format::kGeometry.group_size()];
     search(block, values, weights, allowed, scratch);
     fields = block.fields;
   }
 
-  NYB_FUNCTION static Fields feed(const FeedbackChunk& job, int first, int lane) {
+  [[gnu::noinline]] NYB_FUNCTION static Fields feed(const FeedbackChunk& job, int first, int lane) {
     StorableBlock<Format> block;
     FeedbackSearch<Format>::fit(job, first, lane, block);
     return block.fields;
@@ -39,9 +40,10 @@ struct Methods {
 template <HasCodebook Format>
 struct Methods<Format> {
   using Fields = typename Format::Fields;
-  // Just beyond the largest weight that a block can hold.
-  static constexpr uint32_t kTooLargeBits = __builtin_bit_cast(
-      uint32_t, 65536 * Format::kCodebook.unit * Format::kCodebook.top_factor * Format::kLevels.zero);
+  // Just beyond the largest weight that a block can hold. nvcc 13.0 crashes if the cast is given the product itself.
+  static constexpr float kTooLarge =
+      65536 * Format::kCodebook.unit * Format::kCodebook.top_factor * Format::kLevels.zero;
+  static constexpr uint32_t kTooLargeBits = __builtin_bit_cast(uint32_t, float{kTooLarge});
 
   const Codebook& codebook;
   SearchScratch& scratch;
@@ -101,6 +103,7 @@ struct Methods<Nvfp4> {
   }
 
   NYB_FUNCTION static void improve(const F32* values, const F32* weights, F32 allowed, Nvfp4::Fields& fields) {
+    NYB_ROLLED
     for (int index = 0; index < Nvfp4::kGeometry.groups; ++index) {
       Nvfp4Group::Fields group = Nvfp4::group_of(fields, index);
       Methods<Nvfp4Group>::improve(values + index * kSize, weights + index * kSize, allowed, group);
@@ -110,6 +113,7 @@ struct Methods<Nvfp4> {
 
   NYB_FUNCTION static Nvfp4::Fields feed(const FeedbackChunk& job, int first, int lane) {
     Nvfp4::Fields fields{};
+    NYB_ROLLED
     for (int turn = first; turn < first + Nvfp4::kGeometry.size; turn += kSize) {
       const auto index = static_cast<int>(job.order[turn] % Nvfp4::kGeometry.size / kSize);
       Nvfp4::set_group(fields, index, Methods<Nvfp4Group>::feed(job, turn, lane));
@@ -120,7 +124,7 @@ struct Methods<Nvfp4> {
 
 // Quantizes a chunk with error feedback, for the rows from `lane` on.
 template <class Format>
-NYB_FUNCTION void feed_blocks(const Methods<Format>& methods, const FeedbackChunk& job, int lane) {
+[[gnu::noinline]] NYB_FUNCTION void feed_blocks(const Methods<Format>& methods, const FeedbackChunk& job, int lane) {
   constexpr int kSize = Format::kGeometry.size;
   static_assert(kFeedbackColumns % kSize == 0);
   for (int first = 0; first < job.count; first += kSize) {

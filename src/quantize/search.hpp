@@ -23,8 +23,10 @@ NYB_FUNCTION void store_best_near(Storable& block, int group, LaneQParams fitted
     const F32 offset_unit = Storable::kOffset ? block.half(1) : F32{};
     const float middle = Storable::kOffset ? block.levels().top / 2 : 0;
     constexpr int kShifts = Storable::kOffset ? 1 : 0;
+    NYB_ROLLED
     for (int turns = -1; turns <= 1; ++turns) {
       const F32 turn = block.half(0) * static_cast<float>(turns);
+      NYB_ROLLED
       for (int shifts = -kShifts; shifts <= kShifts; ++shifts) {
         offer({fitted.scale + turn, fitted.offset - turn * middle + offset_unit * static_cast<float>(shifts)});
       }
@@ -41,6 +43,7 @@ NYB_FUNCTION void search(Storable& block, const F32* values, const F32* weights,
   const int trials = block.levels().has_offset ? 64 : Storable::kEvenLevels ? 40 : 32;
   const int64_t size = block.group_size();
   const auto samples_of = [&](int group) {
+    NYB_ROLLED
     for (int64_t i = 0; i < size; ++i) scratch[i] = floored(weights[group * size + i]);
     return Samples{values + group * size, scratch, size};
   };
@@ -48,15 +51,18 @@ NYB_FUNCTION void search(Storable& block, const F32* values, const F32* weights,
   Storable trial = block;
   GroupFit fits[kGroups]{};
   if constexpr (!Storable::kCoarseScale) {
+    NYB_ROLLED
     for (int group = 0; group < kGroups; ++group) fits[group] = best_fit(block.levels(), samples_of(group), trials);
   }
   if constexpr (kGroups > 1) trial.choose_halves(fits);
 
   F32 bound = allowed == 0.0F ? F32{} : surely_below(block.error(values, weights), kGroups * size);
+  NYB_ROLLED
   for (int round = 0; round < (kGroups > 1 ? 3 : 1); ++round) {
     if constexpr (kGroups > 1) {
       if (round > 0) trial.refit_halves(values, weights);
     }
+    NYB_ROLLED
     for (int group = 0; group < kGroups; ++group) {
       store_best_near(trial, group, round == 0 ? fits[group].qparams : trial.qparams(group), samples_of(group));
       trial.choose_codes(group, values);

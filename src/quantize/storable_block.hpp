@@ -38,7 +38,7 @@ class StorableBlock {
 
   // Stores the nearest qparams that a group can have, and returns them. With several groups, the halves have been set
   // before. Qparams that can be stored stay as they are.
-  NYB_FUNCTION LaneQParams put(int group, LaneQParams wanted) {
+  [[gnu::noinline]] NYB_FUNCTION LaneQParams put(int group, LaneQParams wanted) {
     if constexpr (kGroups > 1) {
       fields.factors[group] = truncate(factor_near(wanted.scale, half(0)));
     } else {
@@ -56,21 +56,32 @@ class StorableBlock {
     return qparams(group);
   }
 
+  // Sets each of a group's codes to code_of(its column in the block).
+  template <class CodeOf>
+  NYB_INLINE void set_codes(int group, CodeOf code_of) {
+    constexpr int kSize = group_size();
+    NYB_ROLLED
+    for (int i = 0; i < kSize; i += 4) fields.set_codes(group * kSize + i, 4, code_of);
+  }
+
   // Gives each of a group's values its nearest code. `values` are the whole block's.
   NYB_INLINE void choose_codes(int group, const F32* values) {
     const LaneQParams stored = qparams(group);
     const F32 inverse = reciprocal_or_zero(stored.scale);
-    fields.set_codes(group * group_size(), group_size(),
-                     [&](int i) { return Levels::nearest_to((values[i] - stored.offset) * inverse).code; });
+    set_codes(group, [&](int i) { return Levels::nearest_to((values[i] - stored.offset) * inverse).code; });
   }
 
   // The weighted squared error of the weights as they decode.
-  NYB_FUNCTION F32 error(const F32* values, const F32* weights) const {
+  [[gnu::noinline]] NYB_FUNCTION F32 error(const F32* values, const F32* weights) const {
     F32 sum{};
-    for_each_weight<kGeometry>(decoder_of<Format>(fields), 0, kGeometry.size, [&](int i, F32 decoded) {
-      const F32 miss = decoded - values[i];
-      sum = fma(miss * weights[i], miss, sum);
-    });
+    constexpr int kPiece = smaller(group_size(), 32);
+    NYB_ROLLED
+    for (int first = 0; first < kGeometry.size; first += kPiece) {
+      for_each_weight<kGeometry>(decoder_of<Format>(fields), first, kPiece, [&](int i, F32 decoded) {
+        const F32 miss = decoded - values[i];
+        sum = fma(miss * weights[i], miss, sum);
+      });
+    }
     return sum;
   }
 
@@ -79,7 +90,9 @@ class StorableBlock {
     const auto pick = [&](U32 own, U32 others) { return chosen == 0U ? own : others; };
     for (int i = 0; i < 2; ++i) fields.halves[i] = narrow(pick(widen(fields.halves[i]), widen(other.fields.halves[i])));
     for (int i = 0; i < kGeometry.factors(); ++i) fields.factors[i] = pick(fields.factors[i], other.fields.factors[i]);
-    for (int i = 0; i < kGeometry.quads(); ++i) fields.quads[i] = pick(fields.quads[i], other.fields.quads[i]);
+    constexpr int kQuads = kGeometry.quads();
+    NYB_ROLLED
+    for (int i = 0; i < kQuads; ++i) fields.quads[i] = pick(fields.quads[i], other.fields.quads[i]);
   }
 
   // The rest is for a block with several groups.
@@ -87,15 +100,17 @@ class StorableBlock {
   NYB_INLINE F32 half(int index) const { return from_half(fields.halves[index]); }
 
   // Sets the halves so that their integer multiples come near to the qparams that were fitted to the groups.
-  NYB_FUNCTION void choose_halves(const GroupFit* fits) {
+  [[gnu::noinline]] NYB_FUNCTION void choose_halves(const GroupFit* fits) {
     F32 wanted[kGroups];
     F32 stiffness[kGroups];
+    NYB_ROLLED
     for (int group = 0; group < kGroups; ++group) {
       wanted[group] = fits[group].qparams.scale;
       stiffness[group] = fits[group].stiffness;
     }
     fields.halves[0] = best_half(wanted, stiffness);
     if constexpr (kOffset) {
+      NYB_ROLLED
       for (int group = 0; group < kGroups; ++group) {
         const F32 moved = factor_near(wanted[group], half(0)) * half(0) - wanted[group];
         wanted[group] = max(moved * fits[group].mean_level - fits[group].qparams.offset, F32{});
@@ -113,6 +128,7 @@ class StorableBlock {
     F32 bb{};
     F32 a_miss{};
     F32 b_miss{};
+    NYB_ROLLED
     for (int group = 0; group < kGroups; ++group) {
       const F32 b = qparams(group).offset;
       for_each_weight<kGeometry>(
@@ -137,16 +153,18 @@ class StorableBlock {
   }
 
   // Tries halves that put the largest of `wanted` around the farthest factor.
-  NYB_FUNCTION static U16 best_half(const F32* wanted, const F32* stiffness) {
+  [[gnu::noinline]] NYB_FUNCTION static U16 best_half(const F32* wanted, const F32* stiffness) {
     constexpr int kTrials = 32;
     const F32 least = signed_peak(wanted, kGroups) / (kOffset ? kTopFactor<kGeometry> : kLowFactor<kGeometry>);
     // The first trial rounds away from 0, for values so small that the nearest half would clip them or vanish.
     const F32 outwards = least + from_bits((to_bits(least) & 0x80000000U) | to_bits(splat(0x1p-25F)));
     BestQParams best;
+    NYB_ROLLED
     for (int i = -1; i < kTrials; ++i) {
       const F32 trial = i < 0 ? outwards : least / (1.03F - 0.2F / kTrials * static_cast<float>(i));
       const F32 half = from_half(HalfScale::nearest_to(trial));
       F32 sum{};
+      NYB_ROLLED
       for (int group = 0; group < kGroups; ++group) {
         const F32 miss = fma(factor_near(wanted[group], half), half, -wanted[group]);
         sum = fma(miss * stiffness[group], miss, sum);

@@ -37,15 +37,19 @@ list(REMOVE_ITEM untiled_sources ${NYBBLE_TILE_SOURCES})
 add_emulated_objects(nybble_emulation emulation/instructions.cpp emulation/runtime.cpp emulation/threads.cpp
   ${untiled_sources})
 add_emulated_objects(nybble_emulated_tiles ${NYBBLE_TILE_SOURCES})
-add_emulated_objects(nybble_emulated_check_objects engine_checks.cpp header_checks.cu product_checks.cpp)
+add_emulated_objects(nybble_emulated_check_objects engine_checks.cpp header_checks.cu product_checks.cpp
+  search_checks.cpp)
 set_source_files_properties(emulation/instructions.cpp emulation/threads.cpp PROPERTIES COMPILE_OPTIONS -O3)
-set_source_files_properties(engine_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(engine_checks.cpp search_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# With everything inlined, the searches would take several times as long to compile.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cuda/ops/search_kernels.cu PROPERTIES
+  COMPILE_OPTIONS "-Dalways_inline=unused;-fno-inline-functions-called-once")
 
 add_executable(nybble_emulated_checks)
 target_link_libraries(nybble_emulated_checks PRIVATE nybble_device_checks nybble_emulated_check_objects
   nybble_emulated_tiles nybble_emulation)
 # The emulation is always there, so a family that skips all of its checks counts as failed.
-foreach(family ${NYBBLE_CHECK_FAMILIES} engine header refusals tensor_cores tilings trials)
+foreach(family ${NYBBLE_CHECK_FAMILIES} engine header refusals searches tensor_cores tilings trials)
   add_test(NAME emulated_${family} COMMAND nybble_emulated_checks ${family}/)
 endforeach()
 

@@ -17,6 +17,7 @@ BUILD = ROOT / "build/gpu"
 PROGRAMS = BUILD / "tests/cuda/nvcc"
 MODELS_EXTRA = ["transformers", "gguf", "pyarrow", "rich", "webencodings"]
 SMALL = ["dense/", "edges/", "faults/", "header/", "inputs/", "kernels/", "stacked/", "tensor_cores/", "tensors/"]
+SEARCHES = ["searches/best/q4_k", "searches/feedback/q4_k", "searches/feedback/iq2_xs", "searches/many_rows"]
 
 
 class Report:
@@ -117,7 +118,7 @@ def check(report):
     report.run("Speed of PyTorch's int4 kernel", sys.executable, "bench/gpu_torch.py", markdown=True)
     # Some checks make calls fail on purpose.
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
-    for tool, families in [("memcheck", SMALL), ("synccheck", ["edges/"]), ("racecheck", SMALL[:2])]:
+    for tool, families in [("memcheck", SMALL + SEARCHES), ("synccheck", ["edges/"]), ("racecheck", SMALL[:2])]:
         report.run(f"compute-sanitizer {tool}", *sanitizer, tool, PROGRAMS / "nybble_gpu_checks", *families)
 
 

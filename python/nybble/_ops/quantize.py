@@ -26,8 +26,8 @@ def quantize(
 ) -> Tensor:
     """Quantizes `w`, of rank 1 to 4, along its last axis and straight into `layout`, on the device where it is.
 
-    `method="best"` searches for the least squared error, on the CPU. `importance`, [K] or [G, K], weights each column's
-    squared error, and makes either method search.
+    `method="best"` searches for the least squared error. `importance`, [K] or [G, K], weights each column's
+    squared error, and makes either method search. CUDA searches for the block formats, and the CPU for all else.
 
     int4 and int8 take `group_size` (128) and `symmetric` (True). The per-tensor types take `scale` and `zero_point`,
     which otherwise span the range of `w` and zero.
@@ -39,7 +39,7 @@ def quantize(
     desc = describe(format, values.shape, layout, group_size, symmetric, scale, zero_point, device=device)
     if format_info(format).family == "per-tensor":
         desc.choose_scale(values, (scale is None) + 2 * (zero_point is None), queue.on(device))
-    room = None if device == CPU else results.new((desc.nbytes,), np.int8, None, device, source.is_torch, queue)
+    room = _room(desc.nbytes, source, queue)
     return Tensor(_core.quantize(values, desc, room, queue.on(device), how, weights, None, None))
 
 
@@ -48,12 +48,23 @@ def _importance(importance: Operand) -> View:
     return np.asarray(importance.view, np.float32) if importance.view.dtype.kind in "biu" else importance.floats()
 
 
-def quantize_with_feedback(w: Array, format: str, factor: Array, order: Array) -> Tensor:
-    """Quantizes a matrix's columns in `order`, so that each row's errors e, in that order, leave |factor @ e| small."""
-    values = Operand(w, "w").floats()
-    feedback = Operand(factor, "factor").floats(), Operand(order, "order").integers()
-    desc = describe(format, values.shape)
-    return Tensor(_core.quantize(values, desc, None, 0, METHODS.number("best"), None, *feedback))
+def quantize_with_feedback(w: Array, format: str, factor: Array, order: Array, *, stream: object = None) -> Tensor:
+    """Quantizes a matrix's columns in `order`, so that each row's errors e, in that order, leave |factor @ e| small.
+
+    Only the factor's lower triangle is read. The result is on w's device, and has the same bytes on any.
+    """
+    queue = Stream(stream)
+    source = Operand(w, "w", queue)
+    values, device = source.floats(), source.device
+    feedback = Operand(factor, "factor", queue).floats(), Operand(order, "order", queue).integers()
+    desc = describe(format, values.shape, device=device)
+    room = _room(desc.nbytes, source, queue)
+    return Tensor(_core.quantize(values, desc, room, queue.on(device), METHODS.number("best"), None, *feedback))
+
+
+def _room(size: int, source: Operand, queue: Stream) -> View:
+    """Memory for a result on the source's device. On the CPU, the library allocates it."""
+    return None if source.device == CPU else results.new((size,), np.int8, None, source.device, source.is_torch, queue)
 
 
 def dequantize(q: Tensor, dtype: object = np.float32, *, stream: object = None) -> Array:

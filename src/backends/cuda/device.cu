@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "backends/cuda/operations.cuh"
+#include "backends/cuda/ops/search.cuh"
 #include "backends/cuda/weights.cuh"
 #include "backends/device_list.hpp"
 #include "backends/queued_schedule.hpp"
@@ -182,6 +183,15 @@ class CudaDevice final : public Accelerator {
 
   void quantize(const Array& values, const Tensor& target, void* stream) const override {
     on(stream, [&](const Queue& queue) { cuda::quantize(values, target, queue); });
+  }
+
+  bool searches(const Format& format) const override { return format.is_gguf_quant(); }
+
+  bool search(const SearchJob& job, void* stream) const override {
+    const auto workspace = allocate(search_workspace_bytes(job), stream);
+    bool sound = false;
+    on(stream, [&](const Queue& queue) { sound = cuda::search(job, workspace->data(), queue.stream); });
+    return sound;
   }
 
   void dequantize(const Tensor& tensor, const Array& out, const Threads& threads) const override {

@@ -113,7 +113,7 @@ class Codebook {
   static constexpr int kMostEntries = 2048;
 
   template <nyb_format kFormat, int kBytes, const auto& kEntries, LevelTable kTable, CodebookShape kShape>
-  explicit Codebook(CodebookFormat<kFormat, kBytes, kEntries, kTable, kShape> format)
+  [[gnu::noinline]] explicit Codebook(CodebookFormat<kFormat, kBytes, kEntries, kTable, kShape> format)
       : Codebook(kShape, kTable, DigitQuads(kEntries, kShape.vector_size).words, format.kEntries) {}
 
   [[gnu::noinline]] Codebook(CodebookShape format_shape, const LevelTable& table, const uint32_t* digit_quads,

@@ -86,8 +86,9 @@ template <int kSize, int kTables>
   price_patterns(digits + kSize / 2, backs);
 
   const ScanPlan& plan = codebook.plan();
-  const auto at = [](const U32* table, uint16_t offset)
-                      NYB_INLINE_LAMBDA { return load<U32>(reinterpret_cast<const std::byte*>(table) + offset); };
+  const auto at = [](const U32* table, uint16_t offset) NYB_INLINE_LAMBDA {
+    return *reinterpret_cast<const U32*>(reinterpret_cast<const std::byte*>(table) + offset);
+  };
   for (int i = 0; i < plan.merge_count; ++i) {
     const ScanPlan::Merge merge = plan.merges[i];
     NYB_UNROLL

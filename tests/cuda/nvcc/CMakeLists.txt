@@ -1,5 +1,5 @@
 # What nvcc builds. It has a folder of its own because a source has one language in a folder.
-add_executable(nybble_gpu_checks ../engine_checks.cpp ../header_checks.cu ../product_checks.cpp)
+add_executable(nybble_gpu_checks ../engine_checks.cpp ../header_checks.cu ../product_checks.cpp ../search_checks.cpp)
 nybble_nvcc(nybble_gpu_checks)
 target_compile_options(nybble_gpu_checks PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 target_link_libraries(nybble_gpu_checks PRIVATE nybble_device_checks CUDA::cudart_static)

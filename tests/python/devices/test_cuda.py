@@ -14,6 +14,7 @@ import pytest
 import nybble as nb
 from device_values import assert_close, normal
 from nybble import _core
+from nybble._ops.quantize import quantize_with_feedback
 from reference import nmse
 
 EMULATED = os.environ.get("NYBBLE_TESTED_CUDA") == "emulated"
@@ -133,6 +134,13 @@ def test_what_is_asked_of_torch(cuda, q, monkeypatch):
     got = nb.matmul(Tensor(nb.to_device(normal(2, 64), cuda)), q.to(cuda))
     assert made == [got]
     assert_close(got.array, nb.matmul(normal(2, 64), q, activations="float"))
+    torch.int8 = np.int8
+    w, *feedback = normal(2, 64), np.eye(64, dtype=np.float32), np.arange(64)
+    fed = quantize_with_feedback(
+        Tensor(nb.to_device(w, cuda)), "q4_0", *(Tensor(nb.to_device(a, cuda)) for a in feedback)
+    )
+    assert fed.to("cpu").tobytes() == np.asarray(made[1].array).tobytes()
+    assert fed.tobytes() == quantize_with_feedback(w, "q4_0", *feedback).tobytes()
 
 
 @pytest.mark.skipif(EMULATED, reason="torch's CUDA tensors need a GPU")
@@ -161,6 +169,33 @@ def test_torch_tensors_streams_and_graphs(cuda, torch):
     assert torch.from_dlpack(own).data_ptr() == own._address
     assert torch.equal(torch.from_dlpack(own), nb.dequantize(placed, torch.float32))
     assert nb.quantize(x, "q4_0").tobytes() == nb.quantize(x.cpu(), "q4_0").tobytes()
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    ["own", pytest.param("torch", marks=pytest.mark.skipif(EMULATED, reason="torch's CUDA tensors need a GPU"))],
+)
+def test_the_search_runs_where_the_weights_are(cuda, arrays, request):
+    def there(array):
+        return (
+            nb.to_device(array, cuda)
+            if arrays == "own"
+            else request.getfixturevalue("torch").tensor(array, device=cuda)
+        )
+
+    w, order, importance = normal(5, 320), np.arange(320)[::-1].copy(), np.abs(normal(320))
+    factor = np.tril(normal(320, 320) / 16, -1) + np.eye(320, dtype=np.float32)
+    for search in [
+        lambda moved: quantize_with_feedback(moved(w), "q5_1", moved(factor), moved(order)),
+        lambda moved: quantize_with_feedback(moved(w), "q5_1", factor, order),
+        lambda moved: nb.quantize(moved(w), "iq4_nl", "best", moved(importance)),
+        lambda moved: nb.quantize(moved(w), "int4", "best"),
+    ]:
+        got = search(there)
+        assert (got.device, got.to("cpu").tobytes()) == (cuda, search(np.asarray).tobytes())
+    factor[7, 2] = np.nan
+    with pytest.raises(ValueError, match=r"the feedback at index \[7, 2\] is nan"):
+        quantize_with_feedback(there(w), "q5_1", there(factor), there(order))
 
 
 def test_the_kernels_of_a_torch_model_run_where_its_memory_is(cuda):

@@ -1,5 +1,6 @@
 // Quantizes floats into the rows layout, and gives the same bytes as the CPU.
 #include "backends/cuda/operations.cuh"
+#include "backends/cuda/ops/quantized_formats.cuh"
 #include "backends/cuda/weights.cuh"
 #include "formats/affine/bounds.hpp"
 #include "quantize/fit.hpp"
@@ -35,11 +36,6 @@ __global__ void find_range(const __grid_constant__ View values, Runs runs, KeyRa
   atomicMin(&all->low, range.low);
   atomicMax(&all->high, range.high);
 }
-
-// These are the formats of 32 weights, the K formats and IQ4_XS. The others' fast method is a search of some kind.
-template <class Kind>
-constexpr bool kHasQuantizer = Kind::kHasBitPlanes &&
-                               (Kind::kSize == 32 || (Kind::kSize == 256 && Kind::packing().field_bytes > 0));
 
 // Each thread encodes a block. A block that cannot be quantized gets a scale of NaN, if its format has such a thing.
 template <class Kind>
@@ -145,7 +141,7 @@ __global__ void __launch_bounds__(kBlockThreads) encode_float8(const __grid_cons
 
 bool has_quantizer(nyb_format format) {
   bool found = true;
-  with_block_kind(format, [&](auto kind) { found = kHasQuantizer<decltype(kind)>; });
+  with_block_kind(format, [&](auto kind) { found = kHasQuantizer<typename decltype(kind)::Format>; });
   return found;
 }
 
@@ -171,7 +167,7 @@ void quantize(const Array& values, const Tensor& target, const Queue& queue) {
     NYBBLE_CUDA_LAUNCH(encode_affine, (queue.over(runs.count)), job, runs);
   } else {
     with_block_kind(job.target.format, [&](auto kind) {
-      if constexpr (kHasQuantizer<decltype(kind)>)
+      if constexpr (kHasQuantizer<typename decltype(kind)::Format>)
         NYBBLE_CUDA_LAUNCH(encode_blocks<decltype(kind)>, (queue.over(heads)), job);
     });
   }
