@@ -15,7 +15,7 @@ from nybble._models.calibration.inputs import Batch, Inputs
 from nybble._models.calibration.network import Matrix, Part
 from nybble._models.calibration.passes import Run, stream_of
 from nybble._models.calibration.weights import Watcher, Weights
-from nybble.torch._calibration.outer_products import chunks
+from nybble.torch._calibration.outer_products import chunks, subtract_product
 from nybble.torch._calibration.rounding import distance
 from nybble.torch._calibration.spool import Spool
 
@@ -24,7 +24,8 @@ EXACT, DRIFTED = "exact", "drifted"
 # This share of the least-squares move left 0.81 times the KL divergence of no move, and a share of 0.8 left 0.85 times.
 _CORRECTION = 0.5
 _ADDITIVE_WITHIN = 1e-3
-_ADDED_ROWS = 256
+_ROWS = 512
+"""How many rows of the matrix are copied at a time."""
 
 
 class Exit(NamedTuple):
@@ -99,8 +100,8 @@ class Move:
         yield 1 / 4
         values = self._weights.network.values(self._matrix)
         if tally.step(self._helps(move)):
-            for first in range(0, outputs, _ADDED_ROWS):
-                rows = slice(first, first + _ADDED_ROWS)
+            for first in range(0, outputs, _ROWS):
+                rows = slice(first, first + _ROWS)
                 move[rows] += torch.from_numpy(np.array(values[rows], np.float32)).to(move.device)
             values = move.cpu().numpy()
         del move
@@ -126,9 +127,13 @@ class Move:
         return exact.sub_(drifted).view(len(x), -1).div_(self._gain).sub_(self._weights.multiply(self._matrix, x))
 
     def _helps(self, move: torch.Tensor) -> bool:
-        before, after, exact = [], [], []
-        for number, x in self._recorded(judged=True):
-            before.append(self._missed(number, x))
-            after.append(before[-1] - x @ move.T)
-            exact.append(stream_of(self._streams[EXACT, number]).view(len(x), -1))
-        return distance(torch.cat(after), torch.cat(exact)) < distance(torch.cat(before), torch.cat(exact))
+        judged = [
+            (x, self._missed(number, x), stream_of(self._streams[EXACT, number]).view(len(x), -1))
+            for number, x in self._recorded(judged=True)
+        ]
+        x, missed, exact = map(torch.cat, zip(*judged, strict=True))
+        del judged
+        before = distance(missed, exact)
+        for first in range(0, len(move), _ROWS):
+            subtract_product(missed[:, first : first + _ROWS], x, move[first : first + _ROWS])
+        return distance(missed, exact) < before

@@ -84,8 +84,9 @@ class Sequential:
                 for matrix in kept:
                     del weights.held[matrix]
                 yield from _scaled(move.fit(fitting, self._items[exit.matrix.name].info.format, self.tally), 0.34)
-                fitting.hold_rounded([exit.matrix])
-                yield from _scaled(move.leave(), 0.04)
+                if index + 1 < len(self._passes.matrices):  # The output layer is fitted to the exact stream.
+                    fitting.hold_rounded([exit.matrix])
+                    yield from _scaled(move.leave(), 0.04)
         return map(fitting.take, names_of(rounding))
 
     def output(self, item: Item, importance: Importance | None) -> Generator[float, None, Scaled]:
