@@ -168,7 +168,8 @@ class Study:
     def calibrate(self, items: Mapping[str, Item]) -> Iterator[Step | Scaled]:
         saved, seconds, blocks = self._saved, self.needs.calibrating_seconds(), len(self._names)
         with exactly(self._device), closing(Spool(self._folder)) as streams, closing(Spool(self._folder)) as records:
-            sequential = Sequential(self._passes(), self._batches(), items, streams, records, self._feedbacks)
+            is_sized = self.needs.measuring is not None
+            sequential = Sequential(self._passes(), self._batches(), items, streams, records, self._feedbacks, is_sized)
             sequential.sums = None if self.sums is None else {}
             if 0 < saved.blocks <= blocks:
                 sequential.carry_on(saved.read(f"streams-{saved.blocks - 1}"))
