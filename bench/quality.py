@@ -6,12 +6,12 @@ Results stay in the folder, so that models, mixes and quantizers can be run one 
 import argparse
 import json
 import math
+import os
 import re
 import statistics
 import subprocess
 import sys
 import sysconfig
-import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -37,6 +37,7 @@ COLORS = {PEER: "#e69f00", "--imatrix": "#8c8c8c", "--calibrate": "#56b4e9", "--
 class Result:
     nbytes: int
     seconds: float
+    """Of processor time."""
     divergences: list[tuple[float, float]]
     """The KL divergence for each kind of text, with its standard error."""
 
@@ -73,6 +74,11 @@ def run(*command: object) -> str:
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed: {done.stderr.decode(errors='replace')[-1000:]}")
     return done.stdout.decode(errors="replace")
+
+
+def _children_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def write_texts(corpora: Path, folder: Path) -> None:
@@ -122,9 +128,9 @@ class Contest:
         return self._judge(out, sys.executable, "-c", CONVERT, json.dumps(arguments, default=str))
 
     def _judge(self, out: Path, *command: object) -> Result:
-        start = time.perf_counter()
+        start = _children_seconds()
         run(*command)
-        seconds = time.perf_counter() - start
+        seconds = _children_seconds() - start
         reports = [self._perplexity(out, kind, "--kl-divergence") for kind in KINDS]
         figures = [re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", report)[0] for report in reports]
         return Result(out.stat().st_size, seconds, [(float(value), float(error)) for value, error in figures])
