@@ -18,6 +18,7 @@ compiled_files() {
       examples/* | tests/fuzz/* | bench/gpu.cpp | tests/cuda/nvcc/* | */borrowed_kernels.cpp) ;; # These are read further down.
       integrations/*) echo "--header-filter=/integrations/ $file" ;;
       tests/*) echo "$no_analyzer $file" ;;
+      */search_kernels.cu) echo "$no_analyzer $file" ;; # The analyzer meets these searches in quantizer_target.cpp.
       *_target.cpp) echo "$no_unset_values $file" ;;
       *) echo "$file" ;;
     esac

@@ -33,7 +33,7 @@ template <int kPanels>
   const int64_t end = smaller(first + kCarryDepth, job.depth);
   for (int64_t line = first; line < end; line += kLineFloats) {
     NYB_UNROLL
-    for (int j = 0; j < kCarryRows; ++j) prefetch<2>(rows[j] + line, 4 * kCarryRows * job.factor_stride);
+    for (const float* entries : rows) prefetch<2>(entries + line, 4 * kCarryRows * job.factor_stride);
     NYB_ROLLED
     for (int64_t i = line; i < line + kLineFloats; ++i) {
       F32 errors[kVectors];

@@ -83,7 +83,7 @@ void search(nyb_format format) {
 
 void feed(nyb_format format) {
   const Search job =
-      feedback(format, kTested.emulated ? 5 : 300, depth_for(kind_of(format), kTested.emulated ? 301 : 1100));
+      feedback(format, kTested.emulated ? 11 : 300, depth_for(kind_of(format), kTested.emulated ? 301 : 1100));
   expect(job.on_device() == job.on_cpu(), "the bytes differ");
 }
 

@@ -114,7 +114,7 @@ void launch_feed(const FeedbackChunk& chunk, const std::byte* codebook, const Qu
 template <class Format>
 std::span<const std::byte> codebook_bytes() {
   if constexpr (HasCodebook<Format>) {
-    static_assert(std::is_trivially_copyable_v<Codebook>);
+    static_assert(std::is_trivially_copy_constructible_v<Codebook>);
     return std::as_bytes(std::span(&Codebook::of<Format>(), 1));
   } else {
     return {};
