@@ -139,7 +139,7 @@ class MatchedNetwork(Modules):
         if lost > kept:
             raise ValueError(
                 f"most weights of {self._source.metadata.origin}, such as {self.unmatched[0]}, are not among the "
-                f"matrices that {self._original.name} multiplies by; it is another model, or one that keeps them "
+                f"matrices that {self.original.name} multiplies by; it is another model, or one that keeps them "
                 "in a form that nybble cannot follow"
             )
 
