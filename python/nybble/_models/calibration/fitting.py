@@ -105,11 +105,12 @@ class Fitting:
                 self.rounded[matrix] = plainly_rounded(values, item.info.format, item.is_scaled, self._weights.device)
         self._weights.held.pop(matrix, None)
 
-    def hold_rounded(self, matrices: Iterable[Matrix]) -> None:
+    def hold_rounded(self, matrices: Iterable[Matrix], activations: str) -> None:
         """Has the passes multiply by these matrices as they are rounded."""
         for matrix in matrices:
             result = self.rounded[matrix]
-            self._weights.held[matrix] = self._weights.on_device(Scaled(nb.pack(result.stored), result.scale))
+            packed = Scaled(nb.pack(result.stored), result.scale)
+            self._weights.held[matrix] = self._weights.on_device(packed, activations)
 
     def take(self, name: str) -> Scaled:
         """A finished tensor, which is no longer held here."""

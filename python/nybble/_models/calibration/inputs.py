@@ -38,9 +38,7 @@ class Inputs:
         self.squares: dict[Matrix, torch.Tensor] = {}
         """For each first user, the sum of each column's squares over the user's text."""
         self.tokens: Counter[tuple[Matrix, Kind]] = Counter()
-        self.spool = spool
-        """What is put there is forgotten with the inputs."""
-        self._weights = weights
+        self._weights, self._spool = weights, spool
         self.starts: dict[Matrix, torch.Tensor] = {}
         """For each first user, `start_of` its inputs in the fitted batches."""
         self._batches: dict[tuple[Matrix, bool], list[Batch]] = defaultdict(list)
@@ -84,13 +82,13 @@ class Inputs:
 
     def add(self, matrix: Matrix, batch: Batch, x: torch.Tensor) -> None:
         key = matrix, batch.kind == "judged"
-        self.spool[key, len(self._batches[key])] = x
+        self._spool[key, len(self._batches[key])] = x
         self._batches[key].append(batch)
 
     def of(self, matrix: Matrix, judged: bool = False) -> Iterator[torch.Tensor]:
         """Yields the inputs to fit a matrix to, or those to judge it on, in the order of their products."""
         key = self.first_user.get(matrix, matrix), judged
-        return (self.spool[key, number] for number in range(len(self._batches[key])))
+        return (self._spool[key, number] for number in range(len(self._batches[key])))
 
     def weighted(self, matrix: Matrix) -> Iterator[torch.Tensor]:
         """Yields the inputs to fit a matrix to, scaled so that their squares have their batches' weights."""

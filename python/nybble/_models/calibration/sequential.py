@@ -1,6 +1,6 @@
 """Quantizes a model's matrices in the order in which text passes through them.
 
-A block takes one pass of the float model, which records its matrices' inputs. If it has an exit to move, a second
+A block takes one pass of the float model, which records its matrices' inputs. If its last matrix can be moved, a second
 stream, that of the model as quantized so far, then passes the block too.
 
 Each rounding and each move is checked on ordinary text that none is fitted to. Windows held out of the user's text
@@ -14,11 +14,10 @@ from typing import Any
 
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.calibration import sums
-from nybble._models.calibration.exits import Exit, find_exits
 from nybble._models.calibration.fitting import Fitting, Tally
 from nybble._models.calibration.inputs import Batch, Inputs
-from nybble._models.calibration.moving import DRIFTED, EXACT, Move
-from nybble._models.calibration.network import Matrix, names_of
+from nybble._models.calibration.moving import DRIFTED, EXACT, Exit, Move, find_exit
+from nybble._models.calibration.network import names_of
 from nybble._models.calibration.output import Output, output_inputs
 from nybble._models.calibration.passes import Passes, Run
 from nybble._models.conversion.importance import Importance
@@ -28,8 +27,12 @@ from nybble._models.conversion.plan import Item
 from nybble._models.conversion.scales import Scaled
 from nybble.torch._calibration.spool import Spool
 
-# A matrix that gets fewer bits than this stands for the original in 8 bits, which have under a tenth of its error.
 _QUICK_BELOW_BITS = 7
+
+
+def may_be_quick(item: Item) -> bool:
+    """Whether eight bits may stand for a matrix's original, since they have under a tenth of the error that it gets."""
+    return item.info.format not in FLOAT_FORMATS and bits_of(item.info.format) < _QUICK_BELOW_BITS
 
 
 class Sequential:
@@ -43,11 +46,12 @@ class Sequential:
         streams: Spool,
         records: Spool,
         feedbacks: Spool,
-        is_thorough: bool,
+        is_precise: bool,
     ) -> None:
         """The last batch should be one window, since each block is tried on it. `feedbacks` is for `Fitting`.
 
-        If it `is_thorough`, it moves each exit of a block, and otherwise only one that ends the block.
+        If it `is_precise`, the passes add no noise of their own by rounding weights or inputs to eight bits. With a
+        size that left 0.94 times the KL divergence, in 1.3 times the time.
         """
         self.tally = Tally()
         self.streams = streams
@@ -56,7 +60,7 @@ class Sequential:
         self.sums: dict[str, Sums] | None = None
         """Unless it is None, it becomes what the latest block adds to an importance file."""
         self._passes, self._batches, self._items, self._records = passes, batches, items, records
-        self._feedbacks, self._is_thorough = feedbacks, is_thorough
+        self._feedbacks, self._is_precise = feedbacks, is_precise
         for number in range(len(batches)):
             streams[EXACT, number] = []
 
@@ -67,14 +71,12 @@ class Sequential:
         fitting = Fitting(weights, self._items, inputs, self.tally, self._feedbacks)
         rounding = [matrix for matrix in matrices if self._items[matrix.name].rounds]
         with self._passes.block(index, self._is_quick) as run:
-            moves = [Move(exit, weights, self._batches, self.streams, inputs) for exit in self._exits(run, matrices)]
-            if moves and not self.has_drifted:
+            exit = self._exit(run)
+            if exit and not self.has_drifted:
                 for number in range(len(self._batches)):
                     self.streams[DRIFTED, number] = self.streams[EXACT, number]
-            self.has_drifted, share = bool(moves), 0.25 if moves else 0.5
-            for move in moves:
-                yield from _scaled(move.aim(run), 0)
-            kept = set(matrices) - {move.matrix for move in moves}
+            self.has_drifted, share = exit is not None, 0.25 if exit else 0.5
+            kept = set(matrices) - ({exit.matrix} if exit else set())
             products = sums.OtherProducts(weights.network, matrices)
             for number, batch in enumerate(self._batches):
                 summing = products if self.sums is not None and batch.kind == "text" else nullcontext()
@@ -84,8 +86,17 @@ class Sequential:
             if self.sums is not None:
                 self.sums = sums.of_block(weights.network, matrices, inputs) | products.sums()
             yield from _scaled(fitting.fit([matrix for matrix in rounding if matrix in kept]), share)
-            if moves:
-                yield from _scaled(self._move(run, moves, fitting, goes_on=index + 1 < len(self._passes.matrices)), 0.5)
+            if exit:
+                activations = "int16" if self._is_precise else "int8"
+                fitting.hold_rounded(list(fitting.rounded), activations)
+                move = Move(exit, weights, self._batches, self.streams, inputs)
+                yield from _scaled(move.approach(run), 0.12)
+                for matrix in kept:
+                    del weights.held[matrix]
+                yield from _scaled(move.fit(fitting, self._items[exit.matrix.name].info.format, self.tally), 0.34)
+                if index + 1 < len(self._passes.matrices):  # The output layer is fitted to the exact stream.
+                    fitting.hold_rounded([exit.matrix], activations)
+                    yield from _scaled(move.leave(), 0.04)
         return map(fitting.take, names_of(rounding))
 
     def output(self, item: Item, importance: Importance | None) -> Generator[float, None, Scaled]:
@@ -107,36 +118,15 @@ class Sequential:
             self.streams[key] = state
 
     def _is_quick(self, name: str) -> bool:
-        format = self._items[name].info.format
-        return format not in FLOAT_FORMATS and bits_of(format) < _QUICK_BELOW_BITS
+        return not self._is_precise and may_be_quick(self._items[name])
 
-    def _exits(self, run: Run, matrices: Sequence[Matrix]) -> Iterator[Exit]:
-        """Those to move. A matrix that loses nothing must keep its values."""
-        last, weights = len(self._batches) - 1, self._passes.weights
-        ids = self._batches[last].ids
-        for exit in find_exits(lambda: run(ids, self.streams[EXACT, last]), weights, matrices, self._is_thorough):
-            item = self._items[exit.matrix.name]
-            if item.rounds and not holds_exactly(item.info.format, weights.network.values(exit.matrix)):
-                yield exit
-
-    def _move(self, run: Run, moves: Sequence[Move], fitting: Fitting, goes_on: bool) -> Iterator[float]:
-        """Takes the drifted stream through a block, and to its end only if another block follows."""
-        held = self._passes.weights.held
-        fitting.hold_rounded(list(fitting.rounded))
-        for move in moves:
-            yield from _scaled(move.approach(run), 0.24 / len(moves))
-            for matrix in [] if move.later else held.keys() - {move.matrix}:  # The moments need their room.
-                del held[matrix]
-            yield from _scaled(
-                move.fit(fitting, self._items[move.matrix.name].info.format, self.tally), 0.68 / len(moves)
-            )
-            fitting.hold_rounded([move.matrix])
-        if goes_on and not moves[-1].later:
-            yield from _scaled(moves[-1].leave(), 0.08)
-        elif goes_on:
-            for number, batch in enumerate(self._batches):
-                self.streams[DRIFTED, number] = run(batch.ids, self.streams[DRIFTED, number])
-                yield 0.08 / len(self._batches)
+    def _exit(self, run: Run) -> Exit | None:
+        """A matrix that loses nothing must keep its values."""
+        last = len(self._batches) - 1
+        exit = find_exit(run, self._passes.weights, self._batches[last].ids, self.streams, (EXACT, last))
+        if exit is None or not (item := self._items[exit.matrix.name]).rounds:
+            return None
+        return None if holds_exactly(item.info.format, self._passes.network.values(exit.matrix)) else exit
 
 
 def _scaled(shares: Iterator[float], whole: float) -> Iterator[float]:

@@ -54,7 +54,7 @@ class Weights:
                 self.held[matrix] = self.on_device(self.network.stored(matrix), "float")
 
     def on_device(self, matrix: Scaled, activations: str = "int8") -> QuantizedWeight:
-        """Rounding the inputs to int8 only adds noise, which averages out, and halves the time beside "auto"."""
+        """Inputs in int8 take as little as half the time of "auto", and most of their noise averages out."""
         weight = QuantizedWeight(matrix.stored, activations=activations, scales=matrix.scale)
         return weight.to(self.device)  # type: ignore[return-value]
 
