@@ -24,7 +24,7 @@ def on_gpu(request, monkeypatch):
 
     def pretending():
         monkeypatch.setattr("nybble._models.calibration.study.torch_device", lambda _: pretend_gpu.DEVICE)
-        monkeypatch.setattr("nybble._models.calibration.needs.seconds_each", lambda *_: 1e-9)
+        monkeypatch.setattr("nybble._models.calibration.needs.timing.seconds_each", lambda *_: 1e-9)
         monkeypatch.setattr("nybble._models.convert.interruptible", lambda items: (item for item in items))
         return pretend_gpu.pretending(monkeypatch)
 

@@ -30,8 +30,13 @@ from nybble.torch._calibration.spool import Spool
 _QUICK_BELOW_BITS = 7
 
 
-def may_be_quick(item: Item) -> bool:
-    """Whether eight bits may stand for a matrix's original, since they have under a tenth of the error that it gets."""
+def is_quick(item: Item, is_precise: bool) -> bool:
+    """Whether eight bits stand for a matrix's original, since they have under a tenth of the error that it gets.
+
+    Precision serves the moves. Experts have none, and take most of a block's memory.
+    """
+    if is_precise and len(item.info.shape) == 2:
+        return False
     return item.info.format not in FLOAT_FORMATS and bits_of(item.info.format) < _QUICK_BELOW_BITS
 
 
@@ -118,7 +123,7 @@ class Sequential:
             self.streams[key] = state
 
     def _is_quick(self, name: str) -> bool:
-        return not self._is_precise and may_be_quick(self._items[name])
+        return is_quick(self._items[name], self._is_precise)
 
     def _exit(self, run: Run) -> Exit | None:
         """A matrix that loses nothing must keep its values."""

@@ -21,7 +21,8 @@ from nybble._models.calibration.fitting import Tally
 from nybble._models.calibration.gpu import exactly, torch_device
 from nybble._models.calibration.gradients import Gradients
 from nybble._models.calibration.inputs import Batch
-from nybble._models.calibration.needs import Extra, Needs, Tokens
+from nybble._models.calibration.needs import Needs
+from nybble._models.calibration.needs.job import Extra, Tokens
 from nybble._models.calibration.network import names_of
 from nybble._models.calibration.own_text import OwnText
 from nybble._models.calibration.passes import Passes, batches
