@@ -167,10 +167,11 @@ bench: package peers llama-source
 bench-opencl: opencl-tools dev
 	build/dev/tests/opencl/nybble_opencl_bench
 
-bench-quality: package llama.cpp
-	test -d "$(TEXTS)" || \
-	  micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
+bench-quality: package llama.cpp texts
 	python bench/quality.py "$(TEXTS)/lib/nltk_data/corpora" build/quality $(QUALITY_OPTIONS)
+
+bench-calibration: package texts
+	python bench/calibrating.py "$(TEXTS)/lib/nltk_data/corpora" build/calibration $(CALIBRATION_OPTIONS)
 
 # torchao stays out of the environment, where transformers would import it in every test.
 bench-pytorch: package
@@ -250,6 +251,10 @@ opencl-tools:
 llama.cpp:
 	@test -x "$(LLAMA_RELEASE)/bin/llama-quantize" || ! command -v micromamba >/dev/null || \
 	  micromamba create --yes --quiet --prefix "$(LLAMA_RELEASE)" --channel conda-forge 'llama.cpp=9222=cpu*'
+
+texts:
+	@test -d "$(TEXTS)" || \
+	  micromamba create --yes --quiet --no-deps --prefix "$(TEXTS)" --channel conda-forge nltk_data=2022.05.27
 
 llama-source: tools
 	@tools/fetch_llama_cpp.sh "$(GGML)" $(GGML_PACKAGE_VERSION)
