@@ -303,7 +303,7 @@ NYB_API nyb_status nyb_to_mnn(const nyb_tensor* tensor, const nyb_array* tiles, 
  * An output has exactly the result's shape and overlaps no input. A refused call writes nothing. */
 
 typedef int32_t nyb_method;
-enum { NYB_METHOD_FAST = 0, NYB_METHOD_BEST = 1 /* searches for the least squared error, on the CPU */ };
+enum { NYB_METHOD_FAST = 0, NYB_METHOD_BEST = 1 /* searches for the least squared error */ };
 
 typedef struct nyb_quantize_options {
   size_t struct_size;

@@ -18,6 +18,8 @@ _OTHER_BYTES = 250e6
 _BYTES_PER_THREAD = 8e6
 _CUDA_BYTES = 1e9
 """A guess at what CUDA's libraries and torch's allocator take, on each side."""
+_SEARCH_BYTES = 3.5e9
+"""The local memory that an H100 reserves for the threads of a search with a codebook, which needs the most."""
 
 
 class Room(Job):
@@ -33,7 +35,7 @@ class Room(Job):
     def gpu_bytes(self) -> int:
         """A GPU gets each matrix in f32, to search it or to multiply back by it."""
         largest = max(math.prod(sides_of(item)[1:]) for item in self._run_items())
-        return int(self._working_bytes() + 4 * largest + _CUDA_BYTES)
+        return int(self._working_bytes() + 4 * largest + _CUDA_BYTES + _SEARCH_BYTES)
 
     def _read_bytes(self) -> float:
         return max(_one_read(item) + 2 * item.info.nbytes for item in self.items)
