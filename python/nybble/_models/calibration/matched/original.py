@@ -42,7 +42,7 @@ def failing_as(message: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        raise ValueError(f"{message}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}") from error
+        raise ValueError(f"{message}: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
 
 
 class Original:
