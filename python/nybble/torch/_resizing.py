@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from nybble.torch import _memory
 from nybble.torch._refusal import refuse
 from nybble.torch._splitting import joined, part_of
-from nybble.torch._weight import QuantizedWeight, frozen
-from nybble.torch._writes import quantized_like
+from nybble.torch._weight import QuantizedWeight, frozen, wrap
+from nybble.torch._writes import as_stored, quantized_like
 
 
 def _keeping_quantized(resize: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,10 +43,16 @@ def _keeping_quantized(resize: Callable[..., Any]) -> Callable[..., Any]:
 def _with_rows_of(weight: QuantizedWeight, floats: torch.Tensor) -> QuantizedWeight:
     if weight.transposed or floats.shape[1:] != weight.shape[1:]:
         refuse("changing the length of the rows", weight, way_out="resize the float model, and then quantize it")
+    stored, floats = as_stored(weight, floats)
     if len(floats) <= len(weight):
-        return joined([part_of(weight, 0, len(floats))])
-    added: Any = quantized_like(weight, floats[len(weight) :]).to(weight.device)
-    return joined([weight, added])
+        result = joined([part_of(stored, 0, len(floats))])
+    else:
+        added: Any = quantized_like(stored, floats[len(weight) :]).to(weight.device)
+        result = joined([stored, added])
+    if stored is weight:
+        return result
+    q, tail = result.quantized, _memory.split(weight._memory, weight._description)[1]
+    return wrap(_memory.copy_to(q, weight.device, q.layout, tail), *weight._settings())
 
 
 for _name in ("_get_resized_embeddings", "_get_resized_lm_head"):

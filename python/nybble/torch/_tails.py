@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 KEYS = ("scaled", "reordered")
-MEANINGS = {"grid": "a scale for each block of rows and columns", "order": "reordered columns"}
+MEANINGS = {"rows": "scales for its rows", "grid": "scales that differ along its rows", "order": "reordered columns"}
 
 
 class Form(NamedTuple):

@@ -14,7 +14,7 @@ import nybble as nb
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import format_info
 from nybble._models.conversion.scales import Scaled, quantize_scaled
-from nybble.torch import _memory
+from nybble.torch import _memory, _tails
 from nybble.torch._kernels import PANEL_ROWS
 from nybble.torch._refusal import refuse
 from nybble.torch._small_changes import generator_for, surviving
@@ -63,12 +63,8 @@ def copy_into(target: QuantizedWeight, source: torch.Tensor) -> None:
         raise ValueError(f"a tensor of shape {list(source.shape)} cannot be copied into {target}")
     if target.is_meta:
         return
-    if _memory.tail_of(target._description) and _are_alike(source, target):
-        _open(target)
-        target._memory.copy_(source._memory)  # type: ignore[attr-defined]
-        return
     if not isinstance(source, QuantizedWeight):
-        target, source = _in_stored_order(target, source)
+        target, source = as_stored(target, source)
         warnings.warn(
             "floats that are loaded into a quantized model are quantized with no care for outlier channels; "
             "for the best result, load them first and then call quantize_",
@@ -77,49 +73,51 @@ def copy_into(target: QuantizedWeight, source: torch.Tensor) -> None:
         source = quantized_like(target, source.mT if target.transposed else source)
     _require_room(target, source)
     _open(target)
-    target.quantized.copy_from(source.quantized)
-    if target.scales is not None:
-        target.scales.copy_(torch.ones(()) if source.scales is None else source.scales)
+    tail = _memory.split(source._memory, source._description)[1]
+    _memory.fill(target._memory, target._description, source.quantized, torch.ones(()) if tail is None else tail)
+    if (target.activations, source.activations) == ("auto", "int16"):  # Calibration may have found that it needs them.
+        target._activations = "int16"
 
 
-def _in_stored_order(weight: QuantizedWeight, values: torch.Tensor) -> tuple[QuantizedWeight, torch.Tensor]:
-    """If the weight has reordered columns, gives a view of them as they are stored, and the values in that order."""
-    if (tail := _memory.tail_of(weight._description)) is None or tail.kind != "order":
+def as_stored(
+    weight: QuantizedWeight, values: torch.Tensor, are_factors: bool = False
+) -> tuple[QuantizedWeight, torch.Tensor]:
+    """If the weight's columns are reordered or scaled, gives a view of them as they are stored, and values to suit."""
+    form, axis = _memory.tail_of(weight._description), -2 if weight.transposed else -1
+    if form is None or not (form.kind == "order" or (form.shape == (1, weight.shape[axis]) and form.kind == "grid")):
         return weight, values
     _open(weight)
-    stored, order = _memory.split(weight._memory, weight._description)
-    fields = {key: value for key, value in json.loads(weight._description).items() if key != "reordered"}
-    axis = -2 if weight.transposed else -1
-    if order is not None and values.stride(axis):
-        values = values.gather(axis, order.to(values.device, torch.int64).unsqueeze(-3 - axis).expand_as(values))
+    stored, tail = _memory.split(weight._memory, weight._description)
+    fields = {key: value for key, value in json.loads(weight._description).items() if key not in _tails.KEYS}
+    if tail is not None and form.kind == "order" and values.stride(axis):
+        values = values.gather(axis, tail.to(values.device, torch.int64).unsqueeze(-3 - axis).expand_as(values))
+    if tail is not None and form.kind == "grid" and not are_factors:
+        values = values / (tail.T if weight.transposed else tail).to(values.device)
     return wrap((stored, json.dumps(fields)), *weight._settings()), values
-
-
-def _are_alike(source: torch.Tensor, target: QuantizedWeight) -> bool:
-    """Whether the bytes of one, as they are, mean the same in the other."""
-    return isinstance(source, QuantizedWeight) and all(
-        getattr(source, name) == getattr(target, name) for name in ("_description", "transposed", "device")
-    )
 
 
 def _require_room(target: QuantizedWeight, source: QuantizedWeight) -> None:
     if (source.format, source.transposed) != (target.format, target.transposed):
         raise TypeError(f"{source} cannot be copied into {target} without loss; expected one format and orientation")
-    if target.scales is None and source.scales is not None:
-        raise TypeError(f"{source} has scales, for which {target} has no room; load it with assign=True")
+    own, given = (_memory.tail_of(each._description) for each in (target, source))
+    if own == given or (own and own.kind == "rows" and (given is None or given.kind == "rows")):
+        return
+    has, room = (_tails.MEANINGS[each.kind] if each else "no scales" for each in (given, own))
+    raise TypeError(f"{source} has {has}, and {target} has {room}; load it with assign=True")
 
 
 def put_rows(target: QuantizedWeight, ids: torch.Tensor, rows: QuantizedWeight, matrix: tuple[int, ...] = ()) -> None:
     """Replaces the rows `ids`, which are distinct, and keeps the bits of all others. `matrix` picks one of a stack."""
     _require_room(target, rows)
+    scales = target.scales
     _open(target)
     first = int(ids.min()) // PANEL_ROWS * PANEL_ROWS
     room = _matrix_in(target.quantized, matrix)[first : (int(ids.max()) // PANEL_ROWS + 1) * PANEL_ROWS]
     order = np.arange(len(room))
     order[ids.cpu().numpy() - first] = len(room) + np.arange(len(ids))
     room.copy_from(nb.concatenate(q.to("cpu", "rows") for q in (room, rows.quantized)).take(order))
-    if target.scales is not None:
-        target.scales[matrix][ids] = 1 if rows.scales is None else rows.scales.to(target.device)
+    if scales is not None:
+        scales[matrix][ids] = 1 if rows.scales is None else rows.scales.to(target.device)
 
 
 def update(
@@ -132,11 +130,12 @@ def update(
     if weight.is_meta:
         return
     memory, counts, generator = weight._memory, Counter[int](getattr(weight._memory, _COUNTS, ())), None
-    weight, operand = _in_stored_order(weight, operand)
+    are_factors = operation in (torch.mul, torch.div)
+    weight, operand = as_stored(weight, operand, are_factors)
     operand = operand.mT if weight.transposed else operand
     # A factor for a whole row stretches its grid along with its values, if the format's scales are fine enough.
     is_coarse = weight.format in _COARSE_SCALES or weight.quantized.scale is not None
-    stretches = operation in (torch.mul, torch.div) and operand.stride(-1) == 0 and not is_coarse
+    stretches = are_factors and operand.stride(-1) == 0 and not is_coarse
     results = []
     for place, old in _pieces(weight):
         values = torch.from_numpy(old.floats())

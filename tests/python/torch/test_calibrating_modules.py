@@ -10,7 +10,7 @@ import pytest
 import diffusion_models
 from marks import slow_except
 from tiny_models import VOCABULARY, nybble_torch, relative_rms, torch, transformers
-from torch_models import assert_same_model, is_quantized, load, normal, randomized, saved, small_model
+from torch_models import assert_same_model, is_quantized, load, normal, output_of, randomized, saved, small_model
 
 nn = torch and torch.nn
 WIDTH = 64
@@ -116,6 +116,74 @@ def test_a_weight_with_column_scales_is_saved_cast_and_differentiated(type):
     torch.testing.assert_close(x.grad[0], floats.sum(0))
 
 
+def with_uneven_inputs(name):
+    """A language model whose layers get column scales, since its norms' gains range from 1 to 1000."""
+    model = small_model(name, tie_word_embeddings=False, **{"n_embd" if name == "gpt2" else "hidden_size": WIDTH})
+    sizes = shuffled_sizes(WIDTH)
+    for key, parameter in model.named_parameters():
+        if key.endswith(("norm.weight", "ln_1.weight", "ln_f.weight")):
+            parameter *= sizes
+        elif key.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight", "gate_proj.weight", "up_proj.weight")):
+            parameter /= sizes
+    model.lm_head.weight /= sizes
+    for block in model.transformer.h if name == "gpt2" else ():
+        block.attn.c_attn.weight /= sizes[:, None]
+    quantized, layers = calibrated(model, [torch.arange(256).view(8, 32) % VOCABULARY], "q8_0")
+    assert sum(layer.column_scales for layer in layers.values()) >= 3
+    return model, quantized
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_model_with_column_scales_is_copied_saved_and_resized(name, tmp_path):
+    model, quantized = with_uneven_inputs(name)
+    expected = output_of(quantized)
+    assert relative_rms(expected.numpy(), output_of(model).numpy()) < 0.05
+    quantized.save_pretrained(tmp_path)
+    twin = load(tmp_path)
+    assert_same_model(twin, quantized)
+    twin.load_state_dict(copy.deepcopy(quantized).state_dict())
+    assert torch.equal(output_of(twin), expected)
+    with pytest.raises(RuntimeError, match="has no scales; load it with assign=True"):
+        calibrated(model, None, "q8_0")[0].load_state_dict(quantized.state_dict())
+
+    old = quantized.lm_head.weight.dequantize()
+    quantized.resize_token_embeddings(VOCABULARY + 3)
+    new = quantized.lm_head.weight.dequantize()
+    assert torch.equal(new[:VOCABULARY], old)
+    assert relative_rms(new[-1].numpy(), old.mean(0).numpy()) < 0.05
+    quantized.resize_token_embeddings(VOCABULARY)
+    assert torch.equal(output_of(quantized), expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("type", ["q8_0", "nvfp4"])
+def test_a_weight_with_column_scales_takes_a_merge_and_other_writes(type, transposed):
+    sizes = shuffled_sizes(WIDTH)
+    layer = transformers.pytorch_utils.Conv1D(10, WIDTH) if transposed else nn.Linear(WIDTH, 10)
+    turned = torch.t if transposed else torch.detach
+    floats, change, x = normal(10, WIDTH) / sizes, normal(10, WIDTH, seed=1) / sizes, normal(256, WIDTH) * sizes
+    floats[:, sizes.argmax()] = 0
+    layer.weight.copy_(turned(floats))
+    quantized, layers = calibrated(layer, [x], type)
+    assert layers["weight"].column_scales
+
+    def assert_is(expected):
+        error = relative_rms((quantized(x) - layer.bias).numpy(), (x @ expected.T).numpy())
+        assert error < (0.03 if type == "q8_0" else 0.25)
+
+    quantized.weight.data += turned(change)
+    assert_is(floats + change)
+    quantized.weight.mul_(-2)
+    assert_is(-2 * (floats + change))
+    with pytest.warns(UserWarning, match="floats that are loaded"):
+        quantized.load_state_dict(layer.state_dict())
+    assert_is(floats)
+    if type == "nvfp4":
+        with pytest.raises(ValueError, match="too large for nvfp4"):
+            quantized.weight.mul_(100)
+        assert_is(floats)
+
+
 def test_a_weight_that_its_model_splits_gets_16_bit_activations_in_place_of_column_scales():
     class Halves(nn.Linear):
         def forward(self, x):
@@ -127,6 +195,9 @@ def test_a_weight_that_its_model_splits_gets_16_bit_activations_in_place_of_colu
     quantized, layers = calibrated(model, [x])
     assert (layers["weight"].column_scales, layers["weight"].activations) == (False, "int16")
     assert relative_rms(quantized(x).numpy(), model(x).numpy()) < 0.15
+    plain = calibrated(model, None)[0]
+    plain.load_state_dict(quantized.state_dict())
+    assert torch.equal(plain(x), quantized(x))
     assert calibrated(model, [x], activations="int8")[1]["weight"].activations == "int8"
 
 
@@ -396,6 +467,13 @@ def test_the_model_its_batches_and_the_random_state_are_left_as_they_were(is_int
             nybble_torch.quantize_(model, calibration=[x, x])
     assert (state(), seen) == (before, [(False, False)] * 2)
     assert (model[3].weight is weight) == is_interrupted
+
+
+def test_rwkv_is_saved_without_the_division_of_its_first_call(tmp_path):
+    config = transformers.RwkvConfig(vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=2, rescale_every=1)
+    model = randomized(transformers.RwkvForCausalLM(config)).eval()
+    calibrated(model, [ids(8, 8)], "q8_0")[0].save_pretrained(tmp_path)
+    assert relative_rms(output_of(load(tmp_path)).numpy(), output_of(model).numpy()) < 0.05
 
 
 # Size

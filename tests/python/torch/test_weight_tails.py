@@ -39,7 +39,7 @@ def test_a_matrix_computes_and_travels_as_its_floats_do(kind, monkeypatch):
     blank._memory.zero_()
     for each in (weight, weight.clone(), torch.load(saved(weight)), blank.copy_(weight)):
         assert torch.equal(each.dequantize(), floats)
-    with pytest.raises(TypeError, match="taking apart a matrix with"):
+    with pytest.raises(TypeError, match="has no scales; load it with assign=True"):
         nybble_torch.QuantizedWeight(weight.quantized).copy_(weight)
 
 

@@ -28,7 +28,9 @@ def borrowed(model: nn.Module) -> Iterator[ExitStack]:
         for module in model.modules():
             _lend_buffers(module, copies, undo)
             undo.callback(setattr, module, "training", module.training)
-            module.training = False  # A class's own `train` may do more, such as merge an adapter into the weights.
+            # A class's own `train` may do more, such as merge an adapter into the weights. RWKV's trunk divides weights
+            # in place on its first call in eval mode, and a file of those would be divided again once it is loaded.
+            module.training = not getattr(module, "layers_are_rescaled", True)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 swap(module._parameters, "weight", module.weight.detach().clone(), undo)  # A lookup rewrites its rows.
         yield undo

@@ -35,12 +35,9 @@ def promising_scales(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tenso
     if (_by_block(columns**2) * _by_block(inputs**2)).sum() < LEAST_GAIN * _by_block(products).square().sum():
         return None
     scales, largest = columns / products.sqrt(), torch.maximum(weights.amax(0), -weights.amin(0))
-    return (scales * (largest / scales)[scales > 0].max() / _LARGEST).float()
-
-
-def divided(weights: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Only a column of zeros has a scale of 0."""
-    return weights.float() / scales.masked_fill(scales == 0, 1).to(weights.device)
+    # A column of zeros needs a scale too, since an adapter may be merged into it. That must not make its input large.
+    scales = scales.where(scales > 0, (products.sqrt() / inputs).clamp(max=scales[scales > 0].median()))
+    return (scales * (largest / scales).max() / _LARGEST).float()
 
 
 def _by_block(values: torch.Tensor) -> torch.Tensor:

@@ -128,7 +128,7 @@ class _Inputs:
         self._judged = torch.cat(judged)
 
     def fit(self, piece: _Piece, modes: tuple[str, ...]) -> _Fit:
-        values = piece.values() if self._scales is None else columns.divided(piece.values(), self._scales)
+        values = piece.values() if self._scales is None else piece.values() / self._scales.cpu()
         with blaming(printable(piece.hook.uses[0].name)):
             q, is_kept = rounded(values, piece.format, self._scales is None, self._moments, self._judged)
         rows = np.unique(np.arange(_JUDGED_ROWS) * len(values) // _JUDGED_ROWS)
