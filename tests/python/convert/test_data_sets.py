@@ -170,6 +170,13 @@ def test_every_form_of_a_set_of_chats_gives_the_same(read, row, save):
     assert read(save(list(map(row, CHATS))), "set") == read(lines({"messages": chat} for chat in [[], *CHATS]))
 
 
+def test_a_rows_system_message_may_be_in_parts(read):
+    system = {"role": "system", "content": "Be brief."}
+    expected = read(lines({"messages": [system, *chat]} for chat in CHATS))
+    for content in (system["content"], in_parts(system)["content"]):
+        assert read(lines({"system": content, "messages": chat} for chat in CHATS)) == expected
+
+
 def calling(key, value, arguments=json.dumps):
     call = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": arguments({key: value})}}
     messages = [

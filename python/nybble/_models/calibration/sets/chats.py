@@ -25,7 +25,9 @@ _CHARACTERS_PER_MESSAGE = 64
 def chat_of(messages: object, row: dict[str, Any]) -> Chat | None:
     """The row may add a `system` message and `tools`. Gives None if nothing is said."""
     listed = _objects(messages, "the chat")
-    if isinstance(system := row.get("system"), str) and system.strip() and listed and _role(listed[0]) != "system":
+    with blaming("'system'"):
+        system = _text(_without_nulls(row.get("system")))
+    if system.strip() and listed and _role(listed[0]) != "system":
         listed.insert(0, {"role": "system", "content": system})
     conversation, room = [], _CHARACTERS
     for number, given in enumerate(listed, 1):
