@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_a_mistyped_key_costs_no_work(model, options, saved, tmp_path):
     assert contents(saved) == before
 
 
-@pytest.mark.parametrize("cause", ["other weights", "another text", "other options", "another version"])
+@pytest.mark.parametrize("cause", ["other weights", "another text", "other options", "another version", "code"])
 def test_work_for_anything_else_is_not_used(model, options, saved, tmp_path, monkeypatch, cause):
     if cause == "other weights":
         model = shutil.copytree(model, tmp_path / "model")
@@ -131,12 +132,33 @@ def test_work_for_anything_else_is_not_used(model, options, saved, tmp_path, mon
         options = options | {"calibrate": save_text(tmp_path / "other.txt", seed=1)}
     elif cause == "other options":
         options = options | {"overrides": {"blk.0.attn_v.weight": "q5_0"}}
-    else:
+    elif cause == "another version":
         monkeypatch.setattr(nb, "__version__", "99.0")
+    else:
+        monkeypatch.setattr("nybble._models.calibration.study.code_digest", lambda: "another")
+        cause = "another version"
     before = contents(saved)
     _, told = run_until("calibrating block 0", model, tmp_path / "out.gguf", **options)
     assert f"{saved} is for {cause}" in told
     assert contents(saved) == before  # A mistyped command can be stopped in time.
+
+
+@pytest.mark.parametrize("changed", ["_models/calibration/varied.txt", "torch/_calibration/moments.py", "_core"])
+def test_the_recipes_code_and_texts_count_as_the_version(monkeypatch, changed):
+    from nybble._models.calibration.resuming import code_digest
+
+    before, read = code_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b" " * (f"nybble/{changed}" in str(path)))
+    assert code_digest.__wrapped__() != before
+
+
+def test_blocks_go_with_the_measuring_that_chose_their_formats(model, options, whole, tmp_path):
+    options, out = options | {"size": len(whole) + 5000}, tmp_path / "out.gguf"
+    run_until("calibrating block 2", model, out, **options)
+    (folder_for(out) / "harms.nybble").unlink()
+    steps, told = run_until("calibrating block 1", model, out, **options)
+    assert (blocks_in(steps), "resuming" in told) == ([0, 1], False)
+    assert set(contents(folder_for(out))) == {"about.nybble", "harms.nybble", "block-0.nybble", "streams-0.nybble"}
 
 
 def test_other_work_is_replaced(model, options, whole, tmp_path):

@@ -26,7 +26,7 @@ from nybble._models.calibration.needs.job import Extra, Tokens
 from nybble._models.calibration.network import names_of
 from nybble._models.calibration.own_text import OwnText
 from nybble._models.calibration.passes import Passes, batches
-from nybble._models.calibration.resuming import SavedWork, saving
+from nybble._models.calibration.resuming import SavedWork, code_digest, saving
 from nybble._models.calibration.sequential import Sequential
 from nybble._models.calibration.text import read_windows, thinned
 from nybble._models.conversion.importance import Importance, output_importance
@@ -42,7 +42,7 @@ from nybble.torch._calibration.spool import Spool
 _Result = TypeVar("_Result")
 
 FEWEST_TOKENS = 256
-# The sample is ordinary text of many kinds. Calibration is checked on it, and each format's effect measured.
+# The sample is ordinary text of many kinds. Calibration is checked on it, and a size alone is measured on it.
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _SAMPLE_TOKENS = 1280
 # Only whole windows count, so the judge takes short ones, which leave out little of the sample.
@@ -91,8 +91,13 @@ class Study:
             )
         network.prepare()
         self.unmatched, self.original_files = network.unmatched, network.files
-        if (last := int(self._windows.max())) >= network.tokens:
-            raise ValueError(f"{path} has the token of id {last}, and the model has only {network.tokens}")
+        length, vocabulary = self._windows.shape[1], network.vocabulary
+        self._varied = read_windows(_VARIED, vocabulary, length, length, _VARIED_TOKENS, spread=True)
+        length = min(length, _JUDGED_WINDOW)
+        self._judged = read_windows(_SAMPLE, vocabulary, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
+        for origin, windows in ((path, self._windows), (_VARIED, self._varied), (_SAMPLE, self._judged)):
+            if (last := int(windows.max())) >= network.tokens:
+                raise ValueError(f"{origin} has the token of id {last}, and the model has only {network.tokens}")
         if self.calibrates and (tokens := self._windows.numel()) < most_tokens // 2:
             self.notes.append(f"the text gave {tokens} tokens; up to {most_tokens} would calibrate better")
         self._names = [names_of(matrices) for matrices in self._network.matrices_by_block()]
@@ -133,19 +138,20 @@ class Study:
     @contextmanager
     def resuming(self, path: Path, weights: str, options: object, tell: Tell) -> Iterator[None]:
         """Saves the work in the folder `path`, and takes up what is there if it was for the same of everything."""
-        libraries = nb, torch, transformers
+        versions = [code_digest(), *(each.__version__ for each in (nb, torch, transformers))]
         with closing(Fingerprint(replace(self._source, weight_files=[], other_files=[*self.original_files]))) as files:
             original = files.wait()
         about = {
-            "another version of nybble, torch or transformers": [each.__version__ for each in libraries],
+            "another version of nybble, torch or transformers": versions,
             "another device": self._device.type,
             "other weights": weights,
             "another original": original,
             "another text": (self.calibrates, bool(self._own_text), self._windows.tolist()),
             "other options": (options, self.sums is None),
         }
+        stages = ["text"] * bool(self._own_text) + ["harms"] * bool(self.needs.measuring)
         with saving(path, self._device, tell) as self._saved:
-            self._saved.take_up(about, len(self._names), tell)
+            self._saved.take_up(about, stages, len(self._names), tell)
             yield
 
     def write_text(self, work: Work) -> None:
@@ -228,7 +234,7 @@ class Study:
         windows = thinned(self._windows, sensitivity.TOKENS)
         if self.calibrates:  # By the user's text alone, a matrix that only other text needs would get the fewest bits.
             own = thinned(self._windows, sensitivity.TOKENS // 2)
-            windows = torch.cat([own, self._varied(max(own.numel(), _SAMPLE_TOKENS))])
+            windows = torch.cat([own, thinned(self._varied, max(own.numel(), _SAMPLE_TOKENS))])
         return windows
 
     @cached_property
@@ -242,24 +248,13 @@ class Study:
         return self._made_passes
 
     def _batches(self) -> list[Batch]:
-        length = self._windows.shape[1]
-        varied = self._varied(min(self._windows.numel(), _VARIED_TOKENS))
+        varied, judged = thinned(self._varied, self._windows.numel()), self._judged
         weight = _VARIED_WEIGHT * len(self._windows) / len(varied)
-        judged = self._sample(min(length, _JUDGED_WINDOW))
         return [
             *(Batch(ids, "text") for ids in batches(self._network, self._windows)),
             *(Batch(ids, "added", weight) for ids in batches(self._network, varied)),
             *(Batch(ids, "judged") for ids in (*batches(self._network, judged[1:]), judged[:1])),
         ]
-
-    def _varied(self, tokens: int) -> torch.Tensor:
-        length = self._windows.shape[1]
-        return thinned(
-            read_windows(_VARIED, self._network.vocabulary, length, length, _VARIED_TOKENS, spread=True), tokens
-        )
-
-    def _sample(self, length: int) -> torch.Tensor:
-        return read_windows(_SAMPLE, self._network.vocabulary, length, FEWEST_TOKENS, _SAMPLE_TOKENS, spread=True)
 
 
 def _steps(shares: Generator[float, None, _Result], work: float, what: str) -> Generator[Step, None, _Result]:

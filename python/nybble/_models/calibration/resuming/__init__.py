@@ -11,13 +11,16 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import nybble as nb
+from nybble import _core
 from nybble._models.calibration.resuming.encoding import NotPlainError, decoded, encoded
 from nybble._models.conversion.work_folder import Folder
 from nybble._models.work import Tell
@@ -43,9 +46,10 @@ class SavedWork:
     def __contains__(self, name: str) -> bool:
         return name in self._sound
 
-    def take_up(self, about: Mapping[str, object], blocks: int, tell: Tell) -> None:
+    def take_up(self, about: Mapping[str, object], stages: Collection[str], blocks: int, tell: Tell) -> None:
         """Finds what an earlier run with the same `about` has finished of the model's blocks and its output layer.
 
+        The blocks rest on the `stages`, which another processor may not repeat exactly, and so go if one is lost.
         Other work stays until this run has something to save, so that a mistyped command can still be stopped.
         """
         assert self._folder
@@ -66,6 +70,9 @@ class SavedWork:
         sound = {name for name in records if folder.is_sound(name, self._key)}
         if records - sound:
             tell(f"part of the work saved in {folder.path} is damaged, and will be done again")
+        if not sound.issuperset(stages):
+            sound.intersection_update(stages)
+            folder.remove(records - sound)
         whole = next(count for count in itertools.count() if f"block-{count}" not in sound)
         ends = (count for count in range(whole, 0, -1) if count > blocks or f"streams-{count - 1}" in sound)
         self.blocks, self._sound = next(ends, 0), sound | {_ABOUT}
@@ -144,6 +151,13 @@ def saving(path: Path, device: torch.device, tell: Tell) -> Iterator[SavedWork]:
                 tell(f"the work so far is saved in {path}; run the same command again to resume")
             raise
         saved.discard(other_work_too=True)
+
+
+@cache
+def code_digest() -> str:
+    """Stands for nybble's code and built-in texts, which change between two releases while its version does not."""
+    own = sorted(path for path in Path(nb.__file__).parent.rglob("*") if path.suffix in (".py", ".txt"))
+    return _digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in (*own, Path(_core.__file__))])
 
 
 def _digest(value: object) -> str:
