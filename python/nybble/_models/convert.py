@@ -62,8 +62,8 @@ def convert(
 ) -> ConversionReport:
     """Quantizes a model and writes it, with its tokenizer, as a GGUF file that llama.cpp can run.
 
-    Memory holds a few matrices, or with `calibrate` or `size` one layer and its activations. Those two need the
-    `models` extra. They save their work beside the output, and the same call resumes one that was interrupted. An old
+    Memory holds a few matrices, or with `calibrate` or `size` one layer. Those two need the `models` extra. They keep
+    activations and their saved work beside the output, and the same call resumes one that was interrupted. An old
     output is replaced only when all of the new one has been written. The report's notes name any argument that had no
     effect.
 

@@ -14,7 +14,9 @@ from tiny_models import (
     original_tokenizer,
     relative_rms,
     save_model,
+    save_small_model,
     save_text,
+    torch,
 )
 
 TOKENS = 2048
@@ -104,6 +106,34 @@ def test_every_harmful_step_is_left_out(checkpoint, converted, text, tmp_path, m
     assert {key: result[key].tobytes() for key in result} == {key: plain[key].tobytes() for key in plain}
     steps = {"llama": 2 * 8 + 1, "gpt2": 2 * 5 + 1}[name]
     assert any(note.startswith(f"{steps} of {steps} steps of calibration did harm") for note in report.notes)
+
+
+def test_calling_an_expert_with_no_tokens_changes_nothing(text, tmp_path, monkeypatch):
+    """Some models call every expert. Here each is first called with no tokens, and then as usual."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    def forward(experts, x, *arguments, usual=Qwen3MoeExperts.forward):
+        idle = sum(torch.nn.functional.linear(x[:0], weight).sum() for weight in experts.gate_up_proj)
+        return usual(experts, x, *arguments) + idle
+
+    folder = save_small_model(tmp_path / "model", "qwen3moe", 64, num_hidden_layers=1)
+    size = nb.convert(folder, tmp_path / "plain.gguf", "q4_1", dry_run=True).output_bytes
+    expected = calibrated(folder, tmp_path / "usual.gguf", text, tokens=256, size=size).path.read_bytes()
+    monkeypatch.setattr(Qwen3MoeExperts, "forward", forward)
+    assert calibrated(folder, tmp_path / "out.gguf", text, tokens=256, size=size).path.read_bytes() == expected
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_torchs_default_float_type_changes_nothing(text, tmp_path, name):
+    folder = save_small_model(tmp_path / "model", name, 64, num_hidden_layers=1)
+    size, files = nb.convert(folder, tmp_path / "plain.gguf", "q4_1", dry_run=True).output_bytes, set()
+    try:
+        for dtype in (torch.float32, torch.float64, torch.bfloat16):
+            torch.set_default_dtype(dtype)
+            files.add(calibrated(folder, tmp_path / "out.gguf", text, tokens=256, size=size).path.read_bytes())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert len(files) == 1
 
 
 def test_inputs_that_are_always_zero(editable, text, tmp_path):

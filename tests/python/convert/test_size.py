@@ -12,6 +12,8 @@ from marks import slow_except
 from nybble._models.conversion.budget import cheapest, parse_size
 from nybble._models.conversion.floats import is_weight_matrix
 from nybble._models.conversion.locate import open_source
+from nybble._models.conversion.mixes import mixes
+from nybble._models.conversion.plan import plan
 from tiny_models import divergence, edit_weights, save_text
 
 
@@ -102,7 +104,9 @@ def test_the_effect_of_each_matrix_is_foreseen(checkpoint, text, tmp_path):
 
     source = open_source(checkpoint("gpt2"))
     formats = {tensor.name: ["q4_0"] for tensor in source.tensors if is_weight_matrix(tensor.name, tensor.shape)}
-    harms = dict(each for each in Study(source, None, 2048).measure(formats, {}, "fast") if isinstance(each, tuple))
+    study = Study(source, None, 2048)
+    study.estimate(plan(source, mixes()["q4_0"], {}, False), formats)
+    harms = dict(each for each in study.measure(formats, {}, "fast") if isinstance(each, tuple))
     assert len(harms) == 9
     for name, harm in harms.items():
         path = nb.convert(checkpoint("gpt2"), tmp_path / "out.gguf", "f32", "fast", {name: "q4_0"}).path

@@ -31,7 +31,7 @@ class Gradients:
         self.network, self.windows = passes.network, windows
         self.energies: dict[Part, torch.Tensor] = {}
         """The sum of squared gradients of each part that the latest block used."""
-        self.output_energy = torch.zeros(())
+        self.output_energy = torch.zeros((), dtype=torch.float32)
         """The same for each row of the output layer."""
         self.embedded: list[tuple[torch.Tensor, torch.Tensor]] = []
         """After the first block, each batch's tokens and the gradients at their rows of the embedding."""
@@ -88,7 +88,9 @@ class Gradients:
         looked_up: list[torch.Tensor] = []
 
         def record(part: Part, gradient: torch.Tensor) -> None:
-            self._records[part, self._counts[part]] = given[part].pop(), gradient
+            if not len(x := given[part].pop()):  # An expert that was called with no tokens was not used.
+                return
+            self._records[part, self._counts[part]] = x, gradient
             self._counts[part] += 1
             self.energies[part] = gradient.square().sum() + self.energies.get(part, 0)
 
@@ -114,7 +116,7 @@ class Gradients:
                 looked_up.clear()
                 del results, pairs
                 yield 1 / len(self._batches)
-        weights.lookup_watcher = lambda rows: rows
+        weights.stop_watching_gradients()
 
     def of(self, part: Part) -> tuple[torch.Tensor, ...]:
         """The inputs of one of the latest block's parts, and the gradients at its outputs."""
@@ -127,13 +129,13 @@ class Gradients:
     def _drawn(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         chances = logits.flatten(0, 1).softmax(1)
         self.output_energy = (chances * (1 - chances)).sum(0) + self.output_energy
-        draws = torch.rand(len(chances), 1, generator=generator).to(chances.device)
+        draws = torch.rand(len(chances), 1, generator=generator, dtype=chances.dtype).to(chances.device)
         drawn = torch.searchsorted(chances.cumsum(1), draws).clamp_(max=chances.shape[1] - 1)
         return chances.scatter_add_(1, drawn, -torch.ones_like(draws)).view_as(logits)
 
 
 def _random(vectors: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    directions = torch.randn(vectors.shape, generator=generator).to(vectors.device)
+    directions = torch.randn(vectors.shape, generator=generator, dtype=vectors.dtype).to(vectors.device)
     return directions.div_(vectors.norm(dim=-1, keepdim=True).clamp(min=torch.finfo(vectors.dtype).eps))
 
 

@@ -56,7 +56,8 @@ class Inputs:
         seen: dict[object, tuple[Matrix, torch.Tensor]] = {}  # Holding a tensor keeps its address from being reused.
 
         def note(part: Part, x: torch.Tensor) -> None:
-            if self._first_part.setdefault(part.matrix, part) is not part:
+            # Some models call every expert, with no tokens if need be, and all empty inputs have the same address.
+            if not len(x) or self._first_part.setdefault(part.matrix, part) is not part:
                 return
             user, _ = seen.setdefault((x.data_ptr(), x.shape, x.stride(), x._version), (part.matrix, x))
             if self.first_user.setdefault(part.matrix, user) != part.matrix:
@@ -97,7 +98,8 @@ class Inputs:
 
     def judged(self, matrix: Matrix) -> torch.Tensor:
         depth = self._weights.network.tensors[matrix.name].shape[-1]
-        return torch.cat([torch.empty(0, depth, device=self._weights.device), *self.of(matrix, judged=True)])
+        nothing = torch.empty(0, depth, dtype=torch.float32, device=self._weights.device)
+        return torch.cat([nothing, *self.of(matrix, judged=True)])
 
     def fitted_tokens(self, matrix: Matrix) -> int:
         user = self.first_user.get(matrix, matrix)

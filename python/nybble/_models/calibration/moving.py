@@ -86,7 +86,7 @@ class Move:
     def fit(self, fitting: Fitting, format: str, tally: Tally) -> Iterator[float]:
         """Moves the matrix if that brings the judged text's stream closer to the exact one, and rounds it."""
         moments, (outputs, depth) = fitting.empty_moments(self._matrix), self._weights.held[self._matrix].shape
-        move = torch.zeros(outputs, depth, device=self._weights.device)
+        move = torch.zeros(outputs, depth, dtype=torch.float32, device=self._weights.device)
         tokens = self._inputs.fitted_tokens(self._matrix)
         pairs = (
             torch.cat([x, self._missed(number, x)], 1).mul_(self._batches[number].weight ** 0.5)

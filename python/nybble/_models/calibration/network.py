@@ -103,15 +103,17 @@ class Network(ABC):
 
     def stored(self, matrix: Matrix) -> Scaled:
         """A matrix as the source has it, which may be quantized."""
-        values, tensor = self._read(matrix), self.tensors[matrix.name]
-        member = range(matrix.member or 0, (matrix.member or 0) + 1)
-        scale = of_experts(tensor.scale, tensor.shape, member)
-        return Scaled(as_tensor(values), None if scale is None else scale.ravel())
+        return self._scaled(matrix, as_tensor(self._read(matrix)))
 
     def values(self, matrix: Matrix) -> NDArray[Any]:
         """A matrix as floats, which are no wider than the source's."""
         values = self._read(matrix)
-        return self.stored(matrix).floats() if isinstance(values, nb.Tensor) else values
+        return self._scaled(matrix, values).floats() if isinstance(values, nb.Tensor) else values
+
+    def _scaled(self, matrix: Matrix, stored: nb.Tensor) -> Scaled:
+        tensor, member = self.tensors[matrix.name], matrix.member or 0
+        scale = of_experts(tensor.scale, tensor.shape, range(member, member + 1))
+        return Scaled(stored, None if scale is None else scale.ravel())
 
     def _read(self, matrix: Matrix) -> NDArray[Any] | nb.Tensor:
         tensor, member = self.tensors[matrix.name], matrix.member

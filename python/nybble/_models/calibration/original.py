@@ -29,3 +29,4 @@ def run_original(
         passes.weights.load([Matrix(network.output)] if network.output else [], _is_quick)
         for number, window in enumerate(windows):
             yield passes.end(window[None], states[number], positions)[0]
+    passes.weights.held.clear()  # The model and its hooks refer to each other, and so wait for a garbage collection.

@@ -188,7 +188,7 @@ def _harm(
         effects = (torch.nn.functional.linear(x, QuantizedWeight(nb.pack(stored))) - exact) * slopes
         harm[format] = float(effects.square().sum()) / 2
         if harm[format]:
-            together = torch.zeros(runs, len(rows)).index_add_(0, run_of, effects)
+            together = effects.new_zeros(runs, len(rows)).index_add_(0, run_of, effects)
             factors.append(float(together.square().sum()) / 2 / harm[format])
     return {format: harm.get(format, _UNFIT) * statistics.mean(factors or [1]) for format in formats}
 
@@ -200,6 +200,7 @@ def _sample(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
     if len(scores) <= count or not scores.any():
         return torch.arange(min(count, len(scores)), device=scores.device), scores.new_ones(min(count, len(scores)))
     shares = scores.double() / scores.double().sum()
-    drawn = torch.searchsorted(shares.cumsum(0), (torch.arange(count, device=scores.device) + 0.5) / count)
+    steps = torch.arange(count, dtype=torch.float32, device=scores.device) + 0.5
+    drawn = torch.searchsorted(shares.cumsum(0), steps / count)
     indices, hits = torch.unique(drawn, return_counts=True)
     return indices, (hits / (count * shares[indices])).float()

@@ -33,7 +33,7 @@ class Weights:
         self.watcher: Watcher = _unwatched
         self.gradient_watcher: Watcher = _unwatched
         """Is shown the gradient at a product's output, in a backward pass."""
-        self.lookup_watcher: Callable[[torch.Tensor], torch.Tensor] = lambda rows: rows
+        self.lookup_watcher: Callable[[torch.Tensor], torch.Tensor] = _unchanged
         self._tables: dict[Matrix, tuple[torch.Tensor, QuantizedWeight]] = {}
         parts = defaultdict(list)
         for part in network.parts:
@@ -65,6 +65,10 @@ class Weights:
             yield
         finally:
             self.watcher = _unwatched
+
+    def stop_watching_gradients(self) -> None:
+        """The watchers would keep all that they have gathered in memory."""
+        self.gradient_watcher, self.lookup_watcher = _unwatched, _unchanged
 
     def multiply(self, matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
         weight = self.held[matrix]
@@ -98,6 +102,10 @@ class Weights:
 
 def _unwatched(part: Part, x: torch.Tensor) -> None:
     return None
+
+
+def _unchanged(rows: torch.Tensor) -> torch.Tensor:
+    return rows
 
 
 class _Hook:

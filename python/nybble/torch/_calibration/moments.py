@@ -39,7 +39,7 @@ class Moments:
         self._square = torch.zeros(depth, depth, dtype=torch.float32, device=device)
         self._squares = torch.zeros(depth, dtype=torch.float32, device=device)
         """The sums on the diagonal."""
-        self._stressed = torch.zeros(depth, device=device)
+        self._stressed = torch.zeros_like(self._squares)
         """What `stress` has added to the diagonal, which damping leaves out."""
         self._least_runs: set[int] = set()
         self._runs: list[int] | None = None

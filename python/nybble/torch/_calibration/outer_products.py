@@ -21,9 +21,9 @@ _TOP_EXPONENT = 22
 
 
 def chunks(parts: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Joins matrices of few tokens, and cuts up those of many."""
+    """Joins matrices of few tokens, and cuts up those of many. No chunk is empty."""
     waiting: list[torch.Tensor] = []
-    for piece in (piece for part in parts for piece in torch.split(part, CHUNK_TOKENS)):
+    for piece in (piece for part in parts if len(part) for piece in torch.split(part, CHUNK_TOKENS)):
         waiting.append(piece)
         if sum(map(len, waiting)) >= CHUNK_TOKENS:
             whole, waiting = torch.cat(waiting) if len(waiting) > 1 else piece, []
