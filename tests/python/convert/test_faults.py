@@ -67,7 +67,9 @@ def test_ctrl_c_does_not_wait_for_torch(nybble, checkpoint, converted, text, out
         raise RuntimeError("abandoned")
 
     monkeypatch.setattr("torch.nn.functional.linear", long_call)
-    assert nybble(*arguments) == (128 + signal.SIGINT, "", "nybble: interrupted\n")
+    status, output, errors = nybble(*arguments)
+    assert (status, output) == (128 + signal.SIGINT, "")
+    assert [line for line in errors.splitlines() if "this takes about" not in line] == ["nybble: interrupted"]
     assert not ended.is_set()
     answered.set()
 

@@ -266,8 +266,8 @@ def test_any_dataflow():
             self.head.weight = self.table.weight
 
         def forward(self, ids):
-            start = self.table(ids) + self.extra(ids)
-            x = self.twice(self.twice(start).relu_()) + self.rare(start[0, 0])
+            start = self.table(ids) + self.extra(ids) / 8  # What cannot be calibrated must not hide the gain.
+            x = self.twice(self.twice(start).relu_()) + self.rare(start[0, 0]) / 8
             return self.head(self.conv(x @ self.by_hand.weight.T) + start)
 
     model = randomized(Tangle())
