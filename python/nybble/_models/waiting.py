@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 THREAD_POOL = threading.Lock()
 """Threads that compute take turns by this lock, since one that finds the library's pool busy would compute alone."""
@@ -19,12 +20,19 @@ def interruptible(items: Iterator[_Item]) -> Generator[_Item, None, None]:
     """
     worker = ThreadPoolExecutor(1)
     try:
-        while (item := worker.submit(lambda: next(items, None)).result()) is not None:
+        while (item := _awaited(worker.submit(lambda: next(items, None)))) is not None:
             yield item
     finally:
         with suppress(RuntimeError):  # No task starts once the interpreter is on its way out.
             worker.submit(getattr(items, "close", lambda: None))
         worker.shutdown(wait=False)
+
+
+def _awaited(future: Future[_Item]) -> _Item:
+    """Wakes now and then, since Python misses a signal that comes just before a wait, or to another thread."""
+    while not wait([future], _SECONDS_BETWEEN_LOOKS).done:
+        pass
+    return future.result()
 
 
 def one_ahead(items: Iterator[_Item]) -> Generator[_Item, None, None]:
