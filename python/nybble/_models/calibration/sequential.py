@@ -56,7 +56,7 @@ class Sequential:
         """The last batch should be one window, since each block is tried on it. `feedbacks` is for `Fitting`.
 
         If it `is_precise`, the passes add no noise of their own by rounding weights or inputs to eight bits. With a
-        size that left 0.94 times the KL divergence, in 1.3 times the time.
+        size that left 0.93 times the KL divergence.
         """
         self.tally = Tally()
         self.streams = streams
