@@ -13,6 +13,7 @@ from nybble._models.calibration.inputs import Inputs
 from nybble._models.calibration.network import Matrix, Network
 from nybble._models.conversion import floats, mixes
 from nybble._models.conversion.importance_output import Sums
+from nybble.torch._calibration.outer_products import squares_of
 
 
 def of_block(network: Network, matrices: Sequence[Matrix], inputs: Inputs) -> dict[str, Sums]:
@@ -35,7 +36,7 @@ def of_block(network: Network, matrices: Sequence[Matrix], inputs: Inputs) -> di
 
 
 def of_inputs(inputs: Iterable[torch.Tensor]) -> Sums:
-    return _joined([(x.square().sum(0), len(x)) for x in inputs])
+    return _joined([(squares_of(x), len(x)) for x in inputs])
 
 
 class OtherProducts(TorchFunctionMode):
@@ -67,7 +68,7 @@ class OtherProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _note(self, name: str, x: torch.Tensor) -> None:
-        self._seen[name].append((x.square().sum(0), len(x)))
+        self._seen[name].append((squares_of(x), len(x)))
 
     def sums(self) -> dict[str, Sums]:
         return {name: _joined(parts) for name, parts in self._seen.items()}

@@ -64,6 +64,10 @@ class Moments:
         self._square.addr_(x, x)
         self._stressed, self._runs = self._stressed + x.square(), None
 
+    def rms(self) -> torch.Tensor:
+        """The root mean square of each column of the inputs."""
+        return (self._squares / self.tokens).sqrt()
+
     def share_factor(self, formats: Iterable[str]) -> None:
         """Has one factor serve all these formats, in an order that suits each a little less than its own would."""
         self._least_runs = {size for format in formats for size in _runs_of(format)}

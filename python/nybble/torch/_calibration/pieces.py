@@ -16,12 +16,11 @@ from nybble._text import blaming, counted, printable
 from nybble.torch._calibration import columns
 from nybble.torch._calibration.moments import FEWEST_TOKENS, Moments
 from nybble.torch._calibration.outer_products import chunks
-from nybble.torch._calibration.rounding import distance, rounded
+from nybble.torch._calibration.rounding import distance, judged_rows, rounded
 from nybble.torch._calibration.samples import Sample, Samples, pooled
 from nybble.torch._calibration.watching import Watched
 from nybble.torch._plan import Rounded, is_multiplied
 
-_JUDGED_ROWS = 64
 _LEAST_INT16_GAIN = 4
 """A layer with "auto" activations gets "int16" if that divides its squared error by this."""
 
@@ -119,19 +118,17 @@ class _Inputs:
                 judged.append(held_out)
                 yield x
 
-        squares = torch.zeros(depth, dtype=torch.float32, device=device)
         for chunk in chunks(fitted()):
             if len(chunk):
                 self._moments.add(chunk)
-                squares += chunk.square().sum(0)
-        self.rms = (squares / self._moments.tokens).sqrt()
+        self.rms = self._moments.rms()
         self._judged = torch.cat(judged)
 
     def fit(self, piece: _Piece, modes: tuple[str, ...]) -> _Fit:
         values = piece.values() if self._scales is None else piece.values() / self._scales.cpu()
         with blaming(printable(piece.hook.uses[0].name)):
             q, is_kept = rounded(values, piece.format, self._scales is None, self._moments, self._judged)
-        rows = np.unique(np.arange(_JUDGED_ROWS) * len(values) // _JUDGED_ROWS)
+        rows = judged_rows(len(values))
         x, stored = self._judged.cpu(), q.stored.take(rows)
         scale = 1 if q.scale is None else torch.from_numpy(q.scale)
         exact = x @ values[rows].float().T

@@ -33,7 +33,7 @@ def rounded(
     fitted = quantize_scaled(
         weights, format, partial(feedback.quantize, quantize=by_columns) if feedback else by_columns, may_scale
     )
-    rows = np.unique(np.arange(_JUDGED_ROWS) * len(weights) // _JUDGED_ROWS)
+    rows = judged_rows(len(weights))
     sample = _floats(weights[rows])
     plain = plainly_rounded(sample, format, may_scale, judged.device)
     # Feedback across rows raises each row's own error on purpose, and has been checked by other means.
@@ -49,6 +49,11 @@ def rounded(
     if by_fitted <= TOLERANCE * by_plain:
         return fitted, True
     return plainly_rounded(weights, format, may_scale, judged.device), False
+
+
+def judged_rows(count: int) -> np.typing.NDArray[np.intp]:
+    """An even sample of a matrix's rows, on which a rounding is judged."""
+    return np.unique(np.arange(_JUDGED_ROWS) * count // _JUDGED_ROWS)
 
 
 def plainly_rounded(
