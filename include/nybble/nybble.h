@@ -3,6 +3,7 @@
  * Shapes are row-major. A weight is [N, K] and its blocks run along K.
  * A call that can fail returns a nyb_status and leaves a message for nyb_last_error(); none aborts.
  * A struct that starts with `struct_size` may gain fields: zero it, then set struct_size to its sizeof.
+ * A path is UTF-8 on Windows, and elsewhere the bytes that the system takes.
  * Any number of threads may use one tensor, plan or file at once, as long as none of them writes to it. */
 #ifndef NYBBLE_NYBBLE_H
 #define NYBBLE_NYBBLE_H
@@ -11,9 +12,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define NYB_VERSION "0.1.0"
+#define NYB_VERSION "0.2.0"
 
-#ifndef NYB_API
+#if !defined(NYB_API) && defined(_WIN32)
+#define NYB_API /* calls into a DLL need no mark, and the DLL's own build defines this to export them */
+#elif !defined(NYB_API)
 #define NYB_API __attribute__((visibility("default")))
 #endif
 

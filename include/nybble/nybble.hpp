@@ -66,6 +66,12 @@ auto results_of(size_t count, auto function, auto... arguments) {
   return all;
 }
 
+// A path as the C API takes it.
+inline std::string utf8_of(const std::filesystem::path& path) {
+  const std::u8string utf8 = path.u8string();
+  return {utf8.begin(), utf8.end()};
+}
+
 }  // namespace detail
 
 // A shape as an argument, which may be a list such as {4, 256} or any contiguous range of int64_t.
@@ -248,7 +254,7 @@ inline Tensor join(std::span<const Tensor* const> tensors, bool stacking, const 
   int64_t count = 0;
   for (const Tensor* tensor : tensors) {
     handles.push_back(tensor->get());
-    count = std::min(count + (stacking ? 1 : tensor->desc().shape[0]), INT64_MAX / 2);
+    count = std::min<int64_t>(count + (stacking ? 1 : tensor->desc().shape[0]), INT64_MAX / 2);
   }
   nyb_tensor_desc desc = tensors[0]->desc();
   if (stacking) std::shift_right(desc.shape, desc.shape + NYB_MAX_TENSOR_RANK, 1);
@@ -543,12 +549,16 @@ class GgufFile {
     nyb_tensor_desc desc;
   };
 
-  explicit GgufFile(const std::filesystem::path& path) : handle_(detail::result_of(nyb_gguf_open, path.c_str())) {}
+  explicit GgufFile(const std::filesystem::path& path)
+      : handle_(detail::result_of(nyb_gguf_open, detail::utf8_of(path).c_str())) {}
 
   const nyb_gguf* get() const { return handle_.get(); }
 
   size_t shard_count() const { return nyb_gguf_shard_count(get()); }
-  std::filesystem::path shard_path(size_t index) const { return detail::result_of(nyb_gguf_shard_path, get(), index); }
+  std::filesystem::path shard_path(size_t index) const {
+    const std::string_view utf8 = detail::result_of(nyb_gguf_shard_path, get(), index);
+    return std::u8string(utf8.begin(), utf8.end());
+  }
 
   size_t metadata_count() const { return nyb_gguf_metadata_count(get()); }
   nyb_metadata metadata(size_t index) const { return detail::result_of(nyb_gguf_metadata, get(), index); }
@@ -575,7 +585,7 @@ class GgufFile {
 class GgufWriter {
  public:
   explicit GgufWriter(const std::filesystem::path& path)
-      : handle_(detail::result_of(nyb_gguf_writer_create, path.c_str())) {}
+      : handle_(detail::result_of(nyb_gguf_writer_create, detail::utf8_of(path).c_str())) {}
 
   void add_metadata(const nyb_metadata& entry) { check(nyb_gguf_writer_add_metadata(handle_.get(), &entry)); }
   void declare(std::string_view name, const nyb_tensor_desc& desc) {
