@@ -28,6 +28,8 @@ function(add_emulated_objects name)
   target_include_directories(${name} BEFORE PRIVATE emulation)
   target_compile_definitions(${name} PRIVATE ${NYBBLE_CUDA_DEFINITIONS})
   target_compile_options(${name} PRIVATE -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas ${sanitize})
+  # With everything inlined, the kernels would take several times as long to compile.
+  target_compile_options(${name} PRIVATE -Dalways_inline=unused -fno-inline-functions-called-once)
   target_link_libraries(${name} PUBLIC nybble)
   target_link_options(${name} PUBLIC ${sanitize})
 endfunction()
@@ -39,11 +41,9 @@ add_emulated_objects(nybble_emulation emulation/instructions.cpp emulation/runti
 add_emulated_objects(nybble_emulated_tiles ${NYBBLE_TILE_SOURCES})
 add_emulated_objects(nybble_emulated_check_objects engine_checks.cpp header_checks.cu product_checks.cpp
   search_checks.cpp)
-set_source_files_properties(emulation/instructions.cpp emulation/threads.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(emulation/instructions.cpp emulation/threads.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-Ualways_inline")
 set_source_files_properties(engine_checks.cpp search_checks.cpp PROPERTIES COMPILE_OPTIONS -O0)
-# With everything inlined, the searches would take several times as long to compile.
-set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cuda/ops/search_kernels.cu PROPERTIES
-  COMPILE_OPTIONS "-Dalways_inline=unused;-fno-inline-functions-called-once")
 
 add_executable(nybble_emulated_checks)
 target_link_libraries(nybble_emulated_checks PRIVATE nybble_device_checks nybble_emulated_check_objects
