@@ -171,6 +171,7 @@ void bind_torch(nb::module_& module) {
                     nyb_activations>());
   nb::class_<TorchTeam>(module, "TorchKernels")
       .def(nb::init<uintptr_t, int>())
+      .def(nb::init<uintptr_t, uintptr_t, uintptr_t>())
       .def("linear", method(linear), any, any, any, any, any, any, optional, any)
       .def("expert_linear", method(expert_linear), any, any, any, any, any, any, optional, any, any)
       .def("joint_linear", joint_linear)

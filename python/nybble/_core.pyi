@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -175,7 +175,10 @@ class TorchLayer:
 class TorchKernels:
     """Every `object` is a DLPack capsule. `threads` counts on the CPU, and `stream` on a GPU."""
 
+    @overload
     def __init__(self, gomp_parallel: int, processors: int, /) -> None: ...
+    @overload
+    def __init__(self, fork_call: int, get_blocktime: int, set_blocktime: int, /) -> None: ...
     def linear(
         self,
         memory: object,
