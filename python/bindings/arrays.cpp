@@ -117,7 +117,7 @@ nb::object new_float32_array(const nyb_array& model, int64_t columns) {
   const nb::object shape = nb::steal(PyTuple_New(model.rank));
   if (!shape.is_valid()) throw nb::python_error();
   for (int axis = 0; axis < model.rank; ++axis) {
-    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(axis + 1 < model.rank ? model.shape[axis] : columns).release().ptr());
+    PyTuple_SetItem(shape.ptr(), axis, nb::int_(axis + 1 < model.rank ? model.shape[axis] : columns).release().ptr());
   }
   return empty(shape, float32);
 }
