@@ -4,13 +4,15 @@ export PYTHON ?= python3
 export CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nybble
 export JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-VENV := $(CACHE)/venv
+export VENV := $(CACHE)/venv
+export STABLE_ABI_PYTHON := $(CACHE)/python3.12/bin/python
+ACTIONLINT := $(CACHE)/actionlint
 QUANTIZERS := $(CACHE)/quantizers
 LLAMA_RELEASE := $(CACHE)/llama.cpp
 GGML_PACKAGE_VERSION := 0.3.38
 GGML := $(CACHE)/ggml-$(GGML_PACKAGE_VERSION)
 LLAMA_PLUGIN ?= build/llama-plugin
-export PATH := $(VENV)/bin:$(PATH):$(LLAMA_RELEASE)/bin
+export PATH := $(VENV)/bin:$(PATH):$(LLAMA_RELEASE)/bin:$(ACTIONLINT)/bin
 MAKEFLAGS += --no-print-directory
 
 PIP := "$(VENV)/bin/python" -m pip install --quiet
@@ -28,6 +30,9 @@ pytest = PYTHONPATH="$(CURDIR)/build/dev/python" pytest --quiet -rfE --numproces
   --junitxml "$(REPORTS)/$1.xml" $(PYTEST_OPTIONS)
 # $(call summarized,targets) makes them all even if one fails, and then prints the summary.
 summarized = $(MAKE) --keep-going $1; status=$$?; python tools/summary.py "$(REPORTS)" && exit $$status
+# $(call from_conda_forge,folder,program,package) installs a package that tests can do without, if micromamba is there.
+from_conda_forge = test -x "$1/bin/$2" || ! command -v micromamba >/dev/null || \
+  micromamba create --yes --quiet --prefix "$1" --channel conda-forge '$3'
 
 # No target is a file.
 .PHONY: $(shell grep -oE '^[a-z][a-z.-]*( [a-z-]+)*:' Makefile | tr -d :)
@@ -35,12 +40,26 @@ summarized = $(MAKE) --keep-going $1; status=$$?; python tools/summary.py "$(REP
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SPARE := openai-community/gpt2
 DEMO_PROMPT := Explain in two sentences why the sky is blue.
+DEMO_NYBBLE := PYTHONPATH=build/demo/package "$(VENV)/bin/python" -m nybble
 
-# --force is needed because the last run may have written the other model.
-demo: package
-	nybble quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m --force || \
-	  nybble quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m --force
-	nybble run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
+# torch installs while the library builds. --force is needed because the last run may have written the other model.
+demo:
+	@$(MAKE) --jobs 2 demo-build demo-packages
+	$(DEMO_NYBBLE) quantize $(DEMO_MODEL) build/demo.gguf --type q4_k_m --force || \
+	  $(DEMO_NYBBLE) quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m --force
+	$(DEMO_NYBBLE) run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
+
+# This build has no devices, and only this processor's kernels. So it stays in its folder, and is never installed.
+demo-build: build-tools
+	cmake -S . -B build/demo -G Ninja --log-level=WARNING -D$(WERROR) $(WITH_PYTHON) -DNYBBLE_KERNELS=native \
+	  -DNYBBLE_CUDA=OFF -DNYBBLE_OPENCL=OFF -DNYBBLE_ASCEND=OFF -DJOBS=$(JOBS) \
+	  -DCMAKE_PROJECT_nybble_INCLUDE="$(CURDIR)/tools/demo.cmake" && cmake --build build/demo --parallel $(JOBS)
+
+demo-packages: build-tools
+	@tools/python_env.sh '.[models]' --no-compile
+
+wheel:
+	@tools/build_wheel.sh -C cmake.define.$(WERROR)
 
 # This target is for users, so it needs only CMake and a compiler.
 llama-plugin:
@@ -93,7 +112,7 @@ test-opencl: opencl-tools dev models
 test-llama-plugin: dev models llama.cpp tested-plugin
 	$(call pytest,$@) --dist loadfile -k llama_plugin
 
-test-install: dev models
+test-install: dev models stable-abi-python
 	$(call pytest,install) --dist loadfile tests/install
 
 # The results on Arm are compared with those of the native build.
@@ -205,6 +224,7 @@ lint: lint-tools
 	tools/lint.sh "$(GGML)/source"
 
 lint-tools: opencl-tools peers llama-source
+	@$(call from_conda_forge,$(ACTIONLINT),actionlint,actionlint)
 
 format: tools
 	tools/native_files.sh | xargs clang-format -i
@@ -221,16 +241,19 @@ dev: tools
 quick-build: tools
 	$(call build,dev,$(WITH_PYTHON),--target nybble_quick)
 
-# The demo and the benchmarks use nybble as pip installs it.
+# The benchmarks use nybble as pip installs it.
 package: models
 	@echo "Building nybble into $(VENV)"
 	@$(PIP) --no-build-isolation -C build-dir=build/wheel -C cmake.define.$(WERROR) .
 
+build-tools:
+	@tools/python_env.sh build
+
 tools:
-	@tools/python_env.sh tools
+	@tools/python_env.sh build check
 
 models: tools
-	@tools/python_env.sh models
+	@tools/python_env.sh '.[models,plots]'
 
 # These groups come after the models, so that they find torch already installed.
 clients peers: models
@@ -249,8 +272,12 @@ opencl-tools:
 
 # The tests compare conversions with the choices of this prebuilt release, and are skipped without it.
 llama.cpp:
-	@test -x "$(LLAMA_RELEASE)/bin/llama-quantize" || ! command -v micromamba >/dev/null || \
-	  micromamba create --yes --quiet --prefix "$(LLAMA_RELEASE)" --channel conda-forge 'llama.cpp=9222=cpu*'
+	@$(call from_conda_forge,$(LLAMA_RELEASE),llama-quantize,llama.cpp=9222=cpu*)
+
+# The tests build the wheel with this Python if their own is too old for the stable ABI.
+stable-abi-python: tools
+	@"$(VENV)/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+	  $(call from_conda_forge,$(CACHE)/python3.12,python,python=3.12)
 
 texts:
 	@test -d "$(TEXTS)" || \

@@ -5,5 +5,6 @@ set -euo pipefail
 tools/native_files.sh | xargs clang-format --dry-run --Werror
 ruff format --check .
 ruff check .
+tools/if_installed.sh lint-workflows actionlint -- actionlint .github/workflows/*.yml
 mypy
 tools/tidy_all.sh "$1"

@@ -1,20 +1,34 @@
 #!/usr/bin/env bash
-# Fills the Python environment in CACHE. It does not install nybble itself.
-# Usage: python_env.sh tools     makes the environment, with what builds and checks the project
-#        python_env.sh models    adds nybble's dependencies with its extras, torch among them
-#        python_env.sh GROUP     adds one of pyproject.toml's dependency groups
+# Fills the Python environment VENV, and makes it if need be. It does not install nybble itself.
+# Usage: python_env.sh GROUP...     adds dependency groups of pyproject.toml
+#        python_env.sh .[EXTRAS]    adds nybble's dependencies with those extras, once the group `build` is there
+# Options for pip may follow the extras.
 set -euo pipefail
-pip_install() { "$CACHE/venv/bin/python" -m pip install --quiet "$@"; }
+python=$VENV/bin/python
+pip_install() { "$python" -m pip install --quiet "$@"; }
 
-case $1 in
-  tools)
-    test -x "$CACHE/venv/bin/pip" || "$PYTHON" -m venv "$CACHE/venv"
-    pip_install 'pip>=26.3' # for --only-deps
-    pip_install --group build --group check
-    ;;
-  models)
-    test -d "$(echo "$CACHE"/venv/lib/*/site-packages/torch)" || echo "Installing torch into $CACHE/venv (several GB)"
-    pip_install --no-build-isolation --only-deps '.[models,plots]'
-    ;;
-  *) pip_install --group "$1" ;;
-esac
+if [[ ! -x $VENV/bin/pip ]]; then
+  "$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    { echo "nybble needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+  "$PYTHON" -m venv "$VENV"
+fi
+
+if [[ $1 != .* ]]; then
+  pip_install 'pip>=26.3' # for --group and --only-deps
+  pip_install "${@/#/--group=}"
+  exit
+fi
+
+packages=$(echo "$VENV"/lib/*/site-packages)
+if [[ ! -d $packages/torch ]]; then
+  echo "Installing torch into $VENV (several GB on Linux)"
+  [[ $* != *--no-compile* ]] || touch "$VENV/uncompiled"
+fi
+pip_install --no-build-isolation --only-deps "$@"
+
+# The demo skips the bytecode of thousands of modules that it never imports. The tests need it: they start Python many
+# times, and may be forbidden to write any. Like pip, this passes over the few files that do not compile.
+if [[ -e $VENV/uncompiled && $* != *--no-compile* ]]; then
+  "$python" -W ignore -m compileall -qq -j "$JOBS" "$packages" || true
+  rm "$VENV/uncompiled"
+fi

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,15 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 }
 
 
+def lack(reason):
+    """Skips a test, except in CI, where nothing is optional."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def need(*programs):
-    """Skips a test that lacks one. In CI nothing is optional."""
     for program in programs:
         if not shutil.which(program):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+            lack(f"{program} is not installed")
 
 
 def run(*command, cwd, **environment):
@@ -50,6 +55,15 @@ def build(project, folder, *options, **environment):
     run("cmake", "-S", project, "-B", folder, *options, cwd=project, **environment)
     run("cmake", "--build", folder, cwd=project, **environment)
     return folder
+
+
+def install(folder, *arguments, python=sys.executable, **environment):
+    """Gives a new environment's Python. pip unpacks a source below TMPDIR, and fetches the tools that build it."""
+    run(python, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    new_python = folder / "venv/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", new_python, "install", "--no-compile"]
+    run(*pip, *arguments, cwd=folder, TMPDIR=folder, CCACHE_BASEDIR=folder, **environment)
+    return new_python
 
 
 def exports(library):

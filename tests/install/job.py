@@ -1,12 +1,19 @@
-"""The main job, for an environment that has only nybble and what it depends on. Prints the instruction set."""
+"""The main job, for an environment on any system that has only nybble and what it depends on.
 
+It writes into the current folder, and prints the instruction set last.
+"""
+
+import argparse
+import importlib.metadata
 import importlib.util
 import json
-import runpy
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import gguf
+import huggingface_hub
 import numpy as np
 import safetensors.numpy
 
@@ -55,21 +62,54 @@ def write_model(folder, width=32):
 
 
 def convert():
-    """The installed command runs in this process, since an emulator would not follow it into another."""
-    weights = write_model(Path("model"))
-    sys.argv = ["nybble", "quantize", "model", "model.gguf", "--type", "q4_0"]
+    """The command's entry point runs in this process, since an emulator would not follow it into another."""
+    weights = write_model(Path("modèle"))
+    sys.argv = ["nybble", "quantize", "modèle", "modèle.gguf", "--type", "q4_0"]
+    assert importlib.metadata.entry_points(group="console_scripts")["nybble"].load()() == 0
+    up = decoded("modèle.gguf")["blk.0.ffn_up.weight"]
+    assert 0.001 < nmse(up, weights["model.layers.0.mlp.up_proj.weight"]) < 0.01
+
+
+def convert_gpt2():
+    """The installed command quantizes the published model, whose layers hold their matrices transposed."""
+    model = "openai-community/gpt2"
+    command = Path(sysconfig.get_path("scripts"), "nybble")
+    subprocess.run([command, "quantize", model, "gpt2.gguf", "--type", "q4_k_m"], check=True)
+    assert Path("gpt2.gguf").stat().st_size < 100e6  # 124 million weights, at under 6.5 bits
+    got = decoded("gpt2.gguf")
+    original = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(model, "model.safetensors"))
+    assert nmse(got["token_embd.weight"], original["wte.weight"]) < 0.01
+    names = {"attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
+    for layer in range(12):
+        for ours, theirs in names.items():
+            error = nmse(got[f"blk.{layer}.{ours}.weight"], original[f"h.{layer}.{theirs}.weight"].T)
+            assert 0 < error < 0.01, (layer, ours, error)
+
+
+def reach(device):
+    """A tensor comes back from the device, or else the error shows that its back end looked for a driver."""
+    q = nb.quantize(random.standard_normal((32, 256), np.float32), "q4_k")
     try:
-        runpy.run_path(f"{sys.prefix}/bin/nybble", run_name="__main__")
-    except SystemExit as exit:
-        status = exit.code
-    assert status == 0
-    assert (
-        0.001 < nmse(decoded("model.gguf")["blk.0.ffn_up.weight"], weights["model.layers.0.mlp.up_proj.weight"]) < 0.01
-    )
+        back = q.to(device).to("cpu")
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("the NVIDIA driver", "the OpenCL loader")):
+            raise
+        print(error)
+    else:
+        assert back.tobytes() == q.tobytes()
 
 
-assert Path(nb.__file__).is_relative_to(sys.prefix)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--gpt2", action="store_true", help="also download GPT-2 and quantize it")
+parser.add_argument("--back-ends", nargs="*", default=[], help="the kinds of device that must be built in")
+options = parser.parse_args()
+
+assert Path(nb.__file__).resolve().is_relative_to(Path(sys.prefix).resolve())
 assert importlib.util.find_spec("torch") is None
 multiply()
 convert()
+if options.gpt2:
+    convert_gpt2()
+for kind in options.back_ends:
+    reach(kind)
 print(nb.instruction_set())

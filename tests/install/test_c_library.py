@@ -14,12 +14,7 @@ import nybble as nb
 from distributions import DISTRIBUTIONS
 from reference import FORMATS, INSTRUCTION_SETS, decoded, normal, product
 
-CLANG = [
-    "-DCMAKE_C_COMPILER=clang",
-    "-DCMAKE_CXX_COMPILER=clang++",
-    "-DNYBBLE_CUDA=OFF",
-    "-DNYBBLE_TEST_KERNELS=fastest",
-]
+CLANG = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++", "-DNYBBLE_CUDA=OFF", "-DNYBBLE_KERNELS=native"]
 BINDINGS = ["-DNYBBLE_BUILD_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}"]
 BUILDS = {"static": [], "shared": ["-DBUILD_SHARED_LIBS=ON"], "clang": ["-DBUILD_SHARED_LIBS=ON", *CLANG, *BINDINGS]}
 STRICT = ["-Wall", "-Wextra", "-pedantic-errors", "-Wshadow", "-Wconversion", "-Wsign-conversion", "-Wundef", "-Werror"]
@@ -44,6 +39,12 @@ def prefix(request, source, tmp_path_factory):
     run("cmake", "--install", folder, "--prefix", parent / "first", cwd=parent)
     shutil.rmtree(folder)
     return (parent / "first").rename(parent / "my prefix")
+
+
+@pytest.fixture(scope="module")
+def instruction_sets(prefix):
+    """Clang's build has only the best one."""
+    return INSTRUCTION_SETS[-1:] if prefix.parent.name.startswith("clang") else INSTRUCTION_SETS
 
 
 def libraries(prefix):
@@ -112,6 +113,31 @@ def test_a_header_compiles_alone_under_strict_warnings(source, tmp_path, compile
     assert run(compiler, *options, *STRICT, f"-I{source}/include", "-fsyntax-only", "user", cwd=tmp_path) == ""
 
 
+def test_the_header_is_plain_c_for_msvc(source, tmp_path):
+    """Clang stands in for MSVC, with its options and layouts, and without the macros that would give Clang away."""
+    need("clang")
+    (tmp_path / "user.c").write_text("#include <nybble/nybble.h>\n")
+    common = ["-Xclang", "-ffreestanding", f"-I{source}/include", "user.c"]
+    cl = ["clang", "--driver-mode=cl", "--target=x86_64-pc-windows-msvc", "/U__GNUC__", "/U__clang__", *common]
+    dump = ["-Xclang", "-fdump-record-layouts-complete"]
+    theirs = run(*cl, "/Zs", "/W4", "/WX", "/clang:-std=c99", "/clang:-pedantic-errors", *dump, cwd=tmp_path)
+    ours = run("clang", "--target=x86_64-w64-windows-gnu", "-fsyntax-only", *common, *dump, cwd=tmp_path)
+
+    def layouts(printed):
+        """Each struct's fields with their offsets, and its size and alignment."""
+        return dict(re.findall(r"Layout\n +0 \| struct (nyb_\w+)\n(.*?\[sizeof.*?\])", printed, re.DOTALL))
+
+    header = (source / "include/nybble/nybble.h").read_text()
+    assert layouts(theirs) == layouts(ours)
+    assert set(layouts(ours)) == set(re.findall(r"struct (\w+) \{", header))
+
+    # Clang takes its own extensions in any mode. All of them are spelled with two underscores.
+    parts = re.split(r"^#(?:line)? \d+ (.*)", run(*cl, "/E", cwd=tmp_path), flags=re.MULTILINE)
+    own = "".join(text for file, text in zip(parts[1::2], parts[2::2], strict=True) if "nybble.h" in file)
+    assert "nyb_matmul(" in own
+    assert re.findall(r"\b__\w+", own) == []
+
+
 def test_the_guides_first_program(prefix, tmp_path):
     """The shell splits pkg-config's answer at every space, so this one is given a path with none."""
     need("pkg-config")
@@ -146,11 +172,11 @@ def test_the_c_example_multiplies(examples):
     assert run("./layer", cwd=examples).split() == [f"{64 * 0.5 * n:.3f}" for n in range(4)]
 
 
-def test_every_build_and_instruction_set_quantizes_to_the_same_bytes(examples, tmp_path):
+def test_every_build_and_instruction_set_quantizes_to_the_same_bytes(examples, instruction_sets, tmp_path):
     w = np.concatenate([values[:4] for values in DISTRIBUTIONS.values()])
     nb.save(tmp_path / "in.gguf", {"w": w}, {"note": "kept"})
     for format in FORMATS:
-        for isa in INSTRUCTION_SETS:
+        for isa in instruction_sets:
             run(examples / "quantize_file", "in.gguf", "out.gguf", format, cwd=tmp_path, NYBBLE_ISA=isa)
             out = nb.load(tmp_path / "out.gguf")
             assert (out["w"].tobytes(), out.metadata) == (nb.quantize(w, format).tobytes(), {"note": "kept"}), isa
@@ -164,10 +190,10 @@ def digest(source, tmp_path_factory):
     return folder / "digest.o", set()
 
 
-def test_every_build_and_instruction_set_computes_the_same_bits(prefix, digest, tmp_path):
+def test_every_build_and_instruction_set_computes_the_same_bits(prefix, instruction_sets, digest, tmp_path):
     objects, printed = digest
     program = compiled(prefix, "g++", objects, cwd=tmp_path)
-    for isa in INSTRUCTION_SETS:
+    for isa in instruction_sets:
         used, hashes = run(program, cwd=tmp_path, NYBBLE_ISA=isa).split("\n", 1)
         printed.add(hashes)
         assert (used, len(printed)) == (isa, 1)

@@ -18,6 +18,7 @@ ON_A_DEVICE = ("docs/devices.md", "docs/opencl.md", "docs/ascend.md")
 # Where each snippet that is not run here is run. A key is a page, and languages or the programs of shell lines.
 ELSEWHERE = {
     ("README.md", "pip"): "tests/install installs the package in a new environment",
+    ("docs/install.md", "pip cmake"): "tests/install installs the package, and `make test-windows` uses that toolchain",
     ("README.md", "llama-server"): "test_llama_plugin.py runs it as part of docs/llama-cpp.md's recipe",
     ("docs/llama-cpp.md", "export llama-bench llama-server"): "test_llama_plugin.py runs the recipe",
     ("docs/families.md", "python3"): "test_any_architecture.py runs llama.cpp's converter, and quantizes its files",
