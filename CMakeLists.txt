@@ -37,7 +37,11 @@ function(nybble_internal target)
   target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
 endfunction()
 
+# Ninja starts jobs in the order of their targets, and the kernels take longest.
+include(cmake/Targets.cmake)
+
 add_library(nybble
+  ${NYBBLE_KERNEL_OBJECTS}
   src/api/boundary.cpp
   src/api/devices.cpp
   src/api/gguf.cpp
@@ -89,9 +93,7 @@ add_library(nybble
   src/ops/trial_product.cpp
   src/ops/trials.cpp
   src/ops/unary.cpp
-  src/runtime/affinity.cpp
   src/runtime/atomic_file.cpp
-  src/runtime/cpu_limits.cpp
   src/runtime/isa.cpp
   src/runtime/mapped_file.cpp
   src/runtime/memory.cpp
@@ -102,12 +104,9 @@ nybble_internal(nybble)
 target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(nybble PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+include(cmake/System.cmake)
 include(cmake/Linking.cmake)
-include(cmake/Targets.cmake)
-set(NYBBLE_COMPILED_TARGETS ${NYBBLE_TARGETS})
-if(NYBBLE_TEST_KERNELS)
-  include(cmake/FewerKernels.cmake)
-endif()
+include(cmake/ChosenKernels.cmake)
 include(cmake/MatrixUnit.cmake)
 include(cmake/Ascend.cmake)
 include(cmake/Cuda.cmake)
@@ -125,7 +124,7 @@ endif()
 if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
-  if(NOT CMAKE_CROSSCOMPILING)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT CMAKE_CROSSCOMPILING)
     add_subdirectory(tests/devices)
     add_subdirectory(tests/cuda)
     add_subdirectory(tests/opencl)

@@ -78,10 +78,10 @@ test:
 	@rm -rf "$(REPORTS)"
 	@$(MAKE) --jobs 2 quick-build clients llama.cpp
 	@$(call summarized,quick-ctest quick-pytest)
-	@echo "\`make test-all\` adds the slow tests, Arm, the sanitizers and the installations."
+	@echo "\`make test-all\` adds the slow tests, Arm, Windows, macOS, the sanitizers and the installations."
 
 test-all: opencl-tools test
-	@$(call summarized,slow-ctest test-arm slow-pytest test-sanitizers test-install)
+	@$(call summarized,slow-ctest test-arm test-windows test-macos slow-pytest test-sanitizers test-install)
 
 quick-ctest:
 	$(call ctest,dev,ctest) --exclude-regex $(SLOW_CTESTS)
@@ -122,6 +122,29 @@ test-arm: dev
 on-arm:
 	$(call build,aarch64)
 	$(call ctest,aarch64,arm)
+
+test-windows: dev zig
+	@tools/if_installed.sh $@ wine /usr/src/googletest -- $(MAKE) on-windows
+
+# The second build is the DLL, which a program that MSVC builds would use.
+on-windows: export WINEPREFIX := $(CACHE)/wine
+on-windows: export WINEDEBUG := -all
+on-windows: export LC_ALL := C.UTF-8
+on-windows:
+	$(call build,windows)
+	wine wineboot --init
+	$(call ctest,windows,windows)
+	cmake --preset windows -B build/windows-dll -D$(WERROR) -DBUILD_SHARED_LIBS=ON
+	cmake --build build/windows-dll --parallel $(JOBS) --target nybble_layer
+	WINEPATH="$(CURDIR)/build/windows-dll" $(call ctest,windows-dll,windows-dll) --tests-regex c_example
+
+test-macos: zig
+	@tools/if_installed.sh $@ llvm-nm llvm-objdump /usr/src/googletest -- $(MAKE) for-macos
+
+# Nothing here can run these programs, so the tests only read them.
+for-macos:
+	$(call build,macos,,--target nybble_digest nybble_layer)
+	$(call ctest,macos,macos) --tests-regex '^(symbols|linked)_'
 
 test-sanitizers: opencl-tools tools
 	@tools/if_installed.sh $@ clang++ -- $(MAKE) --keep-going under-asan under-tsan
@@ -254,6 +277,9 @@ tools:
 
 models: tools
 	@tools/python_env.sh '.[models,plots]'
+
+zig: tools
+	@tools/python_env.sh $@
 
 # These groups come after the models, so that they find torch already installed.
 clients peers: models

@@ -13,7 +13,8 @@ set(NYBBLE_CUDA_DEFINITIONS NYB_TARGET=cuda NYB_TARGET_HEADER="simd/cuda.hpp")
 
 set(NYBBLE_HAS_CUDA OFF)
 if(NYBBLE_CUDA STREQUAL "AUTO")
-  if(NOT CMAKE_CROSSCOMPILING AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)  # the first that knows nvcc's C++20
+  # CMake 3.25.2 is the first that knows nvcc's C++20. On Windows nvcc needs MSVC, which cannot build the rest.
+  if(NOT CMAKE_CROSSCOMPILING AND NOT WIN32 AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)
     include(CheckLanguage)
     check_language(CUDA)
     find_package(CUDAToolkit 12.0 QUIET)

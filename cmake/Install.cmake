@@ -18,7 +18,10 @@ install(FILES ${PROJECT_BINARY_DIR}/nybbleConfig.cmake ${PROJECT_BINARY_DIR}/nyb
 
 # pkg-config knows no targets, so it gets what the library links as flags.
 get_target_property(linked nybble LINK_LIBRARIES)
-set(flags -pthread -Wl,-z,nodelete)
+set(flags -pthread)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(APPEND flags -Wl,-z,nodelete)
+endif()
 foreach(library IN LISTS linked NYBBLE_CXX_RUNTIME)
   if(library STREQUAL "CUDA::cudart_static")
     get_target_property(file ${library} IMPORTED_LOCATION)

@@ -13,7 +13,8 @@ endfunction()
 # A program in plain C is linked by the C compiler, which leaves out the C++ runtime.
 set(NYBBLE_CXX_RUNTIME ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
 list(REMOVE_ITEM NYBBLE_CXX_RUNTIME ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})
-# The pool's threads run until the process ends, so whatever holds their code must not be unloaded.
+# The pool's threads run until the process ends, so whatever holds their code must not be unloaded. On Windows
+# the library sees to that itself, and macOS unloads no library that has thread-local variables.
 set(never_unload $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
 
 if(BUILD_SHARED_LIBS)
@@ -21,6 +22,11 @@ if(BUILD_SHARED_LIBS)
   set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
   target_link_options(nybble PRIVATE ${never_unload})
   nybble_export_only(nybble nyb_*)
+  if(WIN32)
+    file(GLOB entry_points src/api/*.cpp)
+    set_property(SOURCE ${entry_points} APPEND PROPERTY COMPILE_DEFINITIONS "NYB_API=__declspec(dllexport)")
+    set_target_properties(nybble PROPERTIES PREFIX "")
+  endif()
 else()
   target_link_options(nybble INTERFACE ${never_unload})
   target_link_libraries(nybble INTERFACE ${NYBBLE_CXX_RUNTIME})

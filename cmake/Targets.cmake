@@ -16,7 +16,7 @@ macro(nybble_add_target name)
   nybble_objects_for(${name} nybble_${name} src/backends/cpu/kernels/blocks_target.cpp src/backends/cpu/kernels/affine_target.cpp
     src/backends/cpu/kernels/unary_target.cpp src/backends/cpu/kernels/ceilings_target.cpp src/formats/codec_target.cpp
     src/quantize/quantizer_target.cpp)
-  target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${name}>)
+  list(APPEND NYBBLE_KERNEL_OBJECTS $<TARGET_OBJECTS:nybble_${name}>)
 endmacro()
 
 nybble_add_target(scalar)
@@ -27,6 +27,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   nybble_add_target(avx512 ${NYBBLE_FLAGS_avx512bw} -mavx512vnni)
   # clang-tidy need not read the same kernels again. It meets these sets' primitives in the tests.
   set_target_properties(nybble_scalar nybble_avx2 nybble_avxvnni nybble_avx512bw PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+elseif(APPLE)
+  nybble_add_target(neon)  # every Mac with an Arm processor has the dot products
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   # GCC 12's scheduling before register allocation doubles the spills in the kernels of formats with offsets.
   nybble_add_target(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

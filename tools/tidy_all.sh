@@ -27,7 +27,7 @@ compiled_files() {
 compiled_files | xargs -L 1 -P "$JOBS" python tools/tidy.py "$CACHE/tidy" build/lint
 
 clang-tidy --quiet "$no_analyzer" tests/fuzz/*.cpp -- -std=c++20 -Iinclude
-clang-tidy --quiet tests/cpp/borrowed_kernels.cpp -- -std=c++20 -Isrc -Iinclude -DNYB_TARGET=scalar -DNYB_LENDER=avx2
+clang-tidy --quiet src/backends/cpu/borrowed_kernels.cpp -- -std=c++20 -Isrc -Iinclude -DNYB_TARGET=scalar -DNYB_LENDER=avx2
 clang-tidy --quiet examples/*.cpp -- -std=c++20 -Iinclude
 clang-tidy --quiet examples/*.c bench/*.c -- -std=c99 -Iinclude
 

@@ -55,9 +55,9 @@ int64_t portable_alignment_of(const Entry& entry) {
 }
 
 // Copying a shard's metadata into a whole file is an easy mistake, so only a file that is named as a shard may be one.
-void require_shard_name(const std::filesystem::path& path, int64_t count) {
+void require_shard_name(const std::string& path, int64_t count) {
   const std::string ending = join("-of-", std::setfill('0'), std::setw(5), count, ".gguf");
-  if (path.filename().string().find(ending) == std::string::npos)
+  if (os::path_of(path).filename().u8string().find(std::u8string(ending.begin(), ending.end())) == std::string::npos)
     fail("'split.count' would mark this whole file as one shard; the name of one has ", ending, " in it");
 }
 

@@ -1,38 +1,31 @@
 #pragma once
 
 #include <cstddef>
-#include <filesystem>
 #include <span>
 #include <string>
 
-#include "runtime/descriptor.hpp"
+#include "runtime/system.hpp"
 
 namespace nyb {
 
 // New contents for a file. They are written beside it and take its name only when they are complete and on the disk.
-// Until then they have no name, so even a kill leaves nothing, except on file systems that cannot do that, such as NFS.
-// A symbolic link is followed, and an existing file's permissions are kept. A new one gets `mode`, less the umask.
+// Even a kill leaves nothing before that, except on macOS and on file systems such as NFS.
+// A symbolic link is followed, and an existing file's permissions are kept.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::string path, unsigned mode = 0666);
-  ~AtomicFile();
+  explicit AtomicFile(const std::string& path, os::Access access = os::Access::kUsual);
 
-  const std::string& path() const { return path_; }
+  const std::string& path() const { return draft_.path(); }
 
   void write(std::span<const std::byte> bytes);
   // Replaces bytes that were written before.
-  void write_at(size_t offset_bytes, std::span<const std::byte> bytes);
-  void commit();
+  void write_at(size_t offset_bytes, std::span<const std::byte> bytes) { draft_.write(offset_bytes, bytes); }
+  void commit() { draft_.commit(); }
 
  private:
-  [[noreturn]] void fail_to_write(int code) const;
-
-  std::string path_;  // as given
-  std::filesystem::path target_;
-  std::filesystem::path temporary_;
-  bool has_temporary_name_ = false;
-  size_t unflushed_bytes_ = 0;
-  Descriptor file_;
+  os::Draft draft_;
+  size_t written_bytes_ = 0;
+  size_t flushed_bytes_ = 0;
 };
 
 }  // namespace nyb

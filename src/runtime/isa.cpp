@@ -2,63 +2,65 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
-#include <strings.h>
 
+#include <algorithm>
 #include <array>
+#include <cstdint>
 #include <cstdlib>
+#include <string_view>
 
 #include "core/error.hpp"
 #include "runtime/amx.hpp"
 #include "runtime/matrix_unit.hpp"
+#include "runtime/system.hpp"
 
 namespace nyb {
 namespace {
 
 #if defined(__x86_64__)
-// __builtin_cpu_supports also checks that the operating system saves the wide registers.
-bool runs_avx2() {
-  __builtin_cpu_init();
-  unsigned unused = 0;
-  unsigned features = 0;
-  __get_cpuid(1, &unused, &unused, &features, &unused);
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
+// This reads CPUID itself. __builtin_cpu_supports needs a library that Windows lacks, and Clang 14's knows no AVX-VNNI.
+struct Cpuid {
+  explicit Cpuid(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+
+  // They stay zero if the processor has no such leaf.
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+};
+
+bool has_all(unsigned features, unsigned wanted) { return (features & wanted) == wanted; }
+
+// The kinds of register that the operating system saves, as bits. Only a processor with OSXSAVE may be asked.
+unsigned saved_registers() {
+  unsigned low = 0;
+  asm volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
 }
 
-// This reads CPUID itself, since Clang 14's __builtin_cpu_supports does not know AVX-VNNI.
-bool runs_avxvnni() {
-  unsigned unused = 0;
-  unsigned features = 0;
-  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  return runs_avx2() && (features & bit_AVXVNNI) != 0;
+bool runs_avx2() {
+  constexpr unsigned kXmmAndYmm = 0x6;
+  return has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) && has_all(Cpuid(7).ebx, bit_AVX2) &&
+         has_all(saved_registers(), kXmmAndYmm);
 }
+
+bool runs_avxvnni() { return runs_avx2() && has_all(Cpuid(7, 1).eax, bit_AVXVNNI); }
 
 bool runs_avx512bw() {
-  return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  constexpr unsigned kMasksAndZmm = 0xe0;
+  return runs_avx2() && has_all(Cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+         has_all(saved_registers(), kMasksAndZmm);
 }
 
-bool runs_avx512() { return runs_avx512bw() && __builtin_cpu_supports("avx512vnni"); }
+bool runs_avx512() { return runs_avx512bw() && has_all(Cpuid(7).ecx, bit_AVX512VNNI); }
 
-// Linux lets a process use AMX's registers only once it has asked, and the answer holds for all its threads. It refuses
-// if one has a signal stack that is too small for them, and kernels before 5.16 do not know the request.
-[[maybe_unused]] bool runs_amx() {
-  constexpr long kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack
-  constexpr long kTileData = 18;
-  return runs_avx512() && has_amx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
+[[maybe_unused]] bool runs_amx() { return runs_avx512() && has_amx() && os::permit_amx(); }
 #elif defined(__aarch64__)
 // Every 64-bit Arm processor has NEON, but the kernels also need its dot products.
-bool runs_neon() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool runs_neon() { return os::has_dot_products(); }
 
-[[maybe_unused]] bool runs_i8mm() {
-  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
-  return runs_neon() && (getauxval(AT_HWCAP2) & kI8mm) != 0;
-}
+[[maybe_unused]] bool runs_i8mm() { return runs_neon() && os::has_i8mm(); }
 #endif
 
 struct MatrixUnit {
@@ -79,9 +81,10 @@ constexpr std::array kTargetNames{NYB_TARGETS(NYB_NAME)};
 // The values that NYBBLE_ISA may have, lowest first. Each is valid on every architecture, even one that lacks it.
 constexpr std::array kCaps{"scalar", "neon", "i8mm", "avx2", "avxvnni", "avx512bw", "avx512", "amx"};
 
-size_t level_of(const char* name) {
+size_t level_of(std::string_view name) {
+  const auto lower = [](char letter) { return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter; };
   for (size_t level = 0; level < kCaps.size(); ++level) {
-    if (strcasecmp(name, kCaps[level]) == 0) return level;
+    if (std::ranges::equal(name, std::string_view(kCaps[level]), {}, lower)) return level;
   }
   fail("NYBBLE_ISA is ", quote(name), "; it must be scalar, avx2, avxvnni, avx512bw, avx512, amx, neon or i8mm");
 }
@@ -94,12 +97,22 @@ bool is_allowed(const char* name) {
   return level_of(name) <= cap;
 }
 
+// A build may have the kernels of one instruction set alone (see cmake/ChosenKernels.cmake).
+#ifdef NYB_ONLY_TARGET
+constexpr std::string_view kOnlyTarget = NYB_ONLY_TARGET;
+#else
+constexpr std::string_view kOnlyTarget;
+#endif
+
 int choose_target() {
 #define NYB_RUNS(name, runs) runs,
   const std::array supported{NYB_TARGETS(NYB_RUNS)};
-  int target = static_cast<int>(supported.size()) - 1;
-  while (!supported[target] || !is_allowed(kTargetNames[target])) --target;
-  return target;
+  for (int target = static_cast<int>(supported.size()) - 1; target >= 0; --target) {
+    const bool is_built = kOnlyTarget.empty() || kOnlyTarget == kTargetNames[target];
+    if (is_built && supported[target] && is_allowed(kTargetNames[target])) return target;
+  }
+  fail("this build of nybble has only the kernels for ", kOnlyTarget,
+       ", which this processor or NYBBLE_ISA rules out; build it with NYBBLE_KERNELS=all");
 }
 
 }  // namespace
@@ -111,7 +124,8 @@ int active_target() {
 
 bool is_amd() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
+  static const bool amd = Cpuid(0).ebx == signature_AMD_ebx;
+  return amd;
 #else
   return false;
 #endif

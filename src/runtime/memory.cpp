@@ -1,11 +1,10 @@
 #include "runtime/memory.hpp"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <new>
 
 #include "core/sizes.hpp"
+#include "runtime/system.hpp"
 
 namespace nyb {
 
@@ -18,10 +17,10 @@ WeightBuffer::WeightBuffer(int64_t bytes, Contents contents) {
     if (data_ != nullptr && contents == Contents::kZeros) std::memset(data_, 0, bytes);
   } else {
     mapping_bytes_ = bytes + kHugePageBytes;  // the slack for alignment is never touched, so it costs no memory
-    mapping_ = mmap(nullptr, mapping_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping_ != MAP_FAILED) {
+    mapping_ = os::map_pages(mapping_bytes_);
+    if (mapping_ != nullptr) {
       data_ = static_cast<std::byte*>(mapping_) + (-reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes);
-      madvise(data_, bytes, MADV_HUGEPAGE);
+      os::prefer_huge_pages(data_, bytes);
     }
   }
   if (data_ == nullptr) fail<NYB_ERROR_MEMORY>("cannot allocate ", bytes, " bytes for a tensor");
@@ -29,7 +28,7 @@ WeightBuffer::WeightBuffer(int64_t bytes, Contents contents) {
 
 WeightBuffer::~WeightBuffer() {
   if (mapping_ != nullptr) {
-    munmap(mapping_, mapping_bytes_);
+    os::unmap_pages(mapping_, mapping_bytes_);
   } else {
     operator delete(data_, kAlignment);
   }

@@ -1,16 +1,13 @@
-#include <pthread.h>
-
 #include <atomic>
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
-#include <csignal>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <thread>
 
-#include "runtime/cpu_limits.hpp"
+#include "runtime/system.hpp"
 #include "runtime/threads.hpp"
 
 namespace nyb::thread_pool {
@@ -70,18 +67,8 @@ class Pool {
   void reserve(int workers) {
     if (workers_ >= workers) return;
     const std::lock_guard lock(growing_);
-    // Workers inherit this mask, which keeps the host's signals on the host's threads.
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
     // Where the system refuses a thread, those that exist take its tasks.
-    for (pthread_t thread{}; workers_ < workers && pthread_create(&thread, nullptr, serve, this) == 0; ++workers_) {
-      unbind(thread);
-      pthread_detach(thread);
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    while (workers_ < workers && os::start_thread(serving_)) ++workers_;
   }
 
   bool try_run(int tasks, nyb_task task, void* context) {
@@ -99,7 +86,7 @@ class Pool {
   }
 
  private:
-  static void* serve(void* pool) {
+  static void serve(void* pool) {
     auto& self = *static_cast<Pool*>(pool);
     for (;;) {
       self.idle_workers_.wait([&] { return self.unclaimed_ > 0; });
@@ -125,6 +112,7 @@ class Pool {
   alignas(kCacheLineBytes) std::atomic<bool> busy_ = false;
   std::atomic<int> workers_ = 0;
   std::mutex growing_;
+  os::Routine serving_{serve, this};
   WaitingRoom idle_workers_{/*urgent=*/false};
 };
 
@@ -133,7 +121,7 @@ class Pool {
 std::atomic<Pool*> current_pool = nullptr;
 std::atomic<int> chosen_size = 0;
 std::atomic<int> known_default = 0;  // a forked child resets it, since a server's workers often pin themselves
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+[[maybe_unused]] const bool kWatchesForks = os::call_after_fork([] {
   current_pool = nullptr;
   known_default = 0;
 });
@@ -147,10 +135,11 @@ Pool& pool() {
 
 int default_size() {
   const char* setting = std::getenv("NYBBLE_NUM_THREADS");
-  if (setting == nullptr || *setting == 0) return std::min(useful_threads(allowed_processors(), "/"), kMaxThreads);
+  if (setting == nullptr || *setting == 0) return std::min(os::useful_threads(), kMaxThreads);
   const std::string_view text = setting;
+  const char* end = setting + text.size();
   int threads = 0;
-  if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 || threads > kMaxThreads) {
+  if (std::from_chars(setting, end, threads).ptr != end || threads < 1 || threads > kMaxThreads) {
     fail("NYBBLE_NUM_THREADS is ", quote(text), "; it must be a whole number from 1 to ", kMaxThreads);
   }
   return threads;

@@ -36,14 +36,18 @@ if(NOT TARGET GTest::gmock)
   return()
 endif()
 
-# The library's cpu_limits.cpp is compiled into the tests again, because a shared library does not export it.
-add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp balance_test.cpp cpu_limits_test.cpp gguf_test.cpp
+add_library(nybble_tests_objects OBJECT allocations.cpp api_test.cpp balance_test.cpp files_test.cpp gguf_test.cpp
   grouped_test.cpp kernels_test.cpp layers_test.cpp matrix_unit_test.cpp plan_test.cpp primitives_test.cpp reference.cpp
-  reference_blocks.cpp shortage_test.cpp stack_test.cpp stop_test.cpp tensor_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/cpu_limits.cpp)
+  reference_blocks.cpp shortage_test.cpp stack_test.cpp stop_test.cpp system_calls.cpp tensor_test.cpp)
 nybble_internal(nybble_tests_objects)
 target_link_libraries(nybble_tests_objects PUBLIC nybble GTest::gmock GTest::gtest_main)
-target_link_options(nybble_tests_objects PUBLIC LINKER:--wrap=mmap,--wrap=munmap,--wrap=pthread_create)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The library's linux_limits.cpp is compiled into the tests again, because a shared library does not export it.
+  target_sources(nybble_tests_objects PRIVATE linux_limits_test.cpp ${system_dir}/linux_limits.cpp)
+  target_link_options(nybble_tests_objects PUBLIC LINKER:--wrap=mmap,--wrap=munmap,--wrap=pthread_create)
+elseif(WIN32)
+  target_compile_definitions(nybble_tests_objects PRIVATE NOMINMAX WIN32_LEAN_AND_MEAN)
+endif()
 foreach(target IN LISTS NYBBLE_TARGETS)
   nybble_objects_for(${target} nybble_primitives_${target} primitives_target.cpp)
   target_sources(nybble_tests_objects INTERFACE $<TARGET_OBJECTS:nybble_primitives_${target}>)
@@ -83,8 +87,12 @@ function(add_kernel_tests name)
   if(arg_ISA STREQUAL NYBBLE_MATRIX_UNIT)
     set(cases *MatrixUnit*$<$<NOT:$<BOOL:${arg_SMALL}>>::*Kernels*>)
   endif()
-  add_filtered_test(kernels_${name} ${cases} ${arg_QEMU} $<TARGET_FILE:nybble_tests${arg_PROGRAMS}>)
-  set(digest ${arg_QEMU} $<TARGET_FILE:nybble_digest${arg_PROGRAMS}>)
+  set(runner ${arg_QEMU})
+  if(NOT runner)
+    set(runner ${CMAKE_CROSSCOMPILING_EMULATOR})
+  endif()
+  add_filtered_test(kernels_${name} ${cases} ${runner} $<TARGET_FILE:nybble_tests${arg_PROGRAMS}>)
+  set(digest ${runner} $<TARGET_FILE:nybble_digest${arg_PROGRAMS}>)
   add_test(NAME digest_${name} COMMAND ${CMAKE_COMMAND} -DISA=${arg_ISA} "-DDIGEST=${digest}"
     -DREFERENCE=${NYBBLE_NATIVE_DIGEST} -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_digests.cmake)
   if(arg_QEMU)
@@ -95,7 +103,7 @@ function(add_kernel_tests name)
   endif()
 endfunction()
 
-if(CMAKE_CROSSCOMPILING)
+if(CMAKE_CROSSCOMPILING AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # qemu 7.2 aborts when the child of a fork starts a thread. The test of stacks would take minutes there.
   add_filtered_test(library -*Kernels*:*MatrixUnit*:*Fork*:Stack.* nybble_tests)
   if("neon" IN_LIST NYBBLE_TARGETS)
@@ -117,6 +125,21 @@ foreach(target IN LISTS NYBBLE_COMPILED_TARGETS NYBBLE_MATRIX_UNIT)
   endif()
 endforeach()
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # On Linux the tests of installing run the examples.
+  add_executable(nybble_layer ${PROJECT_SOURCE_DIR}/examples/layer.c)
+  target_link_libraries(nybble_layer PRIVATE nybble)
+  add_test(NAME c_example COMMAND nybble_layer)
+  set_tests_properties(c_example PROPERTIES PASS_REGULAR_EXPRESSION "^0.000.+32.000.+64.000.+96.000")
+  if(APPLE AND CMAKE_CROSSCOMPILING)
+    foreach(instruction sdot smmla)
+      add_test(NAME linked_${instruction} COMMAND sh -c "llvm-objdump -d --mattr=+i8mm $0 | grep -q ${instruction}"
+        $<TARGET_FILE:nybble_layer>)
+    endforeach()
+  endif()
+  return()
+endif()
+
 # The cases that use threads, less those that fork, since ThreadSanitizer cannot follow the child.
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   foreach(cases *AndShares/q4_k *AndShares/int4* *Grouped* *Planned* Ceilings.* Errors.* Stopping.*)
@@ -135,13 +158,13 @@ if("avx2" IN_LIST NYBBLE_TARGETS)
     add_missing_test(older_processors "qemu-user is not installed")
   endif()
 
-  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT BUILD_SHARED_LIBS)
+  if(NOT BUILD_SHARED_LIBS)
     add_library(nybble_emulated_avxvnni OBJECT emulated_avxvnni.cpp)
     nybble_internal(nybble_emulated_avxvnni)
     add_programs(_emulated_avxvnni nybble_emulated_avxvnni)
     add_kernel_tests(emulated_avxvnni ISA avxvnni SMALL PROGRAMS _emulated_avxvnni)
   else()
-    add_missing_test(emulated_avxvnni "it needs Linux and the static library")
+    add_missing_test(emulated_avxvnni "it needs the static library")
   endif()
 endif()
 

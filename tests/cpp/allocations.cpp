@@ -1,7 +1,9 @@
 #include "allocations.hpp"
 
+#ifdef __linux__
 #include <pthread.h>
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -21,12 +23,21 @@ bool refused() {
   return left == 0 || (left < 0 && shortage_lasts);
 }
 
+#ifdef _WIN32
+void* allocate(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void release(void* memory) { _aligned_free(memory); }
+#else
+void* allocate(size_t bytes, size_t alignment) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, alignment, bytes) == 0 ? memory : nullptr;
+}
+void release(void* memory) { std::free(memory); }
+#endif
+
 void* take(size_t bytes, std::align_val_t alignment = std::align_val_t{16}) {
   ++count;
-  void* memory = nullptr;
-  if (refused() || posix_memalign(&memory, static_cast<size_t>(alignment), std::max<size_t>(bytes, 1)) != 0)
-    return nullptr;
-  ++live;
+  void* memory = refused() ? nullptr : allocate(std::max<size_t>(bytes, 1), static_cast<size_t>(alignment));
+  if (memory != nullptr) ++live;
   return memory;
 }
 
@@ -34,7 +45,7 @@ void* or_throw(void* memory) { return memory != nullptr ? memory : throw std::ba
 
 void give_back(void* memory) {
   if (memory != nullptr) --live;
-  std::free(memory);
+  release(memory);
 }
 
 }  // namespace
@@ -66,6 +77,7 @@ void operator delete[](void* memory, size_t /*bytes*/) noexcept { give_back(memo
 void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept { give_back(memory); }
 void operator delete(void* memory, size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept { give_back(memory); }
 
+#ifdef __linux__
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's names for --wrap
 extern "C" {
 
@@ -90,3 +102,4 @@ int __wrap_pthread_create(pthread_t* thread, const pthread_attr_t* attributes, v
 }
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+#endif

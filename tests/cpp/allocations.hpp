@@ -1,4 +1,5 @@
-// Counts and refuses what the library asks of the system: memory from operator new, mappings and threads.
+// Counts and refuses what the library asks of the system: memory from operator new, and on Linux also
+// mappings and threads.
 #pragma once
 
 #include <cstdint>

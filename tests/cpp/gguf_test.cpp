@@ -142,7 +142,7 @@ TEST_F(Gguf, RunsOfRowsAndALateStringGiveTheSameFile) {
   parts.commit();
 
   const auto contents = [&](const char* name) {
-    return (std::ostringstream() << std::ifstream(folder / name).rdbuf()).str();
+    return (std::ostringstream() << std::ifstream(folder / name, std::ios::binary).rdbuf()).str();
   };
   EXPECT_EQ(contents("parts.gguf"), contents("whole.gguf"));
 }

@@ -1,13 +1,12 @@
 // Every format's kernels in every layout against the plain reference, bit for bit. CTest runs this once per instruction
 // set.
-#include <sys/mman.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <numeric>
 
 #include "reference.hpp"
+#include "system_calls.hpp"
 
 namespace {
 
@@ -146,10 +145,8 @@ TEST_P(Kernels, SeveralPassesAndShares) {
 
 // The weights start at the first byte that may be read, and then end at the last.
 TEST_P(Kernels, NothingIsReadOutsideTheWeights) {
-  constexpr size_t kRegionBytes = 64 << 10;  // whole pages on any system
-  void* mapping = mmap(nullptr, 3 * kRegionBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  const std::span readable(static_cast<std::byte*>(mapping) + kRegionBytes, kRegionBytes);
-  ASSERT_EQ(mprotect(readable.data(), kRegionBytes, PROT_READ | PROT_WRITE), 0);
+  const GuardedMemory guarded;
+  const std::span readable = guarded.bytes();
   for (int64_t k = 0; (k += nybble::format_info(GetParam().format).block_size) <= 300;) {
     const Matrix matrix(GetParam(), 3, k);
     const std::vector<float> x = random_floats(k, 1);
@@ -170,7 +167,6 @@ TEST_P(Kernels, NothingIsReadOutsideTheWeights) {
       }
     }
   }
-  munmap(mapping, 3 * kRegionBytes);
 }
 
 TEST_P(Kernels, SmallDecodingPackingAndGathering) {

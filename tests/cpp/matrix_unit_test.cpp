@@ -111,7 +111,7 @@ std::vector<nyb_tensor_desc> served_kinds() {
 INSTANTIATE_TEST_SUITE_P(Formats, MatrixUnit, testing::ValuesIn(served_kinds()),
                          [](const auto& test) { return name_of(test.param); });
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && defined(__linux__)
 testing::AssertionResult multiplies_many_rows(nyb_format format) {
   return multiplies_right(Matrix(format, 19, 256), NYB_LAYOUT_PACKED, random_floats(20 * 256, 1), NYB_ACTIVATIONS_INT8,
                           {20});

@@ -1,6 +1,8 @@
 // Plan, workspace and run, on the built-in pool and on the caller's threads.
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <barrier>
 #include <cfenv>
@@ -122,6 +124,7 @@ TEST_P(Planned, ConcurrentCallersAllGetTheSameBits) {
   }
 }
 
+#ifndef _WIN32
 TEST_P(Planned, AForkWhileThePoolIsBusyLeavesTheChildWorking) {
   nybble::set_num_threads(3);
   // Once it is under way it allocates nothing: a sanitizer's allocator may stay locked in the child.
@@ -144,6 +147,7 @@ TEST_P(Planned, AForkWhileThePoolIsBusyLeavesTheChildWorking) {
     ASSERT_EQ(status, 0);
   }
 }
+#endif
 
 TEST_P(Planned, OperandsThatDoNotFitThePlanAreRefusedUntouched) {
   const Plan plan = Plan::matmul(weights.desc(), m);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <string>
 
 // A fixture with an empty folder of its own.
@@ -19,5 +19,6 @@ class ScratchFolder : public testing::Test {
     return folder / name;
   }
 
-  std::filesystem::path folder = std::filesystem::path(testing::TempDir()) / ("nybble-" + std::to_string(getpid()));
+  std::filesystem::path folder =
+      std::filesystem::temp_directory_path() / ("nybble-" + std::to_string(std::random_device()()));
 };

@@ -1,18 +1,23 @@
 // Each allocation of each call fails in turn. The call must say so, keep nothing, and work when it is tried again.
+#ifdef __linux__
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <functional>
 
 #include "allocations.hpp"
 #include "reference.hpp"
 #include "scratch_folder.hpp"
+#include "system_calls.hpp"
 
 namespace {
 
 using nybble::array;
 using nybble::describe;
 using nybble::Tensor;
+using testing::AnyOf;
+using testing::HasSubstr;
 
 constexpr int64_t kG = 2;
 constexpr int64_t kM = 40;
@@ -42,7 +47,7 @@ class Shortages : public ScratchFolder {
     const std::string refusal = nyb_last_error();
     for (const bool lasting : {false, true}) {
       for (int64_t first = 0, struck = 1; struck != 0; ++first) {
-        const int64_t files = files_in(folder) + files_in("/proc/self/fd");
+        const int64_t files = files_in(folder) + open_files();
         const int64_t live = live_allocations();
         nyb_status status = NYB_OK;
         {
@@ -52,10 +57,10 @@ class Shortages : public ScratchFolder {
         }
         const int64_t kept = live_allocations() - live;
         ASSERT_EQ(kept, 0) << "request " << first;
-        ASSERT_EQ(files_in(folder) + files_in("/proc/self/fd"), files) << "request " << first;
+        ASSERT_EQ(files_in(folder) + open_files(), files) << "request " << first;
         if (struck != 0) {
           ASSERT_EQ(status, NYB_ERROR_MEMORY) << "request " << first << ": " << nyb_last_error();
-          ASSERT_THAT(nyb_last_error(), testing::ContainsRegex("out of memory|[Cc]annot allocate"));
+          ASSERT_THAT(nyb_last_error(), AnyOf(HasSubstr("out of memory"), HasSubstr("annot allocate")));
           status = call();
         }
         ASSERT_EQ(status, expected);
@@ -200,7 +205,7 @@ TEST_F(Shortages, InOpeningShards) {
   std::string path;
   for (const uint8_t number : {0, 1}) {
     const uint8_t count = 2;
-    path = folder / ("m-0000" + std::to_string(number + 1) + "-of-00002.gguf");
+    path = (folder / ("m-0000" + std::to_string(number + 1) + "-of-00002.gguf")).string();
     nybble::GgufWriter writer(path);
     writer.add_metadata({sizeof(nyb_metadata), {"split.no", 8}, NYB_VALUE_U8, 0, 1, &number});
     writer.add_metadata({sizeof(nyb_metadata), {"split.count", 11}, NYB_VALUE_U8, 0, 1, &count});
@@ -213,7 +218,7 @@ TEST_F(Shortages, InOpeningShards) {
 TEST_F(Shortages, InWordingARefusal) {
   nyb_format format = 0;
   const nyb_tensor_desc ragged = describe(NYB_Q4_K, {4, 896});
-  const std::string missing = folder / "missing.gguf";
+  const std::string missing = (folder / "missing.gguf").string();
   STARVE(nyb_format_from_name("a format with a long name", &format), NYB_ERROR_VALUE);
   STARVE(made(nyb_tensor_destroy, nyb_tensor_create, &ragged), NYB_ERROR_VALUE);
   STARVE(nyb_matmul(&y, matrix.get(), nullptr, NYB_ACTIVATIONS_AUTO, &y, nullptr), NYB_ERROR_VALUE);
@@ -223,7 +228,7 @@ TEST_F(Shortages, InWordingARefusal) {
 }
 
 TEST_F(Shortages, InWritingAndReadingAFile) {
-  const std::string path = write("model.gguf", "old");
+  const std::string path = write("model.gguf", "old").string();
   const Tensor packed = nybble::pack(matrix);
   const nyb_tensor_desc desc = packed.desc();
   const nyb_string words[] = {{"a word of some length", 21}, {"", 0}};
@@ -250,6 +255,7 @@ TEST_F(Shortages, InWritingAndReadingAFile) {
   EXPECT_TRUE(std::ranges::equal(file.tensor(0).bytes(), matrix.bytes()));
 }
 
+#ifdef __linux__
 // The child of a fork has no pool yet. Where a thread is refused, the others do its work.
 TEST_F(Shortages, InStartingThePoolAfterAFork) {
   nybble::set_num_threads(3);
@@ -282,5 +288,6 @@ TEST_F(Shortages, InStartingThePoolAfterAFork) {
   EXPECT_GT(coped, 0);
   EXPECT_GT(refusals, 0);
 }
+#endif
 
 }  // namespace

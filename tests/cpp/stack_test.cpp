@@ -1,9 +1,8 @@
 // A task of the caller's threads keeps within the stack that nybble.h promises.
-#include <pthread.h>
-
 #include <numeric>
 
 #include "reference.hpp"
+#include "system_calls.hpp"
 
 namespace {
 
@@ -20,8 +19,6 @@ class PaintedStack {
   int64_t deepest() const { return deepest_; }
 
  private:
-  static constexpr std::byte kPaint{0xa5};
-
   static void run_all(void* context, int32_t tasks, nyb_task task, void* task_context) {
     for (int32_t i = 0; i < tasks; ++i) static_cast<PaintedStack*>(context)->run(task, task_context, i);
   }
@@ -31,24 +28,12 @@ class PaintedStack {
       nyb_task task;
       void* context;
       int32_t index;
-      const std::byte* top;
-    } call{task, context, index, nullptr};
-    const auto start = [](void* argument) -> void* {
-      Call& own = *static_cast<Call*>(argument);
-      own.top = static_cast<const std::byte*>(__builtin_frame_address(0));
+    } call{task, context, index};
+    const auto start = [](void* argument) {
+      const Call& own = *static_cast<Call*>(argument);
       own.task(own.context, own.index);
-      return nullptr;
     };
-    std::vector<std::byte> stack(1 << 20, kPaint);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstack(&attributes, stack.data(), stack.size());
-    pthread_t thread{};
-    ASSERT_EQ(pthread_create(&thread, &attributes, start, &call), 0);
-    pthread_join(thread, nullptr);
-    pthread_attr_destroy(&attributes);
-    const auto lowest = std::ranges::find_if(stack, [](std::byte byte) { return byte != kPaint; });
-    deepest_ = std::max(deepest_, call.top - &*lowest);
+    deepest_ = std::max(deepest_, stack_bytes_of(start, &call));
   }
 
   int64_t deepest_ = 0;

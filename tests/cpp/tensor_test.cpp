@@ -1,6 +1,8 @@
 // Views, joins, and other programs' forms, as a C++ caller reaches them.
+#ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <optional>
 
@@ -32,6 +34,7 @@ TEST(Views, ShareMemoryAndKeepItAlive) {
   EXPECT_THAT([&] { part.tensor().slice(0, 8).copy_from(middle); }, fails(NYB_ERROR_VALUE, "read-only"));
 }
 
+#ifdef __linux__
 // The share of a tensor's pages that have been touched.
 double touched_share(const Tensor& tensor) {
   const std::span<const std::byte> bytes = tensor.bytes();
@@ -64,6 +67,7 @@ TEST(Copies, LeaveAnEqualShareOfThePagesForEachThreadToTouchFirst) {
     EXPECT_THAT(watch.touched_before_task, ElementsAre(0, about(1. / 3), about(2. / 3)));
   }
 }
+#endif
 
 TEST(Joins, MoveWholeRows) {
   const Matrix matrix(NYB_Q5_0, 6, 64);

@@ -1,10 +1,6 @@
 // Keeps compiled programs in files from one process to the next. There is a file for each program on each device, with
 // a checksum, all that the binary was made from (its *origin*), and the binary. A new driver or new source replaces the
 // file, so the cache does not grow with them. Whatever goes wrong costs only a compilation.
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cstdlib>
 #include <fstream>
 #include <iomanip>
 #include <vector>
@@ -25,23 +21,9 @@ std::string digest_of(std::string_view bytes) {
 
 // The folder for the cache, or an empty path if there is to be no cache.
 fs::path chosen_folder() {
-  if (const char* named = std::getenv("NYBBLE_OPENCL_CACHE")) return named;
-  for (const auto& [variable, below] :
-       {std::pair("XDG_CACHE_HOME", "nybble/opencl"), {"HOME", ".cache/nybble/opencl"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && root[0] == '/') return fs::path(root) / below;
-  }
-  return {};
-}
-
-// Makes the folder if it is missing. A binary is code that this process will run, so nobody else may write there.
-bool is_private_folder(const fs::path& folder) {
-  std::error_code ignored;  // stat finds out whether the folder exists
-  fs::create_directories((folder / "").parent_path().parent_path(), ignored);
-  mkdir(folder.c_str(), S_IRWXU);
-  struct stat status {};
-  return stat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
-         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  if (fs::path named; os::read_path_variable("NYBBLE_OPENCL_CACHE", named)) return named;
+  const fs::path caches = os::cache_folder();
+  return caches.empty() ? caches : caches / "nybble" / "opencl";
 }
 
 // A program has a place for each device of its context, and ours is the one that it was built for.
@@ -86,7 +68,8 @@ Owned<cl_program> load(const fs::path& path, const std::string& origin, cl_conte
 void store(const fs::path& path, const std::string& origin, cl_program built, cl_device_id device) {
   try {
     // The file is opened first, since a driver may take long to give a binary that could not be kept.
-    AtomicFile file(path, S_IRUSR | S_IWUSR);
+    const std::u8string utf8 = path.u8string();
+    AtomicFile file({utf8.begin(), utf8.end()}, os::Access::kPrivate);
     const std::string checked = origin + binary_of(built, device);
     const std::string contents = digest_of(checked) + checked;
     file.write(std::as_bytes(std::span(contents)));
@@ -108,7 +91,8 @@ Owned<cl_program> compile(cl_context context, cl_device_id device, const char* s
 Owned<cl_program> cached_program(cl_context context, cl_device_id device, const std::string& source,
                                  const std::string& options) {
   const fs::path folder = chosen_folder();
-  if (folder.empty() || !is_private_folder(folder)) return compile(context, device, source.c_str(), options);
+  // A binary is code that this process will run, so nobody else may be able to write it.
+  if (folder.empty() || !os::make_private_folder(folder)) return compile(context, device, source.c_str(), options);
   auto* platform = info<cl_platform_id>(library().clGetDeviceInfo, device, CL_DEVICE_PLATFORM);
   const auto of_platform = [&](cl_uint which) { return text_info(library().clGetPlatformInfo, platform, which); };
   const auto of_device = [&](cl_uint which) { return text_info(library().clGetDeviceInfo, device, which); };

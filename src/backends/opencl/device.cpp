@@ -1,11 +1,10 @@
 // Finds the OpenCL devices, with one more for each context that the caller brings, and puts each behind the back ends'
 // interface: its memory, its limits, and what it leaves to the CPU.
-#include <unistd.h>
-
 #include "backends/device_list.hpp"
 #include "backends/opencl/operations.hpp"
 #include "backends/queued_schedule.hpp"
 #include "backends/rows.hpp"
+#include "runtime/system.hpp"
 
 namespace nyb::opencl {
 namespace {
@@ -174,7 +173,7 @@ class OpenClDevice final : public Accelerator {
 
   // Makes the context at its first use. Refuses the child of a fork.
   Context& context() const {
-    if (getpid() != process_) {
+    if (os::process_id() != process_) {
       fail<NYB_ERROR_DEVICE>(
           "OpenCL was started before this process was forked, and cannot be used after; spawn a new one");
     }
@@ -244,7 +243,7 @@ class OpenClDevice final : public Accelerator {
   nyb_device number_;
   cl_device_id id_;
   cl_context given_;
-  pid_t process_ = getpid();  // a driver may start threads as soon as it lists its devices
+  int64_t process_ = os::process_id();  // a driver may start threads as soon as it lists its devices
   mutable std::mutex mutex_;
   mutable std::atomic<Context*> context_ = nullptr;  // never destroyed
 };

@@ -1,23 +1,19 @@
 #include "backends/opencl/library.hpp"
 
-#include <dlfcn.h>
+#include "runtime/system.hpp"
 
 namespace nyb::opencl {
 namespace {
 
 Library open_library() {
   Library opened;
-  // A loader that the process already has comes first: the caller's objects belong to it, and it may be Oclgrind's.
-  void* handle = dlsym(RTLD_DEFAULT, "clGetPlatformIDs") != nullptr ? dlopen(nullptr, RTLD_NOW) : nullptr;
-  for (const char* name : {"libOpenCL.so.1", "libOpenCL.so"}) {  // Android has only the second
-    if (handle == nullptr) handle = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-  }
+  void* handle = os::open_driver(os::opencl_loaders(), "clGetPlatformIDs");  // it may be Oclgrind's
   if (handle == nullptr) {
-    opened.missing = "the OpenCL loader (libOpenCL.so.1) is not installed";
+    opened.missing = join("the OpenCL loader (", os::opencl_loaders()[0], ") is not installed");
     return opened;
   }
-#define NYB_FIND(function)                                                                 \
-  opened.function = reinterpret_cast<decltype(opened.function)>(dlsym(handle, #function)); \
+#define NYB_FIND(function)                                                                             \
+  opened.function = reinterpret_cast<decltype(opened.function)>(os::find_function(handle, #function)); \
   if (opened.function == nullptr) opened.missing = "the OpenCL loader lacks " #function "; nybble needs OpenCL 1.2";
   NYB_OPENCL_FUNCTIONS(NYB_FIND)
 #undef NYB_FIND

@@ -1,4 +1,4 @@
-#include "runtime/cpu_limits.hpp"
+#include "runtime/system/linux_limits.hpp"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,7 +6,9 @@
 #include <set>
 #include <string>
 
-namespace nyb {
+#include "runtime/system.hpp"
+
+namespace nyb::os {
 namespace {
 
 // Version 2 of cgroups keeps "quota period" in one file, and version 1 in two. With no limit, the quota is "max" or -1.
@@ -52,10 +54,9 @@ std::optional<int> cpu_quota(const std::filesystem::path& root) {
   return tightest;
 }
 
-int useful_threads(std::span<const int> processors, const std::filesystem::path& root) {
-  const int cores = count_cores(processors, root);
-  const int threads = cores >= 4 ? cores : static_cast<int>(processors.size());
+int threads_within_limits(std::span<const int> processors, const std::filesystem::path& root) {
+  const int threads = threads_for(count_cores(processors, root), static_cast<int>(processors.size()));
   return std::clamp(threads, 1, cpu_quota(root).value_or(INT32_MAX));
 }
 
-}  // namespace nyb
+}  // namespace nyb::os

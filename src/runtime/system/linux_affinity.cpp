@@ -13,9 +13,10 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "runtime/cpu_limits.hpp"
+#include "runtime/system/linux_limits.hpp"
+#include "runtime/system/posix.hpp"
 
-namespace nyb {
+namespace nyb::os {
 namespace {
 
 constexpr int kMostProcessors = 8192;  // the most that Linux supports
@@ -99,4 +100,4 @@ void unbind(pthread_t thread) noexcept {
   if (mask != bound) pthread_setaffinity_np(thread, sizeof(mask.sets), mask.sets.data());
 }
 
-}  // namespace nyb
+}  // namespace nyb::os

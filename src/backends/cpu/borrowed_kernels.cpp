@@ -1,5 +1,5 @@
-// Takes the place of an instruction set that a test build leaves out, with the tables of one that it has. See
-// cmake/FewerKernels.cmake.
+// Fills the place of an instruction set that a build leaves out (see cmake/ChosenKernels.cmake), so that the library
+// links. runtime/isa.cpp never chooses it.
 #include "backends/cpu/exports.hpp"
 #include "formats/codec.hpp"
 #include "quantize/quantizer.hpp"
