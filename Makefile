@@ -49,10 +49,10 @@ demo:
 	  $(DEMO_NYBBLE) quantize $(DEMO_SPARE) build/demo.gguf --type q4_k_m --force
 	$(DEMO_NYBBLE) run build/demo.gguf "$(DEMO_PROMPT)" --max-tokens 96
 
-# This build has no devices, and only this processor's kernels. So it stays in its folder, and is never installed.
+# This build has no devices, and only the kernels of this processor and this model. So it is never installed.
 demo-build: build-tools
 	cmake -S . -B build/demo -G Ninja --log-level=WARNING -D$(WERROR) $(WITH_PYTHON) -DNYBBLE_KERNELS=native \
-	  -DNYBBLE_CUDA=OFF -DNYBBLE_OPENCL=OFF -DNYBBLE_ASCEND=OFF -DJOBS=$(JOBS) \
+	  -DNYBBLE_CUDA=OFF -DNYBBLE_OPENCL=OFF -DNYBBLE_ASCEND=OFF \
 	  -DCMAKE_PROJECT_nybble_INCLUDE="$(CURDIR)/tools/demo.cmake" && cmake --build build/demo --parallel $(JOBS)
 
 demo-packages: build-tools
