@@ -25,7 +25,8 @@ import packers
 import tiny_models
 from listings import LISTINGS
 from paths import RELEASES
-from reference import FORMATS, affine_parts, bits_of, decoded, normal
+from record_saved import give_tail, values_of
+from reference import BLOCK_FORMATS, FORMATS, affine_parts, bits_of, decoded, normal
 
 expected = {}
 
@@ -41,6 +42,14 @@ def write_formats():
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
         metadata |= {dtype.name: dtype.type(limits.max), f"{dtype.name}s": np.array([limits.min, 1], dtype)}
     nb.save("formats.gguf", tensors, metadata)
+
+
+def write_rare_formats():
+    """The gguf package cannot decode all of these."""
+    formats = [format for format in (*BLOCK_FORMATS, "f8_e4m3") if format not in FORMATS]
+    tensors = {format: nb.quantize(normal(2, 256), format) for format in formats}
+    expected.update({format: decoded(q) for format, q in tensors.items()})
+    nb.save("rare_formats.gguf", tensors)
 
 
 def plainly_packed(q, layout):
@@ -126,11 +135,22 @@ def write_state_dict():
         expected[f"{name}.weight"] = values.T if name == "conv" else values
 
 
+def write_tails():
+    """Weights with scales for their rows, with a grid of scales, and with an order of their columns."""
+    tails = {"nvfp4": torch.tensor([0.5, 1, 2, 3]), "f8_e4m3": torch.tensor([[1, 0.5], [2, 3]])}
+    tails["int4"] = torch.arange(64).roll(5).int()
+    model = torch.nn.ModuleDict({format: torch.nn.Linear(64, 4, bias=False) for format in tails})
+    for format, tail in tails.items():
+        give_tail(model[format], format, tail)
+        expected[f"{format}.weight"] = values_of(model[format].weight).numpy()
+    torch.save(model.state_dict(), "tails.pt")
+
+
 if __name__ == "__main__":
     release = RELEASES / nb.__version__
     release.mkdir(parents=True)  # A release is recorded once, and never changed.
     os.chdir(release)
-    for write in (write_formats, write_layouts, write_mnn, write_model, write_state_dict):
+    for write in (write_formats, write_rare_formats, write_layouts, write_mnn, write_model, write_state_dict, write_tails):
         write()
     np.savez_compressed("expected.npz", **expected)
     for listing in LISTINGS:

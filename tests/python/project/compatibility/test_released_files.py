@@ -17,6 +17,12 @@ def release(request):
     return request.param
 
 
+def releases_with(name):
+    """For a kind of file that the first release did not write."""
+    folders = sorted(path.parent for path in RELEASES.glob(f"*/{name}"))
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
+
+
 def arrays_in(path):
     with np.load(path) as file:
         return dict(file)
@@ -49,6 +55,15 @@ def test_every_format_in_a_gguf_file(release):
             assert_same_bits(nb.dequantize(got), gguf.dequantize(tensor.data, tensor.tensor_type))
         else:
             assert (got.dtype.name, got.shape, got.tobytes()) == (tensor.name, (2, 3), tensor.data.tobytes())
+
+
+@releases_with("rare_formats.gguf")
+def test_the_rare_formats_in_a_gguf_file(release, expected):
+    file = nb.load(release / "rare_formats.gguf")
+    assert len(file) >= 13
+    for format, q in file.items():
+        assert q.format == format
+        check(q, expected[format])
 
 
 def test_every_type_of_metadata(release):
@@ -115,6 +130,15 @@ def test_a_state_dict_loads_as_weights_only(release, expected, torch, needs):
     assert nmse((torch.from_numpy(x) @ state["conv.weight"]).numpy(), x @ expected["conv.weight"]) < 1e-7  # x is int16
     state["table.weight"].quantized.copy_from(nb.zeros((5, 32), state["table.weight"].format))
     assert not state["head.weight"].dequantize().any()  # They are still tied.
+
+
+@releases_with("tails.pt")
+def test_weights_with_scales_or_reordered_columns(release, expected, torch, needs):
+    needs("nybble.torch")
+    state = torch.load(release / "tails.pt", weights_only=True)
+    assert len(state) == 3
+    for name, weight in state.items():
+        assert_same_bits(weight.dequantize().numpy(), expected[name])
 
 
 @pytest.mark.parametrize(
