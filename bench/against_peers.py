@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 import nybble as nb
 from nybble._cli import timing
-from nybble._cli.bench import processor
 from nybble._cli.tables import print_table
 from nybble._cli.timing import K, N
+from nybble._system.command import processor
 
 ROUNDS = 7
 ROW_COUNTS = (1, 16, 512)

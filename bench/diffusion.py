@@ -16,8 +16,8 @@ import torch
 
 import nybble as nb
 import nybble.torch
-from nybble._cli.bench import processor
 from nybble._cli.tables import print_table
+from nybble._system.command import processor
 from nybble.torch._filling.namings import naming_of
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}

@@ -17,8 +17,8 @@ import torch
 import nybble as nb
 import nybble.torch
 from nybble._cli import run
-from nybble._cli.bench import processor
 from nybble._cli.tables import print_table
+from nybble._system.command import processor
 
 ROUNDS, NEW_TOKENS = 3, 96
 PROMPT = "Tell a long story about a lighthouse keeper."

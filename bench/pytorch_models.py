@@ -18,8 +18,8 @@ from torchao.quantization import quantize_ as torchao_quantize_
 
 import nybble as nb
 import nybble.torch
-from nybble._cli.bench import processor
 from nybble._cli.tables import print_table
+from nybble._system.command import processor
 
 ROUNDS = 5
 PROMPT_TOKENS, NEW_TOKENS = 256, 16

@@ -1,6 +1,5 @@
 """The `nybble` command."""
 
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from importlib import import_module
 from nybble._cli import stopping
 from nybble._cli.arguments import parse_arguments
 from nybble._cli.notes import print_error
+from nybble._system.command import is_closed_pipe, prepare_streams
 
 _PIPE_CLOSED = 141  # This is the status that a shell reports for a process that SIGPIPE ended.
 # The library raises these on purpose, so their messages are shown without their types.
@@ -17,8 +17,7 @@ _ERRORS = (ValueError, TypeError, IndexError, OSError, RuntimeError, ImportError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. Without `argv` this is the program, so a signal ends the process."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
     arguments = parse_arguments(argv)
     try:
         # Each command is a module with a `main`, imported only now: `run` needs torch, which takes seconds.
@@ -27,10 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt as interruption:
         return stopping.end(interruption, whole_process=argv is None)
-    except BrokenPipeError:
-        _discard_output()
-        return _PIPE_CLOSED
     except Exception as error:
+        if is_closed_pipe(error):
+            _discard_output()
+            return _PIPE_CLOSED
         print_error("nybble", _describe(error))
         try:
             sys.stdout.flush()

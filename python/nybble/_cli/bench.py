@@ -1,10 +1,7 @@
 """`nybble bench`: times each format's operations, beside what the memory and the processor could do at best."""
 
-import platform
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -17,6 +14,7 @@ from nybble._cli.tables import print_table
 from nybble._cli.timing import K, N, Timing
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._formats import format_info, formats
+from nybble._system.command import processor
 
 _ROW_COUNTS = (1, 16, 512)
 _TYPICAL_FORMAT = "q4_k"
@@ -50,11 +48,6 @@ def main(types: Sequence[str] | None, as_json: bool) -> None:
     headers = ("operation", "format", "rows", "weights", "ms", "GB/s", "GOP/s", "of ceiling", "kernel")
     print_table(headers, map(_row, results), right=headers[2:-1])
     print("\nGB/s counts the weights of a product, and otherwise the floats. The ceiling is the nearer of the two.")
-
-
-def processor() -> str:
-    named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return named[1] if named else platform.machine()  # Linux on Arm gives no name.
 
 
 def _timings(chosen: Sequence[str]) -> Iterator[Timing]:

@@ -27,6 +27,7 @@ from nybble._models.conversion.plan import AlreadyQuantizedError
 from nybble._models.conversion.running import check_generates
 from nybble._models.conversion.tokenizer import ends
 from nybble._models.convert import Conversion
+from nybble._system.files import remove
 from nybble._text import counted, printable
 from nybble.torch._chat import TemplateError, prompting, rendering
 from nybble.torch._generating import generating
@@ -59,7 +60,10 @@ def main(path: str, revision: str | None, **options: Any) -> None:
         print_note(f"converting {path} to {_CONVERTED_TYPE} for this run; 'nybble quantize' makes a file to keep")
         with progress_bar() as show:
             file = conversion.run(show).path
-        _generate(str(file), path, **options)
+        try:
+            _generate(str(file), path, **options)
+        finally:
+            remove(file, waiting_folder=Path(folder).parent)  # It may still be mapped.
 
 
 def _generate(file: str, path: str, prompt: str, max_tokens: int, raw: bool, seed: int | None, **sampling: Any) -> None:

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nybble._system.command import STOP_SIGNALS, die_of
+
 
 class Stopped(KeyboardInterrupt):
-    """Raised on SIGTERM or SIGHUP, with the signal as its argument."""
+    """Raised on SIGTERM, SIGHUP or Windows' Ctrl-Break, with the signal as its argument."""
 
 
 def _stop(number: int, _: object) -> None:
@@ -17,7 +19,7 @@ def _stop(number: int, _: object) -> None:
 @contextmanager
 def signals_as_exceptions() -> Iterator[None]:
     """Makes signals exceptions, whose unwinding removes partial files. An ignored one, as under nohup, stays so."""
-    stops = [stop for stop in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(stop) is signal.SIG_DFL]
+    stops = [stop for stop in STOP_SIGNALS if signal.getsignal(stop) is signal.SIG_DFL]
     for stop in stops:
         signal.signal(stop, _stop)
     try:
@@ -32,6 +34,5 @@ def end(interruption: KeyboardInterrupt, whole_process: bool) -> int:
     stop: signal.Signals = interruption.args[0] if isinstance(interruption, Stopped) else signal.SIGINT
     print("nybble: interrupted" if stop == signal.SIGINT else f"nybble: stopped by {stop.name}", file=sys.stderr)
     if whole_process:
-        signal.signal(stop, signal.SIG_DFL)
-        signal.raise_signal(stop)
+        die_of(stop)
     return 128 + stop

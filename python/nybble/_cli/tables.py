@@ -25,7 +25,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Se
         table.add_row(*(Text(printable(cell)) for cell in row))
     is_terminal = sys.stdout.isatty()
     width = None if is_terminal else _UNLIMITED_WIDTH  # A row stays on one line, for grep.
-    Console(file=(text := io.StringIO()), force_terminal=is_terminal, width=width).print(table)
+    has_styles = is_terminal and not Console().legacy_windows  # Such a console would show their codes.
+    Console(file=(text := io.StringIO()), force_terminal=has_styles, width=width).print(table)
     for line in text.getvalue().splitlines():
         print(line.rstrip())
 

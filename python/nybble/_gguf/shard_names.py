@@ -1,5 +1,6 @@
 """The names of a split model's files, as llama.cpp spells them: NAME-00001-of-00003.gguf."""
 
+import os
 import re
 from pathlib import Path
 
@@ -25,9 +26,13 @@ def fellow_shards(name: str) -> list[str]:
 
 
 def existing_shards(whole: Path) -> list[Path]:
-    """The files in its folder that are named as shards of `whole`, of any count."""
-    name = f"{whole.name.removesuffix('.gguf')}.gguf"
-    return sorted(path for path in whole.parent.glob("*-of-*.gguf") if whole_name(path.name) == name)
+    """The files in its folder that are named as shards of `whole`, of any count.
+
+    The file system decides whether a file has such a name, since it may not tell capitals from small letters.
+    """
+    shards = (_SHARD.fullmatch(path.name) for path in whole.parent.glob("*-of-*.gguf"))
+    endings = {shard.string[shard.end(1) :] for shard in shards if shard}
+    return sorted(filter(os.path.lexists, (whole.with_name(whole.name.removesuffix(".gguf") + end) for end in endings)))
 
 
 def _numbered(stem: str, count: int) -> list[str]:

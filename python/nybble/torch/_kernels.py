@@ -4,7 +4,6 @@ A weight is its `memory` and its `description`, as `_memory` has them. A weight 
 first, because f16 could not hold it before it is scaled.
 """
 
-import ctypes
 import math
 from collections.abc import Callable
 from typing import NoReturn
@@ -14,6 +13,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from nybble import _core
 from nybble._formats import ACTIVATIONS
+from nybble._system.openmp import kernels_on, openmp_of
 from nybble.torch import _tails
 from nybble.torch._bands import Bands
 from nybble.torch._memory import checked, in_bands, picked, split
@@ -29,10 +29,7 @@ _SCALED_INPUTS = 4 << 20
 PANEL_ROWS = 16
 """A view of a packed matrix starts at a multiple of this many rows, as docs/formats.md promises."""
 
-# A torch without OpenMP has no such functions. nybble's own pool then does the work.
-_openmp = ctypes.CDLL(torch._C.__file__)
-_parallel = ctypes.cast(getattr(_openmp, "GOMP_parallel", 0), ctypes.c_void_p).value or 0
-_KERNELS = _core.TorchKernels(_parallel, _openmp.omp_get_num_procs() if _parallel else 0)
+_KERNELS = kernels_on(openmp_of(torch._C.__file__))
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:

@@ -10,13 +10,14 @@ from torch import nn
 from nybble._arguments import describe
 from nybble._formats import CPU
 from nybble._models.conversion.low_bits import is_low
+from nybble._system.memory import release_freed_memory
 from nybble._tensor import fastest_layout
 from nybble._text import blaming, printable
 from nybble.torch import _memory
 from nybble.torch._config import NybbleConfig, is_within
 from nybble.torch._kernels import layout_for
 from nybble.torch._layers import Use, weights_of
-from nybble.torch._placing import adjustments, apply, release_freed_memory, unmap_floats
+from nybble.torch._placing import adjustments, apply, unmap_floats
 from nybble.torch._plan import importance_for, is_multiplied, mix_named, planned, rounded, warn_of_low_bits
 from nybble.torch._reach import warn_of_what_stays
 from nybble.torch._rebuilding import takes_any_rows

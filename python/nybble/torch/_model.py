@@ -17,13 +17,13 @@ from nybble._models.conversion.architectures.tensors import Floats, TensorSpec, 
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.fused import Place
 from nybble._models.conversion.scales import Scale, Scaled, read_scales, without_scales
+from nybble._system.memory import spare_bytes
 from nybble._tensor import as_tensor
 from nybble._text import counted
 from nybble.torch import _experts
 from nybble.torch._hosts import make_ready
 from nybble.torch._memory import adopt, laid_out
 from nybble.torch._rearranged import JoinedLinear
-from nybble.torch._room import spare_bytes
 from nybble.torch._skeleton import empty_model
 from nybble.torch._tokenizer import generation_config_of
 from nybble.torch._weight import QuantizedWeight, _suited, over_mapping, wrap
@@ -129,8 +129,7 @@ def _formats(parts: list[Scaled]) -> set[str]:
 
 
 def _fits(file: GgufFile) -> bool:
-    spare = spare_bytes()
-    return spare is None or sum(info.nbytes for info in file.infos.values()) <= _MOST_OF_SPARE_MEMORY * spare
+    return sum(info.nbytes for info in file.infos.values()) <= _MOST_OF_SPARE_MEMORY * spare_bytes()
 
 
 def _fill_experts(

@@ -1,7 +1,6 @@
 """Puts quantized weights into a model, with all that its modules need in order to run on them."""
 
 import copy
-import ctypes
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -14,7 +13,6 @@ from nybble.torch._layers import identity, is_plain
 
 Change = tuple[nn.Module, str, object]
 """A module, one of its attributes, and that attribute's new value."""
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def adjustments(model: nn.Module, changed: set[nn.Module], experts: str = _experts.IMPLEMENTATION) -> Iterator[Change]:
@@ -45,9 +43,3 @@ def unmap_floats(model: nn.Module, replaced: Collection[int] = ()) -> None:
         stays = id(tensor) not in replaced and is_plain(tensor) and tensor.is_cpu
         if stays and not (tensor.untyped_storage().resizable() or tensor.is_shared()):  # type: ignore[no-untyped-call]
             tensor.data = copies.setdefault(identity(tensor), tensor.data.clone())
-
-
-def release_freed_memory() -> None:
-    """glibc would keep the floats' memory."""
-    if _TRIM:
-        _TRIM(0)

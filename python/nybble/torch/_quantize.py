@@ -11,6 +11,7 @@ from torch import nn
 
 from nybble._dtypes import FLOAT_FORMATS
 from nybble._models.conversion.scales import Scaled
+from nybble._system.memory import release_freed_memory
 from nybble._tensor import as_tensor
 from nybble._text import counted, printable
 from nybble.torch._calibration.batches import Batches
@@ -19,7 +20,7 @@ from nybble.torch._config import NybbleConfig
 from nybble.torch._hosts import make_ready
 from nybble.torch._layers import Filter, Use, weights_of
 from nybble.torch._memory import adopt, laid_out
-from nybble.torch._placing import Change, adjustments, apply, release_freed_memory, unmap_floats
+from nybble.torch._placing import Change, adjustments, apply, unmap_floats
 from nybble.torch._plan import Rounded, importance_for, is_multiplied, mix_named, planned, rounded, warn_of_low_bits
 from nybble.torch._reach import refuse_compressed_tensors, warn_of_what_stays
 from nybble.torch._report import LayerReport, QuantizationReport

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from nybble._system.files import remove
 from nybble.torch._weight import has_quantized_weights
 
 
@@ -29,7 +30,7 @@ def extend_saving(host: Any, prepare: Callable[[nn.Module], None]) -> None:
         result = original(self, *args, **options)
         # transformers leaves an earlier save's single file, and prefers it to the shards that it has just written.
         if _stamp(index) not in (before, None):
-            (folder / f"model{variant}.safetensors").unlink(missing_ok=True)
+            remove(folder / f"model{variant}.safetensors")
         return result
 
     host.save_pretrained = save_pretrained

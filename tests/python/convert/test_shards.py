@@ -240,6 +240,54 @@ def test_a_file_system_without_links(source, tmp_path, monkeypatch):
     assert (set(contents(tmp_path)), formats_of(first)) == (names(3), {"iq4_nl"})
 
 
+@pytest.mark.parametrize("failing", range(1, 7))
+def test_without_links_a_rename_that_fails_is_undone(source, tmp_path, monkeypatch, failing):
+    convert(source, tmp_path)
+    before, replace, calls = contents(tmp_path), os.replace, itertools.count(1)
+
+    def unreliable(*paths):
+        present = [nb.load(path) for path in tmp_path.glob("out-00001-*.gguf")]
+        assert [{info.format for info in file.infos.values()} for file in present] in ([], [{"q4_0"}])
+        if next(calls) == failing:
+            raise PermissionError("another program has it open")
+        replace(*paths)
+
+    monkeypatch.setattr("nybble._models.conversion.switching.HAS_CHEAP_LINKS", False)
+    monkeypatch.setattr(os, "replace", unreliable)
+    with pytest.raises(PermissionError, match="has it open"):
+        convert(source, tmp_path, type="iq4_nl")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("old_size", "new_size"), itertools.product(["10kB", "1MB"], ["10kB", "15kB", "1MB"]))
+def test_an_earlier_conversion_can_be_read_while_it_is_replaced(source, tmp_path, old_size, new_size):
+    (folder := tmp_path / "modèles 模型").mkdir()
+    old = nb.load(convert(source, folder, old_size).path)
+    before = [nb.dequantize(tensor) for tensor in old.values()]
+    report = convert(source, folder, new_size, "iq4_nl")
+    np.testing.assert_array_equal([nb.dequantize(tensor) for tensor in old.values()], before)
+    del old
+    assert (set(folder.iterdir()), formats_of(report.path)) == ({report.path, *report.shards}, {"iq4_nl"})
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows keeps an open file in place")
+@pytest.mark.parametrize("split_size", ["10kB", "1MB"])
+def test_a_shard_that_another_program_holds_is_named_before_the_work(source, tmp_path, split_size):
+    held, before = convert(source, tmp_path).shards[1], contents(tmp_path)
+    with held.open("rb"), pytest.raises(PermissionError, match=f"{held.name}: another program has it open"):
+        Conversion(source, tmp_path / "out.gguf", "iq4_nl", "fast", split_size=split_size)
+    assert contents(tmp_path) == before
+
+
+def test_force_does_not_reach_the_source_under_another_spelling(source, tmp_path):
+    first, before = convert(source, tmp_path, "70kB", "f32").path, contents(tmp_path)
+    if not first.with_name(first.name.upper()).exists():
+        pytest.skip("this file system tells capitals from small letters")
+    with pytest.raises(ValueError, match="same file as the input"):
+        nb.convert(first, tmp_path / "OUT.gguf", "q4_0", split_size="10kB", overwrite=True)
+    assert contents(tmp_path) == before
+
+
 def test_a_disk_that_fills_and_a_kill(source, tmp_path):
     convert(source, tmp_path)
     before = contents(tmp_path)

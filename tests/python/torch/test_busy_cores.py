@@ -4,14 +4,17 @@ A stand-in for OpenMP makes the stalls. What that is worth in speed is for bench
 """
 
 import ctypes
-import resource
+import ctypes.util
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import nybble as nb
 from nybble import _core
+from nybble._system.openmp import kernels_on, openmp_of
 from tiny_models import nybble_torch, torch
 from torch_models import normal, quantized, randomized
 
@@ -20,10 +23,17 @@ PARALLEL = ctypes.CFUNCTYPE(None, WORK, ctypes.c_void_p, ctypes.c_uint, ctypes.c
 PROCESSORS = 5
 
 
+def address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
 class Runtime:
     def __init__(self, stalls):
         self.regions, self.second_teams, self.second_team_started = 0, [], threading.Event()
         self._stalls, self.parallel = iter(stalls), PARALLEL(self._parallel)
+
+    def kernels(self):
+        return _core.TorchKernels(address_of(self.parallel), PROCESSORS)
 
     def _parallel(self, work, context, threads, _):
         work(context)
@@ -36,6 +46,33 @@ class Runtime:
                 time.sleep(stall)
 
 
+class LlvmRuntime:
+    """The real one, but for a stall that comes before each of its first regions."""
+
+    def __init__(self, library, stalls):
+        self.library, self.regions, self._stalls = library, 0, iter(stalls)
+        pointer = ctypes.c_void_p
+        self._fork_call = ctypes.CFUNCTYPE(None, pointer, ctypes.c_int, pointer, pointer, pointer)(self._stalling)
+
+    def kernels(self):
+        blocktime = self.library.kmp_get_blocktime, self.library.kmp_set_blocktime
+        return _core.TorchKernels(*map(address_of, (self._fork_call, *blocktime)))
+
+    def _stalling(self, *arguments):
+        self.regions += 1
+        time.sleep(next(self._stalls, 0))
+        self.library["__kmpc_fork_call"](*map(ctypes.c_void_p, arguments))
+
+
+@pytest.fixture
+def llvm_openmp(require):
+    """torch's own runtime on macOS and Windows."""
+    if sys.platform != "linux":
+        return openmp_of(torch._C.__file__)
+    require(name := ctypes.util.find_library("omp"), "LLVM's OpenMP runtime is not installed (Debian's libomp5)")
+    return ctypes.CDLL(name)
+
+
 @pytest.fixture
 def multiply_on(monkeypatch):
     """Makes a function that checks one product on a runtime, with two threads for torch and so many for the pool."""
@@ -46,8 +83,7 @@ def multiply_on(monkeypatch):
         assert torch.equal(layer(x[:rows]), expected[:rows])
 
     def make(runtime, pool_threads=2):
-        address = ctypes.cast(runtime.parallel, ctypes.c_void_p).value
-        monkeypatch.setattr(nybble_torch._kernels, "_KERNELS", _core.TorchKernels(address, PROCESSORS))
+        monkeypatch.setattr(nybble_torch._kernels, "_KERNELS", runtime.kernels())
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
         nb.set_num_threads(pool_threads)
         return multiply
@@ -70,6 +106,25 @@ def test_products_leave_a_team_that_stalls_and_come_back(multiply_on):
     assert runtime.regions == regions + 1
 
 
+def test_products_run_on_llvms_runtime(multiply_on, llvm_openmp):
+    multiply_on(SimpleNamespace(kernels=lambda: kernels_on(llvm_openmp)))()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="ctypes cannot stand in for a variadic function on Apple's chips")
+def test_llvms_runtime_does_not_spin_in_a_crowd(multiply_on, llvm_openmp, request):
+    usual = llvm_openmp.kmp_get_blocktime()
+    request.addfinalizer(lambda: llvm_openmp.kmp_set_blocktime(usual))
+    llvm_openmp.kmp_set_blocktime(7)
+    multiply, blocktimes = multiply_on(runtime := LlvmRuntime(llvm_openmp, [0.05] * 20)), []
+    for _ in range(20):
+        multiply()
+        blocktimes.append(llvm_openmp.kmp_get_blocktime())
+    assert (blocktimes[0], min(blocktimes), 3 <= runtime.regions < 20) == (7, 0, True)
+    time.sleep(1.05)
+    multiply()
+    assert llvm_openmp.kmp_get_blocktime() == 7
+
+
 def test_one_long_stall_changes_nothing(multiply_on):
     multiply = multiply_on(runtime := Runtime([0.2]))
     multiply()
@@ -89,6 +144,7 @@ def test_a_pool_of_more_threads_than_torch_may_use_is_not_taken(multiply_on):
 
 
 def test_no_second_team_starts_under_a_limit_on_memory(multiply_on):
+    resource = pytest.importorskip("resource", reason="Windows has no such limits")
     multiply, before = multiply_on(runtime := Runtime([0.05] * 20)), resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 50, before[1]))
     try:

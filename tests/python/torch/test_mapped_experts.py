@@ -46,9 +46,9 @@ def test_mapped_experts_lie_in_the_file_and_give_the_bits_of_packed_ones(convert
         np.testing.assert_array_equal(logits(mapped, ids), logits(packed, ids))
 
 
-@pytest.mark.parametrize(("spare", "layout"), [(None, "packed"), (1.5, "packed"), (1.1, "rows"), (-1, "rows")])
+@pytest.mark.parametrize(("spare", "layout"), [(1.5, "packed"), (1.1, "rows"), (-1, "rows")])
 def test_with_auto_they_are_mapped_only_if_the_model_would_not_fit(nybble, path, monkeypatch, spare, layout):
-    monkeypatch.setattr(nybble_torch._model, "spare_bytes", lambda: spare and spare * path.stat().st_size)
+    monkeypatch.setattr(nybble_torch._model, "spare_bytes", lambda: spare * path.stat().st_size)
     assert stacks_of(nybble_torch.from_pretrained(path, map_experts="auto"))["down_proj"].quantized.layout == layout
     assert "gate_up_proj" in stacks_of(nybble_torch.from_pretrained(path))  # Adapters depend on the default's names.
     status, _, errors = nybble("run", path, "the", "--max-tokens", 2)
@@ -106,42 +106,6 @@ def test_experts_with_scales_are_copied_with_a_warning(path, tmp_path):
     assert [name for name, stack in stacks_of(model).items() if file_behind(stack) != str(scaled)] == ["up_proj"]
     expected = logits(nybble_torch.from_pretrained(scaled, activations="float", map_experts=False), IDS)
     np.testing.assert_allclose(logits(model, IDS), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, None),
-        ({"proc/meminfo": "MemTotal: 900 kB\nMemAvailable:  50 kB\n"}, 51200),
-        (
-            {
-                "proc/meminfo": "MemAvailable: 50 kB\n",
-                "proc/self/cgroup": "0::/a/b\n",
-                "sys/fs/cgroup/a/b/memory.max": "max\n",
-                "sys/fs/cgroup/a/b/memory.high": "9000\n",
-                "sys/fs/cgroup/a/memory.max": "8000\n",
-                "sys/fs/cgroup/a/memory.stat": "anon 3000\nfile 4000\n",
-            },
-            5000,
-        ),
-        (
-            {
-                "proc/self/cgroup": "5:cpu:/other\n4:memory:/seen/only/outside\n",
-                "sys/fs/cgroup/memory/other/memory.limit_in_bytes": "1\n",
-                "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
-                "sys/fs/cgroup/memory/memory.stat": "rss 5\ntotal_cache 99\ntotal_rss 1000\n",
-            },
-            6000,
-        ),
-    ],
-    ids=["nothing", "machine", "version 2", "version 1"],
-)
-def test_the_spare_memory_is_the_least_that_any_limit_leaves(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr("resource.getrlimit", lambda _: (-1, -1))
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert nybble_torch._room.spare_bytes(tmp_path) == expected
 
 
 _UNDER_A_LIMIT = """

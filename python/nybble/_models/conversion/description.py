@@ -34,7 +34,7 @@ def describe(
         cause = " ".join(str(error).split())
         notes.append(f"the name and licence in {folder / CARD_FILE} were left out: {cause}")
     # A snapshot's folder is named after its commit, which says nothing about the model.
-    name = os.fsencode(hub_id or os.path.abspath(folder)).decode(errors="replace").rpartition("/")[2]
+    name = os.fsencode(os.path.basename(hub_id or os.path.abspath(folder))).decode(errors="replace")
     saved_as = {key: config.get(key) for key in ["_name_or_path"] if _is_text(config.get(key))}
     total = _parameter_counts(tensors)[0]
     described = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, saved_as, Path(name), total)

@@ -13,6 +13,7 @@ from nybble._models.conversion import overwriting
 from nybble._models.conversion.outputs import check_output, refuse_overwriting
 from nybble._models.conversion.splitting import OpenFiles, PlannedFile
 from nybble._models.conversion.switching import replace_together
+from nybble._system.files import check_removable, remove
 from nybble._text import counted
 
 
@@ -36,7 +37,9 @@ class Destination:
 
     def check_replaceable(self, fingerprint: str | None = None) -> None:
         """Refuses to replace what was not converted from the source. Without a fingerprint, any conversion passes."""
-        self._check(self._names(), fingerprint)
+        self._check(names := self._names(), fingerprint)
+        for path in names:
+            check_removable(path)
 
     def notes(self, files: Sequence[PlannedFile], *, dry_run: bool) -> Iterator[str]:
         """Yields a note on the files under the output's other names."""
@@ -61,7 +64,7 @@ class Destination:
             with nullcontext() if self._overwrite else self._claimed(self.path, fingerprint):
                 opened.writers[0].commit()
         for path in outdated:
-            path.unlink(missing_ok=True)
+            remove(path)
         self._removed = outdated
 
     def _commit_shards(self, opened: OpenFiles, outdated: list[Path], fingerprint: str) -> None:
@@ -76,7 +79,7 @@ class Destination:
                         shutil.copymode(file.path, new)
             except BaseException:
                 for new in opened.paths:
-                    new.unlink(missing_ok=True)
+                    remove(new)
                 raise
             replace_together(opened.paths, opened.targets)
 

@@ -13,6 +13,7 @@ from nybble._gguf import PathLike
 from nybble._gguf.shard_names import whole_name
 from nybble._models.conversion import importance, overwriting
 from nybble._models.conversion.outputs import check_output, refuse_overwriting
+from nybble._system.files import folded
 
 Sums = tuple[NDArray[np.float32], NDArray[np.float32]]
 """The sums of each column's squared inputs, with a row for each expert, and a column of the counts of their tokens."""
@@ -27,9 +28,12 @@ class ImportanceOutput:
     def __init__(self, path: PathLike, out: Path, others: Sequence[Path], *, overwrite: bool) -> None:
         self.path, self._overwrite = check_output(path), overwrite
         own = Path(os.path.realpath(self.path))
-        names = {own, own.with_name(whole_name(own.name) or own.name)}
+        names = {folded(own), folded(own.with_name(whole_name(own.name) or own.name))}
         for taken in (out, *others):
-            if names & {Path(os.path.realpath(taken)), Path(os.path.realpath(taken.parent), taken.name)}:
+            if names & {
+                folded(Path(os.path.realpath(taken))),
+                folded(Path(os.path.realpath(taken.parent), taken.name)),
+            }:
                 raise ValueError(f"the importance file {self.path} has a name that the output {out} needs")
 
     def check_inputs(self, inputs: Sequence[PathLike]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble._models.conversion import limits
+from nybble._system.files import stays_in_folder
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -28,7 +29,7 @@ def read_bounded(path: Path, most_bytes: int) -> bytes:
 
 def is_file_name(name: object) -> bool:
     """Whether a name from a model's files stays in their folder. The file may be a link, as in the Hub's cache."""
-    if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or not name.isprintable():
+    if not isinstance(name, str) or not stays_in_folder(name) or not name.isprintable():
         return False
     return len(name.encode()) <= limits.NAME_BYTES
 

@@ -12,6 +12,7 @@ from nybble._models.conversion.adapter.settings import CONFIG_FILE, WEIGHTS_FILE
 from nybble._models.conversion.checkpoint import SETTINGS_FILES, open_checkpoint
 from nybble._models.conversion.description import CARD_FILE
 from nybble._models.conversion.source import Shapes, Source, open_gguf
+from nybble._system.files import is_on_another_machine
 
 _HUB_ID = re.compile(f"({HUB_NAME}/)?{HUB_NAME}", re.ASCII)
 VOCABULARY_FILES = (
@@ -97,6 +98,8 @@ def _base_of(adapter: AdapterSettings, hub_id: str | None) -> tuple[Path, str | 
     if (adapter.folder / "config.json").exists() and not (hub_id and adapter.fields.get(key)):
         return adapter.folder, hub_id
     name = adapter.fields.text(key)
+    if is_on_another_machine(name, adapter.folder):
+        raise adapter.fields.invalid(key, "a folder on this machine or on the adapter's share, or a Hugging Face id")
     if name and os.path.isdir(name):
         return Path(name), None
     if len(name) > limits.NAME_BYTES or not is_hub_id(name):

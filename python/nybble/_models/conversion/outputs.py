@@ -14,11 +14,11 @@ _CACHED = re.compile(r".*/blobs/([0-9a-f]{2}/)?(sha256-)?([0-9a-f]{40}|[0-9a-f]{
 
 def check_output(out: PathLike) -> Path:
     path = Path(out)
-    if path.is_dir() or os.fspath(out).endswith(os.sep):
+    if path.is_dir() or os.fspath(out).endswith((os.sep, "/")):
         raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
     if path.exists() and not path.is_file():
         raise ValueError(f"the output {path} is a pipe or a device; expected the name of an ordinary file")
-    if _CACHED.fullmatch(target := os.path.realpath(path)):
+    if _CACHED.fullmatch((target := Path(os.path.realpath(path))).as_posix()):
         raise ValueError(
             f"the output {path} leads to {target}, a download in a cache, which other models may share; "
             "choose another path"

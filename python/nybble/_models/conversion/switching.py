@@ -7,12 +7,17 @@ old file. Renaming the shared link switches them all, and then each new file tak
                                                                            SWITCH/new/0 -> NAME.TOKEN.new
 
 A kill in between leaves these links behind, and a whole model under the names.
+
+Without links, as on Windows or exFAT, the old files step aside and the new ones move in. The first shard is the first
+to go and the last to come, so a mixed set can never be opened. A kill in between leaves every file, old or new.
 """
 
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+
+from nybble._system.files import HAS_CHEAP_LINKS, remove
 
 
 def replace_together(new_files: Sequence[Path], targets: Sequence[Path]) -> None:
@@ -25,11 +30,10 @@ def replace_together(new_files: Sequence[Path], targets: Sequence[Path]) -> None
     links = [path.with_suffix(".link") for path in new_files]
     chosen: Sequence[Path] = ()
     try:
-        try:
-            _prepare(switch, targets, old_files, new_files, links)
-        except OSError:  # A file system without links, such as exFAT, can only keep a mixed set from being opened.
-            targets[0].unlink()
-            chosen = new_files
+        if not (HAS_CHEAP_LINKS and _prepare(switch, targets, old_files, new_files, links)):
+            leaving, old_files = old_files, []  # If undoing the moves fails, these are the only copies.
+            _move_in_turn(targets, leaving, new_files)
+            old_files = leaving
             return
         chosen = old_files
         for link, target in zip(links, targets, strict=True):
@@ -41,23 +45,40 @@ def replace_together(new_files: Sequence[Path], targets: Sequence[Path]) -> None
         for path, target in reversed(list(zip(chosen, targets, strict=False))):
             os.replace(path, target)
         for path in (*links, *old_files, *new_files):
-            path.unlink(missing_ok=True)
+            remove(path)
         shutil.rmtree(switch, ignore_errors=True)
+
+
+def _move_in_turn(targets: Sequence[Path], old_files: Sequence[Path], new_files: Sequence[Path]) -> None:
+    for path in old_files:
+        remove(path)  # Preparing the links may have got this far.
+    moves = [*zip(targets, old_files, strict=True), *reversed(list(zip(new_files, targets, strict=True)))]
+    for done, (path, new_path) in enumerate(moves):
+        try:
+            os.replace(path, new_path)
+        except BaseException:
+            for earlier, moved in reversed(moves[:done]):
+                os.replace(moved, earlier)
+            raise
 
 
 def _prepare(
     switch: Path, targets: Sequence[Path], old_files: Sequence[Path], new_files: Sequence[Path], links: Sequence[Path]
-) -> None:
-    """Makes every link beforehand, so that the switch itself needs no room on the disk."""
-    for side, files in (("old", old_files), ("new", new_files)):
-        (switch / side).mkdir(parents=True)
-        for index, path in enumerate(files):
-            _link(switch / side / str(index), path)
-    _link(switch / "current", switch / "old")
-    _link(switch / "next", switch / "new")
-    for index, (target, old, link) in enumerate(zip(targets, old_files, links, strict=True)):
-        os.link(target, old)
-        _link(link, switch / "current" / str(index))
+) -> bool:
+    """Makes every link beforehand, so that the switch itself needs no room on the disk. Gives whether it could."""
+    try:
+        for side, files in (("old", old_files), ("new", new_files)):
+            (switch / side).mkdir(parents=True)
+            for index, path in enumerate(files):
+                _link(switch / side / str(index), path)
+        _link(switch / "current", switch / "old")
+        _link(switch / "next", switch / "new")
+        for index, (target, old, link) in enumerate(zip(targets, old_files, links, strict=True)):
+            os.link(target, old)
+            _link(link, switch / "current" / str(index))
+    except OSError:
+        return False
+    return True
 
 
 def _link(link: Path, target: Path) -> None:

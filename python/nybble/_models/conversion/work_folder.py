@@ -1,17 +1,16 @@
 """The folder of saved work beside an output. Each record in it is a file that is whole and checked, or is not used."""
 
-import fcntl
 import hashlib
 import os
-import stat
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nybble._models.conversion.outputs import writing
+from nybble._system.locked_folder import LockedFolder, is_folder, is_own
 
 _ENDING = ".nybble"
 _UNFINISHED = "unfinished"
@@ -31,11 +30,8 @@ def check_folder(path: Path) -> None:
     """Refuses what is in the way. Another user could fill a folder with wrong weights, and a link leads anywhere."""
     with suppress(FileNotFoundError):
         found = path.lstat()
-        # Some file systems give all their files one owner, whom the parent then has too. Anyone may write in /tmp.
-        parent = path.parent.stat()
-        is_own = found.st_uid == os.geteuid() or (found.st_uid == parent.st_uid and not parent.st_mode & stat.S_ISVTX)
-        if not (stat.S_ISDIR(found.st_mode) and is_own):
-            what = "belongs to another user" if stat.S_ISDIR(found.st_mode) else "is not a folder"
+        if not (is_folder(found) and is_own(found, path.parent.stat())):
+            what = "belongs to another user" if is_folder(found) else "is not a folder"
             raise FileExistsError(f"the work would be saved in {path}, which {what}; move it, or choose another output")
 
 
@@ -55,11 +51,11 @@ class Folder:
         self._turn = threading.Lock()  # After Ctrl-C, the thread that works may still be here while another closes.
         self._is_stopped = self._is_closed = False
         self._unsynced: set[str] = set()
-        self._descriptor = _locked(path)
+        self._folder = _locked(path)
 
     def names(self) -> set[str]:
-        with self._open(), os.scandir(self._descriptor) as entries:
-            files = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+        with self._open():
+            files = self._folder.files()
         return {name.removesuffix(_ENDING) for name in files if name.endswith(_ENDING)}
 
     def is_sound(self, name: str, key: str) -> bool:
@@ -71,39 +67,42 @@ class Folder:
 
     def reading(self, name: str) -> BinaryIO:
         with self._open():
-            return open(name + _ENDING, "rb", opener=self._opener)
+            return self._folder.open(name + _ENDING, "rb")
 
     def write(self, name: str, key: str, pieces: Iterable[bytes | memoryview]) -> None:
         """The record is safe from the process's end when this returns, and from the machine's after `sync`."""
         self._check_running()
         self.remove([_UNFINISHED])
-        here, unfinished = self._descriptor, _UNFINISHED + _ENDING
-        with self._open(), open(unfinished, "xb", opener=self._opener) as file:
+        unfinished = _UNFINISHED + _ENDING
+        with self._open():
+            file = self._folder.open(unfinished, "xb")
             try:
-                checksum = zlib.crc32(f"{key}/{name}".encode())
-                for piece in pieces:
-                    self._check_running()
-                    file.write(piece)
-                    checksum = zlib.crc32(piece, checksum)
-                file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
-                file.flush()
-                os.replace(unfinished, name + _ENDING, src_dir_fd=here, dst_dir_fd=here)
+                with file:
+                    checksum = zlib.crc32(f"{key}/{name}".encode())
+                    for piece in pieces:
+                        self._check_running()
+                        file.write(piece)
+                        checksum = zlib.crc32(piece, checksum)
+                    file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+                self._folder.rename(unfinished, name + _ENDING)
                 self._unsynced.add(name)
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(unfinished, dir_fd=here)
+                    self._folder.remove(unfinished)
 
     def sync(self) -> None:
         """Waits for the disk, which takes no time if the records were written a while ago."""
         for name in self._unsynced & self.names():
-            with self.reading(name) as file, writing(self.path):
+            with self._open():
+                file = self._folder.open(name + _ENDING, "r+b")  # Windows flushes only what may be written.
+            with file, writing(self.path):
                 os.fsync(file.fileno())
         self._unsynced.clear()
 
     def remove(self, names: Iterable[str]) -> None:
         for name in self.names().intersection(names):
             with self._open():
-                os.unlink(name + _ENDING, dir_fd=self._descriptor)
+                self._folder.remove(name + _ENDING)
 
     def stop(self) -> None:
         """Cuts short a record that another thread is writing, and lets it start no other."""
@@ -116,9 +115,7 @@ class Folder:
         self.stop()
         with self._turn:
             self._is_closed = True
-            with suppress(OSError):
-                self.path.rmdir()
-            os.close(self._descriptor)
+            self._folder.close()
 
     @contextmanager
     def _open(self) -> Iterator[None]:
@@ -131,25 +128,17 @@ class Folder:
         if self._is_stopped:
             raise RuntimeError("the conversion has been stopped")
 
-    def _opener(self, name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._descriptor)
 
-
-def _locked(path: Path) -> int:
-    """Makes the folder if need be, and opens it. The lock lasts until it is closed or the process ends."""
+def _locked(path: Path) -> LockedFolder:
+    """Makes the folder if need be."""
     while True:
         with suppress(FileExistsError):
             path.mkdir(0o700)
         check_folder(path)
-        with suppress(FileNotFoundError), ExitStack() as on_failure:  # Another run may remove it at any moment.
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            on_failure.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BlockingIOError(
-                    f"another run is saving its work in {path}; wait for it, or choose another output"
-                ) from None
-            if os.path.samestat(os.fstat(descriptor), path.lstat()):
-                on_failure.pop_all()
-                return descriptor
+        try:
+            with suppress(FileNotFoundError):  # Another run may remove it at any moment.
+                return LockedFolder(path)
+        except BlockingIOError:
+            raise BlockingIOError(
+                f"another run is saving its work in {path}; wait for it, or choose another output"
+            ) from None

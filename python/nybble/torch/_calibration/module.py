@@ -6,22 +6,20 @@ pass takes as many weights as do fit.
 """
 
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from pathlib import Path
 
 from torch import nn
 
+from nybble._system.memory import is_in_memory, spare_bytes
 from nybble.torch._calibration.batches import Batches
 from nybble.torch._calibration.pieces import Calibrated, calibrated
 from nybble.torch._calibration.samples import Samples
 from nybble.torch._calibration.spool import Spool
 from nybble.torch._calibration.watching import watch
 from nybble.torch._layers import Use
-from nybble.torch._room import spare_bytes
 
 
 def calibrate(
@@ -54,11 +52,4 @@ def _runs(sizes: Mapping[int, int], room: float) -> Iterator[list[int]]:
 def _room_bytes() -> float:
     """Half of what the temporary folder has free. One that lies in memory has no more than the process has."""
     folder = tempfile.gettempdir()
-    spare = spare_bytes() if _is_in_memory(folder) else None
-    return min(shutil.disk_usage(folder).free, math.inf if spare is None else spare) / 2
-
-
-def _is_in_memory(folder: str) -> bool:
-    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
-    lines = mounts.read_text(errors="replace").splitlines() if mounts.exists() else []
-    return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" and " - tmpfs " in line for line in lines)
+    return min(shutil.disk_usage(folder).free, spare_bytes() if is_in_memory(folder) else math.inf) / 2

@@ -17,8 +17,8 @@ from nybble._models.conversion.outline import first_count, layer_of
 from nybble._models.conversion.plan import Item
 from nybble._models.conversion.source import Shapes, Source
 from nybble._models.conversion.work_folder import bytes_in
+from nybble._system.memory import resident_bytes, spare_bytes
 from nybble._text import counted
-from nybble.torch._room import resident_bytes, spare_bytes
 
 
 class Needs(Timing, Room):
@@ -60,7 +60,7 @@ class Needs(Timing, Room):
 
 
 def _check_spare(needed: int, bound: str) -> None:
-    if (spare := spare_bytes()) is not None and needed > spare:
+    if needed > (spare := spare_bytes()):
         held = resident_bytes()
         raise MemoryError(
             f"running this model takes {bound} {decimal(held + needed)}, and {decimal(held + max(spare, 0))} can be "

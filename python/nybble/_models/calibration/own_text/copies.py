@@ -18,6 +18,7 @@ from nybble._models.conversion.outline import first_count
 from nybble._models.conversion.plan import AlreadyQuantizedError, plan
 from nybble._models.conversion.source import Source
 from nybble._models.conversion.streaming import Quantizing, stream
+from nybble._system.files import remove
 from nybble.torch._model import load_gguf_model
 
 _LARGE_WEIGHTS = 2e9
@@ -73,7 +74,7 @@ class MappedCopy(Copy):
                     yield whole * (done := done + math.prod(item.info.shape)) / self.weights
             return load_gguf_model(path, "auto", True, None, map_matrices=True)
         finally:
-            path.unlink(missing_ok=True)
+            remove(path)
 
 
 class OriginalsCopy(Copy):
