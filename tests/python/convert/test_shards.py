@@ -259,7 +259,8 @@ def test_without_links_a_rename_that_fails_is_undone(source, tmp_path, monkeypat
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize(("old_size", "new_size"), itertools.product(["10kB", "1MB"], ["10kB", "15kB", "1MB"]))
+@pytest.mark.parametrize("old_size", ["10kB", "1MB"])
+@pytest.mark.parametrize("new_size", ["10kB", "15kB", "1MB"])
 def test_an_earlier_conversion_can_be_read_while_it_is_replaced(source, tmp_path, old_size, new_size):
     (folder := tmp_path / "modèles 模型").mkdir()
     old = nb.load(convert(source, folder, old_size).path)

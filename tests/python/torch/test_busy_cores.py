@@ -150,7 +150,7 @@ def test_no_second_team_starts_under_a_limit_on_memory(multiply_on):
     try:
         for _ in range(20):
             multiply()
+        assert not runtime.second_team_started.wait(0.2)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
     assert runtime.regions < 20
-    assert not runtime.second_team_started.wait(0.2)

@@ -21,7 +21,7 @@ TEMPLATES = [
     "{{ messages | tojson }} {{ tools | tojson(indent=2) }} {{ messages[1] | tojson(true, none, (',', ':'), true) }}",
     "{% set a = 1 %}{% generation %}\n{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}",
     "{% set n = namespace({'a': 1}, self=2) %}{% for _ in tools %}{% set n.a = n.a + 1 %}{% endfor %}{{ n }}",
-    "{{ dict([('a', 1)], self=2) }} {{ dict.fromkeys('ab', 0) }} {{ strftime_now('%%') }}",
+    "{{ dict([('a', 1)], b=2) }} {{ dict.fromkeys('ab', 0) }} {{ strftime_now('%%') }}",
     {"default": "plain", "tool_use": "with tools"},
 ]
 
