@@ -15,7 +15,7 @@ TABLE = Path(__file__).resolve().parents[2] / "src/backends/cuda/product/kernels
 ARCHITECTURE = "sm_90"
 
 # Q4_K with an x of f16 may take this many instructions for each 16 x 16 weights, or for each mma if that allows more.
-# docs/cuda.md derives them.
+# docs/device-kernels.md derives them.
 FOR_EACH_FRAGMENT = 32
 FOR_EACH_MMA = 4.5
 

@@ -1,4 +1,4 @@
-"""How a quantized weight is pickled, as docs/pytorch.md describes it.
+"""How a quantized weight is pickled, as docs/saving.md describes it.
 
 Saved files name `restore_memory` and `restore_weight`, so this module stays here and they keep their arguments. A
 stranger's file may call them with any values, even under `weights_only=True`.

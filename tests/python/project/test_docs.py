@@ -70,7 +70,7 @@ def anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_resolve(page):
     def resolves(link):
         target = ((ROOT / page).parent / unquote(link.path)).resolve() if link.path else ROOT / page
@@ -88,9 +88,11 @@ def test_the_devices_page_on_opencl():
 
 @pytest.mark.usefixtures("opencl")
 def test_the_opencl_page():
-    q, x = nb.quantize(normal(40, 64), "int4", group_size=32), normal(3, 64)
+    w, x = normal(40, 64), normal(3, 64)
+    q = nb.quantize(w, "int4", group_size=32)
     given = dict(zip(("tiles", "table", "coef"), q.to_mnn(), strict=True))
-    names = manual.run("docs/opencl.md", nb=nb, n=40, k=64, ids=[7, 40], x=x, **given)
+    names = manual.run("docs/opencl.md", nb=nb, n=40, k=64, ids=[7, 40], w=w, x=x, **given)
+    assert nmse(names["y"], product(x, decoded(nb.quantize(w, "q4_0")))) < ERROR_LIMITS["float"]
     np.testing.assert_array_equal(names["rows"], [decoded(q)[7], np.zeros(64)])
     assert nmse(names["logits"], product(x, decoded(q))) < ERROR_LIMITS["float"]
 
@@ -116,12 +118,13 @@ def works(call, *arguments, **options):
 def row_of(format, path):
     q = nb.quantize(normal(8, 256), format)
     stored = {"GGUF": works(nb.save, path, {"w": q}), "affine": works(q.to_affine), "MNN": works(q.to_mnn)}
+    modes = [mode for mode in ("int8", "int16", "float") if works(nb.matmul, normal(256), q, activations=mode)]
+    assert modes == (["int8", "int16", "float"] if works(q.to_layout, "packed") else ["float"]), format
     return [
         f"`{format}`",
         str(next(k for k in range(1, 257) if works(nb.quantize, normal(k), format))),
         f"{8 * q.nbytes / (8 * 256):g}",
         ", ".join(layout for layout in LAYOUTS.names if works(q.to_layout, layout)),
-        ", ".join(mode for mode in ("int8", "int16", "float") if works(nb.matmul, normal(256), q, activations=mode)),
         "yes" if works(nb.matmul, q, q) else "",
         ", ".join(name for name, held in stored.items() if held),
     ]

@@ -9,7 +9,7 @@ import diffusion_models
 import manual
 from marks import slow_except
 from tiny_models import CHAT_TEMPLATE, relative_rms, save_text, torch
-from torch_models import assert_same_model, is_quantized, load, output_of, randomized
+from torch_models import assert_same_model, is_quantized, output_of, randomized
 
 pytestmark = pytest.mark.usefixtures("tiny_models")
 
@@ -19,7 +19,10 @@ MODELS = {
     "MODEL": "llama",
     "ORIGINAL": "llama",
 }
-CHECKED_BELOW = ("README.md", "docs/diffusion.md", "docs/pytorch.md", "docs/saving.md")
+CHECKED_BELOW = (
+    "README.md",
+    *(f"docs/{page}.md" for page in ("diffusion", "lora", "pytorch", "pytorch-weights", "saving")),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -52,27 +55,31 @@ def test_the_readme():
     assert relative_rms(names["y"], names["w"][:16] @ names["w"].T) < 0.1
 
 
-def test_the_pytorch_guide(needs, tmp_path, monkeypatch):
-    needs("peft")
+def test_the_pytorch_guide(monkeypatch):
     # Generating code for a whole model takes minutes. test_custom_ops.py does it for a small one.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    torch.manual_seed(0)
     names = manual.run("docs/pytorch.md")
-    assert_same_model(names["reloaded"], load("openai-community/gpt2", names["NybbleConfig"]()))
     assert names["text"].startswith("one, two, three, four,")
-    assert names["report"].nbytes < (tmp_path / "gpt2.pt").stat().st_size < 1.05 * names["report"].nbytes
-    assert names["loaded"].lm_head.weight is names["loaded"].transformer.wte.weight
-    with torch.no_grad(), names["tuned"].disable_adapter():
-        assert relative_rms(names["logits"], names["tuned"](names["prompt"].input_ids).logits) < 1e-3
+    with torch.no_grad():
+        assert relative_rms(names["logits"], names["model"](names["prompt"].input_ids).logits) < 1e-3
+
+
+def test_the_page_on_lora(needs, tmp_path):
+    needs("peft")
+    torch.manual_seed(0)
+    names = manual.run("docs/lora.md")
     assert names["losses"][-1] < 0.95 * names["losses"][0]
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
-    ids, table = names["ids"], names["table"]
     with torch.no_grad():
-        logits = (names[name](ids).logits[0, :-1, : len(table)] for name in ("tuned", "merged"))
-        trained, merged = (torch.nn.functional.cross_entropy(each, ids[0, 1:]) for each in logits)
+        trained, merged = (names[name](names["ids"], labels=names["ids"]).loss for name in ("tuned", "merged"))
     assert abs(merged - trained) < 0.25 * (names["losses"][0] - trained)
-    assert (len(table), table.format) == (len(names["tokenizer"]), "q6_k")
-    assert relative_rms(table[-1], table[names["tokenizer"](" byte").input_ids[0]]) < 0.03
+
+
+def test_the_page_on_quantized_weights():
+    names = manual.run("docs/pytorch-weights.md")
+    table, tokenizer = names["table"], names["tokenizer"]
+    assert (len(table), table.format) == (len(tokenizer), "q6_k")
+    assert relative_rms(table[-1], table[tokenizer(" byte").input_ids[0]]) < 0.03
 
 
 @pytest.mark.slow
@@ -90,12 +97,14 @@ def test_the_diffusion_guide(needs, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_page_on_saving(needs):
+def test_the_page_on_saving(needs, tmp_path):
     needs("accelerate"), needs("diffusers")
     randomized(diffusion_models.empty_model("flux-schnell").to_empty(device="cpu")).save_pretrained("FLUX/transformer")
     names = manual.run("docs/saving.md")
     assert_same_model(names["reloaded"], names["model"])
     assert_same_model(names["generator"].model, names["model"])
+    assert torch.equal(output_of(names["loaded"]), output_of(names["model"]))
+    assert (tmp_path / "smol.pt").stat().st_size < 1.1 * (tmp_path / "smol-q4/model.safetensors").stat().st_size
     assert not is_quantized(names["model"].model.layers[0].mlp.up_proj.weight)
     assert relative_rms(output_of(names["offloaded"]), output_of(names["model"])) < 0.05
     assert torch.equal(names["again"].proj_out.weight, names["transformer"].proj_out.weight)

@@ -22,7 +22,7 @@ ELSEWHERE = {
     ("README.md", "llama-server"): "test_llama_plugin.py runs it as part of docs/llama-cpp.md's recipe",
     ("docs/llama-cpp.md", "export llama-bench llama-server"): "test_llama_plugin.py runs the recipe",
     ("docs/families.md", "python3"): "test_any_architecture.py runs llama.cpp's converter, and quantizes its files",
-    ("docs/pytorch.md", "python3 torchrun"): "test_examples.py runs both, on the loopback interface",
+    ("docs/python.md", "python3 torchrun"): "test_examples.py runs both, on the loopback interface",
     ("docs/embedding.md", "c cpp cmake cc export"): "tests/install/test_c_library.py builds them",
     ("docs/cuda.md", "python"): "torch needs a real GPU; test_cuda.py makes these calls where there is one",
     ("docs/cuda.md", "cpp"): "test_docs.py compiles these fragments of an engine, and tests/cuda runs whole ones",
