@@ -169,7 +169,8 @@ ascend-check:
 
 ## Fuzzing. Each target keeps the inputs that it finds in build/fuzz, and one that fails beside them.
 
-FUZZERS := gguf importance mnn shapes
+READER_FUZZERS := calibration importance settings tokenizer weights
+FUZZERS := gguf mnn shapes $(READER_FUZZERS)
 FUZZ_SECONDS ?= 600
 FUZZ_OPTIONS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -print_final_stats=1 -artifact_prefix=build/fuzz/$*- \
   build/fuzz/$*
@@ -182,13 +183,13 @@ fuzz-gguf fuzz-mnn fuzz-shapes: fuzz-%: tools
 	build/asan/tests/fuzz/nybble_fuzz_seeds build/fuzz
 	build/asan/tests/fuzz/nybble_fuzz_$* $(FUZZ_OPTIONS)
 
-# The parser of importance files is in Python. Atheris brings libFuzzer, and the sanitizers' runtime for the extension.
-fuzz-importance: fuzz-%: models
+# These readers are in Python. Atheris brings libFuzzer, and the sanitizers' runtime for the extension.
+$(READER_FUZZERS:%=fuzz-%): fuzz-%: models
 	test -d "$(ATHERIS)" || $(PIP) --target "$(ATHERIS)" atheris
 	$(call build,asan,$(WITH_PYTHON),--target _core)
 	mkdir -p build/fuzz/$*
-	LD_PRELOAD="$(ATHERIS)/asan_with_fuzzer.so" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="build/asan/package:$(ATHERIS)" \
-	  python tests/fuzz/$*.py $(FUZZ_OPTIONS)
+	LD_PRELOAD="$(ATHERIS)/asan_with_fuzzer.so" ASAN_OPTIONS=detect_leaks=0 \
+	  PYTHONPATH="build/asan/package:$(ATHERIS):tests/fuzz:tests/python/support" python -m readers $* $(FUZZ_OPTIONS)
 
 ## Benchmarks
 

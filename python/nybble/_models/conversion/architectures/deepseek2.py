@@ -16,7 +16,7 @@ from nybble._models.conversion.architectures.attention import NoWindow
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.drafting import DraftLayers
 from nybble._models.conversion.architectures.rope import Rope, Rotation
-from nybble._models.conversion.architectures.settings import Count, FixedField, FixedKey, Header, Hyperparameters
+from nybble._models.conversion.architectures.settings import Check, Count, FixedField, FixedKey, Header, Hyperparameters
 from nybble._models.conversion.architectures.tensors import Indices, Tensor, only_if, weight
 from nybble._models.conversion.fields import Fields
 
@@ -62,7 +62,7 @@ class _KeySize(Count):
     def from_metadata(self, header: Header, model: Hyperparameters) -> None:
         model.absorbed = model.key("attention.key_length_mla") in header
         key = model.key("attention.key_length_mla" if model.absorbed else "attention.key_length")
-        model.still_size = header.count(key, most=self.most) - model.rope_size
+        model.still_size = header.count(key, most=self.most + model.rope_size) - model.rope_size
         if model.still_size < 1:
             raise header.invalid(key, f"more than the {model.rope_size} values that rotate")
         for name, size in (self._attended(model) if model.absorbed else {"head_count_kv": model.heads}).items():
@@ -232,6 +232,7 @@ DEEPSEEK2 = Architecture(
         _QueryRank("query_rank", "q_lora_rank", "attention.q_lora_rank", optional=True),
         Count("rank", "kv_lora_rank", "attention.kv_lora_rank"),
         Count("rope_size", "qk_rope_head_dim", "rope.dimension_count", most=limits.HEAD_SIZE),
+        Check("rope_size", lambda m: m.rope_size % 2 == 0, "an even number, since values rotate in pairs"),
         FixedField("head_dim", lambda m: m.rope_size, because="transformers rotates that many: qk_rope_head_dim"),
         _KeySize("still_size", "qk_nope_head_dim", None, most=limits.HEAD_SIZE),
         _ValueSize("value_size", "v_head_dim", "attention.value_length_mla", most=limits.HEAD_SIZE),

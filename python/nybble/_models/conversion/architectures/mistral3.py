@@ -56,8 +56,9 @@ class _Yarn(Rotation):
         header.choice(model.key("rope.scaling.type"), "yarn", required=True)
         super().from_metadata(header, model)
         keys = map(model.key, (_GROWTH_KEY, _DAMPING_KEY))
-        model.growth, damping = (0.0 if np.array_equal(header.get(key, 0), 0) else header.number(key) for key in keys)
-        gain = model.rope.attention_gain / yarn_attention_factor(model.rope.factor, damping)
+        numbers = (0.0 if np.array_equal(header.get(key, 0), 0) else header.number(key) for key in keys)
+        model.growth, model.damping = numbers
+        gain = model.rope.attention_gain / yarn_attention_factor(model.rope.factor, model.damping)
         model.rope = replace(model.rope, attention_gain=gain)
         model.ramp = _ramp(header, *map(model.key, _RAMP_KEYS.values()))
 

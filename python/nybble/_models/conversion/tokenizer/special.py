@@ -75,6 +75,8 @@ def _templates(
 ) -> tuple[Template, Template]:
     """What the tokenizer makes of one text, and of two."""
     single, pair = _post_processed(definition, settings, table)
+    if not {"A", "B"} <= dict(pair).keys():
+        raise definition.refuse(f"its post_processor joins a pair of texts as {pair}; expected both A and B in that")
     if not gives_type_ids:
         single = [(piece, 0) for piece, _ in single]
     # Each token becomes a "t", and each piece whose type id is not 0 a "?".
