@@ -5,6 +5,7 @@ Changing bytes would almost never get past a parser, to the code that looks at w
 
 import ast
 import json
+import math
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import nybble
 
 _NUMBERS = (0, 1, -1, 2, 3, 4, 8, 16, 32, 255, 2**16, 2**20, 2**31, 2**32, 2**63, 10**30, 10**400)
-_FLOATS = (0.0, 1.0, 4.0, 0.5, -0.5, 1e-320, 1e-37, 1e-6, 1e5, 3e38, 1e300, float("inf"), float("nan"))
+_FLOATS = (0.0, 1.0, 1 + 1e-9, 4.0, 0.5, -0.5, 1e-320, 1.2e-38, 1e-6, 1e5, 1e19, 3e38, 1e300, math.inf, math.nan)
 _TEXTS = ("", " ", "x", "0", "\n", "\0", "é", "▁", "²", "\ud800", "\udcff", "\x1b[2J", "..", "(", "{", "a" * 300)
 _ODD = (None, True, False, [], [0], ["x"], [[]], [{}], [None], {}, {"x": 1}, *_NUMBERS, *_FLOATS, *_TEXTS)
 
@@ -74,7 +75,8 @@ class Mutator:
         old, choose = owner[key], generator.choice
 
         def new(like):
-            return _copy(choose(choose((_ODD, self._words, *2 * [like or _ODD]))))
+            near = (*_NUMBERS, *_FLOATS) if type(old) in (int, float) else _ODD
+            return _copy(choose(choose((_ODD, near, self._words, like or _ODD, like or near))))
 
         alike = values.get(key if isinstance(key, str) else (owner_key,))
         action = choose(("replace", "replace", "nudge", "nudge", "everywhere", "remove", "add", "add", "move"))

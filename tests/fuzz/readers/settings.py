@@ -122,7 +122,9 @@ def _check_config(parts, folder):
         assert np.asarray(values).dtype.kind != "f" or np.isfinite(values).all(), key
     architecture, model = _loaded(saved := _saved(metadata, folder), shapes, vectors)
     assert {spec.name: spec.shape for spec in architecture.tensors(model)} == shapes
-    again = architecture.to_metadata(model)
+    is_idle = 1 in (value for key, value in metadata.items() if key.endswith("scaling.factor"))
+    again = {key: value for key, value in metadata.items() if is_idle and ".rope.scaling." in key}
+    again |= architecture.to_metadata(model)
     for key, value in metadata.items():
         if isinstance(value, np.floating):
             assert math.isclose(again[key], value, rel_tol=1e-6), key

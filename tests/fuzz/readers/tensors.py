@@ -17,7 +17,7 @@ _MOST_VALUES = 1 << 16
 
 
 def tensor(dtype, *shape, values=1):
-    """`values` is a seed for random ones, a list to repeat, or an object to store as JSON."""
+    """`values` is an integer seed for random ones, a float or a list to repeat, or an object to store as JSON."""
     return {"dtype": dtype, "shape": shape, "values": values}
 
 
@@ -27,7 +27,7 @@ def array_of(entry):
         return np.frombuffer(json.dumps(values).encode(), dtype)
     if not all(type(size) is int for size in shape) or not 0 <= math.prod(shape) <= _MOST_VALUES:
         raise ValueError("no such tensor is written")
-    if isinstance(values, list):
+    if isinstance(values, list | float):
         return np.resize(np.array(values, np.float64), shape).astype(dtype)
     generator = np.random.default_rng(values)
     return np.asarray(generator.integers(0, 2**32, shape) if dtype.kind in "iu" else generator.random(shape)).astype(
@@ -164,5 +164,6 @@ def merged_weight(module, weight, arrays, settings):
     merged, sizes = weight + scale * b @ a, np.abs(weight) + abs(scale) * np.abs(b) @ np.abs(a)
     if settings.get("use_dora"):
         factors = (own["lora_magnitude_vector"] / np.linalg.norm(merged, axis=1))[:, None]
-        merged, sizes = merged * factors, sizes * np.abs(factors)
+        overflows = sizes.max(1, keepdims=True) > np.finfo(np.float32).max
+        merged, sizes = merged * factors, np.where(overflows, np.inf, sizes * np.abs(factors))
     return (merged.T, sizes.T) if is_table else (merged, sizes)

@@ -1,5 +1,6 @@
 """Bad input to `convert` gets a message that names the cause, and leaves an existing output whole."""
 
+import json
 import os
 import subprocess
 import sys
@@ -95,6 +96,23 @@ def test_a_cut_off_file(editable, refused, name, cause, length):
     path = editable() / name
     path.write_bytes(path.read_bytes()[:length])
     refused(path.parent, name, cause)
+
+
+_FAINT_YARN = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.2e-38}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "deepseek_v3", "qk_rope_head_dim": 9}, "qk_rope_head_dim is 9; expected an even number"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.001}, "partial_rotary_factor is 0.001; expected a value"),
+        ({"model_type": "llama", "rope_theta": 1 + 1e-9}, "rope_theta is 1.000000001; expected a number above 1"),
+        ({"model_type": "llama", "rope_scaling": _FAINT_YARN}, "attn_factor follows put it outside f32's range"),
+    ],
+)
+def test_a_config_whose_file_could_not_be_loaded(refused, tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    refused(tmp_path, "config.json", cause)
 
 
 def test_a_missing_shard(refused, tmp_path):

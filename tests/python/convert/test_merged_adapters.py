@@ -235,3 +235,10 @@ def test_weights_that_do_not_fit(adapted, tmp_path, change, cause):
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="pickle"):
         nb.convert(folder, tmp_path / "out.gguf")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_update_that_overflows_gets_one_message(adapted, tmp_path):
+    edit_adapter(folder := adapted(), lambda tensors: [each.fill(3e38) for each in tensors.values()])
+    with pytest.raises(ValueError, match=r"with its adapter: .*(inf|nan)"):
+        nb.convert(folder, tmp_path / "out.gguf")

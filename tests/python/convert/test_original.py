@@ -387,6 +387,21 @@ def test_the_originals_tokenizer_keeps_text_as_text(copied, write, kind):
         assert encoder.chat(chat) == [1, *spelled, len(texts)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "files", "cause"),
+    [
+        ("BertTokenizer", {"vocab.txt": ""}, r"lacks its unk_token '\[UNK\]'"),
+        ("GPT2Tokenizer", {"vocab.json": '{"a": 0, "aa": 1}', "merges.txt": "#version: 0.2\ra a\r"}, "has no merges"),
+    ],
+)
+def test_a_list_of_tokens_or_merges_in_which_transformers_finds_none_is_refused(copied, write, kind, files, cause):
+    (copied / "tokenizer.json").unlink()
+    for name, content in (files | {"tokenizer_config.json": f'{{"tokenizer_class": "{kind}"}}'}).items():
+        (copied / name).write_bytes(content.encode())
+    with pytest.raises(ValueError, match=cause):
+        network_of(write(), copied)
+
+
 def test_saved_work_is_taken_up_only_with_the_same_original(copied, write, text, tmp_path):
     source, out = write(), tmp_path / "out.gguf"
     options = {"type": "q4_0", "calibrate": text, "calibration_tokens": 256, "original": copied}

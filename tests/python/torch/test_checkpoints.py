@@ -384,3 +384,11 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(floats, message):
     edit_tensors(folder := quantized_copy(floats(), GPTQ, lambda _, w: gptq(w)), FAULTS[message])
     with pytest.raises(ValueError, match=message):
         nybble_torch.from_pretrained(folder)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_scale_that_makes_a_weight_overflow_gets_one_message(editable, tmp_path):
+    folder, scales = quantized_copy(editable(), GPTQ, lambda _, weight: gptq(weight)), f"{UP}scales"
+    edit_tensors(folder, lambda tensors: tensors.update({scales: torch.full(tensors[scales].shape, 3e38)}))
+    with pytest.raises(ValueError, match=r"up_proj.weight: .*inf"):
+        nb.convert(folder, tmp_path / "out.gguf", requantize=True)

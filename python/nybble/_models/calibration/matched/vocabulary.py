@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from gguf import TokenType
 from tokenizers import Tokenizer
@@ -29,6 +30,7 @@ class OriginalVocabulary(Vocabulary):
         with failing_as(f"transformers cannot read the tokenizer of {original.name}"):
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._definition = tokenizer.backend_tokenizer.to_str()
+        _check_model(json.loads(self._definition)["model"], original)
         backend = Tokenizer.from_str(self._definition)
         backend.no_padding()
         templates = chat_template_keys(folder, Fields.read(folder / "tokenizer_config.json", optional=True))
@@ -62,3 +64,15 @@ class OriginalVocabulary(Vocabulary):
         if "merges" in model:
             model["merges"] = [pair for pair in model["merges"] if new.keys().isdisjoint((*pair, "".join(pair)))]
         return Tokenizer.from_str(json.dumps(definition))
+
+
+def _check_model(model: Mapping[str, Any], original: Original) -> None:
+    """transformers takes a vocab.txt or a merges.txt in which it finds nothing, as after a download that failed."""
+    if model["type"] == "WordPiece" and model["unk_token"] not in model["vocab"]:
+        raise ValueError(
+            f"the vocabulary of {original.name} lacks its unk_token {model['unk_token']!r}; "
+            "vocab.txt or tokenizer.json may be damaged"
+        )
+    is_from_list = (original.folder / "merges.txt").exists() and not (original.folder / "tokenizer.json").exists()
+    if is_from_list and model.get("merges") == []:
+        raise ValueError(f"{original.folder / 'merges.txt'} has no merges; expected a pair of tokens on each line")

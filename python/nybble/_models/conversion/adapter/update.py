@@ -60,5 +60,5 @@ def _add_product(matrix: Floats, left: Floats, right: Floats, scale: float) -> N
     weights = as_tensor(right.T)
     rows = max(_PIECE_VALUES // matrix.shape[1], 1)
     for start in range(0, len(matrix), rows):
-        with THREAD_POOL:
+        with THREAD_POOL, np.errstate(all="ignore"):  # An overflow is reported when the tensor is written.
             matrix[start : start + rows] += nb.matmul(left[start : start + rows] * np.float32(scale), weights)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
+import numpy as np
+
 from nybble._models.conversion.architectures.settings import Derived, Header, Hyperparameters, Row, Setting, evaluated
 from nybble._models.conversion.architectures.tensors import Tensor, TensorSpec, sizes_of
 from nybble._models.conversion.fields import Fields
@@ -59,8 +61,11 @@ class Architecture:
     def from_config(self, config: Fields) -> Hyperparameters:
         """Reads a config.json. A field that is missing gets transformers' default, and one that is null stays null."""
         config, model = Fields({**self.defaults, **config.values}, config.origin), Hyperparameters(self.name)
-        for row in self.settings:
-            row.from_config(config, model)
+        with np.errstate(over="ignore"):
+            for row in self.settings:
+                row.from_config(config, model)
+            tensors = {name: np.array(values, np.float32) for name, values in self.setting_tensors(model).items()}
+            _check_ranges(self.to_metadata(model) | tensors, config.origin)
         return model
 
     def to_metadata(self, model: Hyperparameters) -> dict[str, Any]:
@@ -129,6 +134,15 @@ class Architecture:
 
     def _last_rows(self) -> tuple[Tensor, ...]:
         return (*self.after, _OUTPUT_ROW) if self.output else self.after
+
+
+def _check_ranges(settings: Mapping[str, Any], origin: str) -> None:
+    """Fields that are each within f32's range can still have a product or a quotient that is not."""
+    for name, values in settings.items():
+        if isinstance(values, np.floating | np.ndarray) and values.dtype == np.float32:
+            sizes = np.abs(values)
+            if not np.all(np.isfinite(sizes) & ((sizes == 0) | (sizes >= np.finfo(np.float32).tiny))):
+                raise ValueError(f"{origin}: the numbers from which {name} follows put it outside f32's range")
 
 
 class _Watcher:

@@ -99,7 +99,7 @@ class _ScaledRotation(Rotation):
             rope.absent("mscale_all_dim", "llama.cpp heeds it only with a rope_type of yarn")
         if found.scaling != "yarn":
             return found
-        if found.factor < 1 or (found.factor == 1 and found.attention_gain != 1):
+        if found.factor < 1 or (np.float32(found.factor) == 1 and found.attention_gain != 1):
             raise rope.invalid("factor", "more than 1, or 1 without an attention_factor")
         growth = math.log(found.factor)
         magnitude = found.attention_gain * (1 + 0.1 * growth)

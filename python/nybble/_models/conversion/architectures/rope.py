@@ -168,12 +168,13 @@ class Rotation(Row):
         return {"rope_parameters": parameters}
 
     def _check_rotated(self, fields: Fields, key: str, model: Hyperparameters) -> None:
-        if not 0 < model.rotated <= (size := getattr(model, self.size)) or model.rotated % 2:
+        size = getattr(model, self.size)
+        if not 0 < model.rotated <= size or model.rotated % 2:
             raise fields.invalid(key, f"a value by which an even number of a head's {size} values rotate")
 
 
 def rope_base(fields: Fields, key: str) -> float:
-    if (base := fields.number(key, _DEFAULT_BASE)) <= 1:
+    if np.float32(base := fields.number(key, _DEFAULT_BASE)) <= 1:
         raise fields.invalid(key, "a number above 1")
     return base
 

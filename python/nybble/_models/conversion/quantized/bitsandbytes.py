@@ -59,7 +59,8 @@ def _read_layer(layer: Layer, state: Fields) -> None:
         if not is_nested:
             return stored.finite(largest)
         outer = stored.finite(nested_largest)[np.arange(runs) // nested_run]
-        return stored.finite(largest, stored.finite(nested_table)[stored.raw(largest)] * outer + np.float32(offset))
+        with np.errstate(all="ignore"):
+            return stored.finite(largest, stored.finite(nested_table)[stored.raw(largest)] * outer + np.float32(offset))
 
     def codes() -> NDArray[np.uint8]:
         octets = stored.raw(pairs).reshape(-1).view(np.uint8)

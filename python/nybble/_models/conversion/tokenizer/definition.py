@@ -109,6 +109,8 @@ def _merges(model: Fields) -> list[tuple[str, str]]:
                 merges.append((left, right))
             case _:
                 raise ValueError(f"{model.origin}: in merges, {entry!r} is not a pair of tokens")
-    # A merge that is listed twice has its last rank in tokenizers, and would have its first in llama.cpp. One with a
-    # space never applies, since both families rewrite spaces first, and GGUF could not spell it.
-    return [pair for pair in dict.fromkeys(reversed(merges)) if " " not in pair[0] and " " not in pair[1]][::-1]
+    # A merge with a space never applies, since both families rewrite spaces first, and GGUF could not spell it.
+    spaced = dict.fromkeys(pair for pair in merges if " " in pair[0] or " " in pair[1])
+    check_merges(spaced, model.section("vocab").values, model.origin)
+    # One that is listed twice has its last rank in tokenizers, and would have its first in llama.cpp.
+    return [pair for pair in dict.fromkeys(reversed(merges)) if pair not in spaced][::-1]
