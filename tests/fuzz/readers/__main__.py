@@ -13,7 +13,8 @@ import atheris
 
 from readers.harness import run_once
 
-_MOST_BYTES = 1 << 16
+_FOR_CASES = ("-max_len=65536", "-mutate_depth=1")
+"""By default libFuzzer piles up five mutations, and few cases survive that many."""
 
 
 def main(name, *options):
@@ -29,7 +30,7 @@ def main(name, *options):
         return changed if len(changed) <= most_bytes else data
 
     structured = {"custom_mutator": mutate} if hasattr(target, "mutate") else {}
-    arguments = [name, *([f"-max_len={_MOST_BYTES}"] if structured else []), *options]
+    arguments = [name, *(_FOR_CASES if structured else ()), *options]
     atheris.Setup(arguments, lambda data: run_once(target, data), **structured)
     atheris.Fuzz()
 

@@ -38,7 +38,8 @@ class Mutator:
         self._make_seeds, self._sources = seeds, sources
 
     def __call__(self, data, generator):
-        kind, parts = decoded(data or generator.choice(self._seeds))
+        # Most of a corpus is refused early, each input for a cause of its own, so mutations often start afresh.
+        kind, parts = decoded(data if data and generator.random() < 0.6 else generator.choice(self._seeds))
         for _ in range(generator.choice((1, 1, 1, 2, 3))):
             self._change(parts, generator)
         return encoded(kind, parts)

@@ -14,6 +14,8 @@ _DTYPES = {
     **{"F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
 }
 _MOST_VALUES = 1 << 16
+SMALLEST, LARGEST = 1e-30, 1e30
+"""Beyond these sizes f32 overflows or loses bits, which the references do not."""
 
 
 def tensor(dtype, *shape, values=1):
@@ -151,6 +153,12 @@ def merged_weight(module, weight, arrays, settings):
         for name, array in arrays.items()
         if f"{module}." in name
     }
+    stack, _, expert = module.removesuffix(".down_proj").rpartition(".")
+    whole = [array.astype(float) for name, array in sorted(arrays.items()) if f"{stack}.lora_" in name]
+    if stack.endswith("experts") and whole and (len(whole[1]), whole[0].shape[1]) == weight.shape:
+        # PEFT's adapter of a stack has the A of its two experts one after the other, and their B interleaved.
+        own = {"lora_A": np.split(whole[0], 2)[int(expert)], "lora_B": whole[1][:, int(expert) :: 2]}
+        module = f"{stack}.down_proj"
     is_table = "lora_embedding_A" in own
     if not is_table and "lora_A" not in own:
         return weight, np.abs(weight)
@@ -164,6 +172,6 @@ def merged_weight(module, weight, arrays, settings):
     merged, sizes = weight + scale * b @ a, np.abs(weight) + abs(scale) * np.abs(b) @ np.abs(a)
     if settings.get("use_dora"):
         factors = (own["lora_magnitude_vector"] / np.linalg.norm(merged, axis=1))[:, None]
-        overflows = sizes.max(1, keepdims=True) > np.finfo(np.float32).max
+        overflows = sizes.max(1, keepdims=True) > LARGEST
         merged, sizes = merged * factors, np.where(overflows, np.inf, sizes * np.abs(factors))
     return (merged.T, sizes.T) if is_table else (merged, sizes)

@@ -165,7 +165,8 @@ def _check_files(files, folder):
     keys, notes = _converted(files, folder)
     ours = tokenizer_of(Vocabulary(_saved(keys, folder)))
     if "tekken.json" in files:
-        assert ours.encode(_PLAIN, add_special_tokens=False) == _tekken_ids(files["tekken.json"], _PLAIN)
+        has_special = any(text in _PLAIN for text in ours.get_added_vocab())  # tiktoken would not look for those.
+        assert has_special or ours.encode(_PLAIN, add_special_tokens=False) == _tekken_ids(files["tekken.json"], _PLAIN)
     elif not any("whereas transformers" in note for note in notes):
         for text, ids in _original_ids(folder).items():
             assert max(ids, default=0) >= _ROWS or ours.encode(text) == ids, text

@@ -15,14 +15,17 @@ from nybble._models.conversion.adapter.settings import CONFIG_FILE, WEIGHTS_FILE
 from nybble._models.conversion.architectures import read_config
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.parameters import Parameters
-from nybble._models.conversion.quantized import read_layers, settings_of
+from nybble._models.conversion.quantized import GPTQ_FILE, read_layers, settings_of
+from nybble._models.conversion.quantized.stored import QuantizedTensor
 from nybble._models.conversion.shards import list_tensors
 from nybble._text import blaming
 from nybble.torch import _memory
+from nybble.torch._coded import held
 from nybble.torch._record import record_of, weight_in
+from nybble.torch._weight import wrap
 from readers import cases
 from readers.harness import Skipped, building, damaged, refusals_name, write_json
-from readers.tensors import array_of, decoded_weight, merged_weight, tensor, write_safetensors
+from readers.tensors import LARGEST, SMALLEST, array_of, decoded_weight, merged_weight, tensor, write_safetensors
 
 N, K = 16, 64
 _SIZES = {"hidden_size": K, "intermediate_size": 8, "vocab_size": 5, "num_hidden_layers": 1, "head_dim": N}
@@ -34,8 +37,6 @@ _MODULES = {
     "llama": ["model.layers.0.self_attn.q_proj"],
     "experts": [f"model.layers.0.mlp.experts.{expert}.up_proj" for expert in range(2)],
 }
-_SMALLEST, _LARGEST = 1e-30, 1e30
-"""Beyond these sizes f32 overflows or loses bits, which the reference does not."""
 
 
 def _compressed(format, **weights):
@@ -90,6 +91,9 @@ def _adapters():
     patterns = {"r": 4, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"0.self_attn.q_.*": 0.5}, "use_rslora": True}
     for model, changes, own in (("llama", patterns, lora), ("llama", {"use_dora": True}, dora), ("experts", {}, lora)):
         yield model, settings | changes, _within([f"base_model.model.{each}" for each in _MODULES[model]], own)
+    stack = {"lora_A.weight": tensor("F32", 4, N), "lora_B.weight": tensor("F32", K, 4)}
+    by_parameter = settings | {"target_parameters": ["experts.down_proj"]}
+    yield "experts", by_parameter, _within(["base_model.model.model.layers.0.mlp.experts"], stack)
     table = {"lora_embedding_A": tensor("F32", 2, 5), "lora_embedding_B": tensor("F16", K, 2)}
     yield "llama", settings | {"layers_to_transform": []}, _within(["base_model.model.model.embed_tokens"], table)
 
@@ -114,7 +118,7 @@ def seeds():
     for number, (settings, layer) in enumerate(_quantized_layers()):
         for model in ("llama", "experts")[: 1 + (number % 3 == 0)]:
             parts = {"quantization": settings, "tensors": _within(_MODULES[model], layer), "config": {"hidden_size": K}}
-            found.append(cases.encoded(model, parts))
+            found.append(cases.encoded(model, parts | ({GPTQ_FILE: settings} if "sym" in settings else {})))
     for model, settings, own in _adapters():
         found.append(cases.encoded(model, {CONFIG_FILE: settings, WEIGHTS_FILE: own}))
     for description, tail in _records():
@@ -148,17 +152,17 @@ def _check_checkpoint(kind, parts, folder):
         }
         arrays = write_safetensors(folder / "model.safetensors", floats | parts.get("tensors", {}))
         changes = write_safetensors(folder / WEIGHTS_FILE, parts.get(WEIGHTS_FILE, {}))
-        write_json(folder, {CONFIG_FILE: parts.get(CONFIG_FILE)})
+        write_json(folder, {name: parts[name] for name in (CONFIG_FILE, GPTQ_FILE) if name in parts})
 
     with refusals_name(folder):
         adapter = AdapterSettings(folder) if CONFIG_FILE in parts else None
-        stored = read_layers(settings_of(folder, config), list_tensors(folder, config))
+        stored = read_layers(quantization := settings_of(folder, config), list_tensors(folder, config))
         tensors = list(Parameters(architecture, model, folder, stored.values(), adapter).tensors())
         found = [(each.name, form.floats()) for each in tensors for form in (each, each.exact) if form]
 
     def expected(parameter):
         module = parameter.removesuffix(".weight")
-        weight = decoded_weight(module, arrays, parts.get("quantization"))
+        weight = decoded_weight(module, arrays, quantization and quantization.values)
         saved = (each for name, each in changes.items() if name.replace(".base_layer", "").endswith(parameter))
         weight = next(saved, arrays[parameter] if weight is None else weight).astype(float)
         return merged_weight(module, weight, changes, parts.get(CONFIG_FILE))
@@ -170,8 +174,25 @@ def _check_checkpoint(kind, parts, folder):
                 map(expected, _parameters(spec)) if spec.per_expert else [map(spec.arranged, expected(spec.parameter))]
             )
             wanted, sizes = (np.reshape(each, actual.shape) for each in zip(*pairs, strict=True))
-            is_close = np.abs(actual - wanted) <= 1e-5 * sizes + _SMALLEST
-            assert np.all(is_close | ~(sizes < _LARGEST)), name
+            is_close = np.abs(actual - wanted) <= 1e-5 * sizes + SMALLEST
+            assert np.all(is_close | ~(sizes < LARGEST)), name
+    names = [f"{module}.weight" for module in _MODULES[kind]]
+    if all(isinstance(stored[name], QuantizedTensor) for name in names):
+        with np.errstate(all="ignore"):
+            wanted = np.array([expected(name)[0] for name in names])
+        _check_on_kernels([stored[name].coded(0) for name in names], wanted)
+
+
+def _check_on_kernels(matrices, wanted):
+    """`from_pretrained` keeps the codes. It rounds a table's levels to at least 96 steps on each side of 0."""
+    if memory := held(matrices, is_stack=True, multiplied=True):
+        actual = wrap(memory, False, "auto", torch.float32).dequantize().numpy()
+        for matrix, own, values in zip(matrices, actual, wanted, strict=True):
+            step = 1e-3 if matrix.table is None else float(np.abs(matrix.table).max()) / 190
+            scale = np.abs(matrix.scales.astype(float)).max() * (
+                1 if matrix.row_scales is None else matrix.row_scales[0]
+            )
+            assert not SMALLEST < abs(scale) * step < LARGEST or np.abs(own - values).max() <= abs(scale) * step
 
 
 def _parameters(spec):

@@ -211,6 +211,7 @@ def _pre_tokenizers(tokenizer):
         ("llama", lambda t: t["model"]["vocab"].update(FF=t["model"]["vocab"].pop("<0xFF>")), "no token <0xFF>"),
         ("llama", lambda t: t["model"]["merges"].pop(0), "no merge of"),
         ("llama", lambda t: t["post_processor"]["single"].extend([{"SpecialToken": {"id": "<s>"}}] * 2), "adds"),
+        ("llama", lambda t: t["post_processor"].update(type="ByteLevel"), "goes by its member single"),
         ("llama", lambda t: t["post_processor"]["pair"].pop(), "expected both A and B"),
         ("llama", lambda t: t["post_processor"]["special_tokens"].clear(), "special_tokens: <s> is missing"),
         ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "without splitting"),

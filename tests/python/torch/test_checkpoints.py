@@ -365,6 +365,7 @@ FAULTS = {
     "scales has shape": lambda tensors: tensors.update({f"{UP}scales": tensors[f"{UP}scales"][:, 1:]}),
     "has 2 bits": lambda tensors: tensors.update({f"{UP}qzeros": tensors[f"{UP}qzeros"][:, ::2]}),
     "a scale of nan": lambda tensors: tensors[f"{UP}scales"].fill_(torch.nan),
+    r"a scale of 3e\+38": lambda tensors: tensors.update({f"{UP}scales": tensors[f"{UP}scales"].float().fill_(3e38)}),
     "g_idx does not give each": lambda tensors: tensors[f"{UP}g_idx"].zero_(),
     "both hold one weight": lambda tensors: tensors.update({f"{UP}weight": normal(96, 64)}),
     "up_proj.bias is unexpected": lambda tensors: tensors.update({f"{UP}bias": normal(96)}),
@@ -384,11 +385,3 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(floats, message):
     edit_tensors(folder := quantized_copy(floats(), GPTQ, lambda _, w: gptq(w)), FAULTS[message])
     with pytest.raises(ValueError, match=message):
         nybble_torch.from_pretrained(folder)
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_scale_that_makes_a_weight_overflow_gets_one_message(editable, tmp_path):
-    folder, scales = quantized_copy(editable(), GPTQ, lambda _, weight: gptq(weight)), f"{UP}scales"
-    edit_tensors(folder, lambda tensors: tensors.update({scales: torch.full(tensors[scales].shape, 3e38)}))
-    with pytest.raises(ValueError, match=r"up_proj.weight: .*inf"):
-        nb.convert(folder, tmp_path / "out.gguf", requantize=True)

@@ -16,6 +16,8 @@ LEADING_TOKENS = 1 << 3
 CHAT_TEMPLATES = 1 << 6
 SHARDS = 1 << 12
 NESTING = 32
+SCALE = 1e18
+"""The size of a quantized checkpoint's scale or level. A weight, which may be the product of two, then fits f32."""
 
 SETTINGS_BYTES = 4 << 20
 """The size of config.json, of each other small file of settings, and of a chat template."""

@@ -67,8 +67,8 @@ def _read_layer(layer: Layer, state: Fields) -> None:
         return stored.unpacked(octets >> 4 | octets << 4, 4)[: outputs * depth].reshape(shape)
 
     def coded(_: int) -> Coded:
-        if not (levels := stored.finite(table)).any():
-            raise stored.invalid(table, "is all zeros; expected the 16 levels")
+        if np.abs(levels := stored.finite(table)).max() < 1 / limits.SCALE:
+            raise stored.invalid(table, "is all zeros, or nearly; expected the 16 levels")
         size = math.gcd(depth, run)  # A group of this size lies within one row and one run.
         scales = run_scales()[np.arange(0, outputs * depth, size) // run].reshape(outputs, -1)
         return Coded("table", depth, codes, scales, size, table=levels)

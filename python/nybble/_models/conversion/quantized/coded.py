@@ -60,8 +60,7 @@ class Coded:
             values = self.codes().astype(np.float32) if self.levels is None else self.levels[self.codes()]
         if self.zeros is not None:
             values -= self.spread(self.zeros, 1)
-        with np.errstate(all="ignore"):  # A value that is not finite is reported when the tensor is written.
-            values *= self.spread(self.whole_scales(), 1)
+        values *= self.spread(self.whole_scales(), 1)
         return np.asarray(values if self.order is None else values.take(np.argsort(self.order), 1))
 
     def whole_scales(self) -> Floats:

@@ -126,7 +126,7 @@ def _read_fp4(layer: Layer) -> None:
         if factors.min() < 0:
             raise stored.invalid(scales, "has a negative scale; NVFP4 has none")
         with np.errstate(divide="ignore", over="ignore"):
-            rows = stored.finite(divisor, 1 / stored.finite(divisor)).repeat(outputs)
+            rows = stored.finite(divisor, 1 / stored.finite(divisor, most=np.inf)).repeat(outputs)
         return Coded("fp4", depth, lambda: stored.unpacked(stored.raw(pairs), 4), factors, _FP4_GROUP, row_scales=rows)
 
     layer.make(f"{layer.prefix}weight", (outputs, depth), _METHOD, coded)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._dtypes import dtype_of
+from nybble._models.conversion import limits
 from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.quantized.coded import Coded, Floats
 from nybble._models.conversion.shards import StoredTensor
@@ -99,11 +100,11 @@ def raw(tensor: StoredTensor) -> NDArray[Any]:
     return tensor.read_into(np.empty(tensor.shape, np.uint8 if is_byte else dtype_of(tensor.dtype.lower())), 0)
 
 
-def finite(tensor: StoredTensor, values: NDArray[Any] | None = None) -> Floats:
+def finite(tensor: StoredTensor, values: NDArray[Any] | None = None, most: float = limits.SCALE) -> Floats:
     """A tensor of scales in f32, or the `values` that were worked out from it."""
     floats = np.asarray(raw(tensor) if values is None else values, np.float32)
-    for value in floats[~np.isfinite(floats)][:1]:
-        raise invalid(tensor, f"gives a scale of {value}; a scale must be finite")
+    for value in floats[~(np.abs(floats) < most)][:1]:
+        raise invalid(tensor, f"gives a scale of {value:g}; a scale must be finite, and below {limits.SCALE:g}")
     return floats
 
 

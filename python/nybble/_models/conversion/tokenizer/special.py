@@ -16,6 +16,9 @@ from nybble._models.conversion.tokenizer.table import Table
 Template = list[tuple[str | int, int]]
 """What a post-processor makes of the texts "A" and "B": each piece is one of them or a token's id, with its type id."""
 
+_MEMBERS = {"single": ("TemplateProcessing",), "sep": ("BertProcessing", "RobertaProcessing")}
+"""The members that only these kinds of post-processor have."""
+
 
 def pair_template(single: Template) -> Template:
     """How transformers joins two texts by default: it treats the second as the first, with type id 1."""
@@ -99,6 +102,10 @@ def _post_processed(definition: Definition, settings: Settings, table: Table) ->
                 raise settings.fields.invalid(name, "a token for which the embedding has a row")
         pair = bert_pair_template(*(table.ids[text] for text in texts.values()))
         return pair[:3], pair
+    for step in definition.post_processors:
+        for member, kinds in _MEMBERS.items():
+            if member in step:
+                step.choice("type", *kinds, because=f"tokenizers goes by its member {member}")
     steps = [step for step in definition.post_processors if step.get("type") != "ByteLevel"]  # That only trims offsets.
     size = len(table.tokens)
     match [step.values for step in steps]:
