@@ -184,12 +184,14 @@ fuzz-gguf fuzz-mnn fuzz-shapes: fuzz-%: tools
 	build/asan/tests/fuzz/nybble_fuzz_$* $(FUZZ_OPTIONS)
 
 # These readers are in Python. Atheris brings libFuzzer, and the sanitizers' runtime for the extension.
+# libFuzzer looks for a mutator as it is loaded, so that is preloaded with it.
 $(READER_FUZZERS:%=fuzz-%): fuzz-%: models
 	test -d "$(ATHERIS)" || $(PIP) --target "$(ATHERIS)" atheris
 	$(call build,asan,$(WITH_PYTHON),--target _core)
 	mkdir -p build/fuzz/$*
-	LD_PRELOAD="$(ATHERIS)/asan_with_fuzzer.so" ASAN_OPTIONS=detect_leaks=0 \
-	  PYTHONPATH="build/asan/package:$(ATHERIS):tests/fuzz:tests/python/support" python -m readers $* $(FUZZ_OPTIONS)
+	LD_PRELOAD="$(ATHERIS)/asan_with_fuzzer.so:$$(echo "$(ATHERIS)"/atheris/custom_mutator.*.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="build/asan/package:$(ATHERIS):tests/fuzz:tests/python/support" \
+	  python -m readers $* $(FUZZ_OPTIONS)
 
 ## Benchmarks
 

@@ -52,17 +52,14 @@ _FORMS = (
 _STAGES = ("text", "harms")
 _BLOCKS = 3
 _RECORDS = ("about", *_STAGES, *(f"{kind}-{index}" for kind in ("block", "streams") for index in range(_BLOCKS)))
-_NO_DAMAGE = [[0, 0, []]]
 
 
 def seeds():
-    found = [
-        cases.encoded("set", {"rows": rows, "form": form, "damage": _NO_DAMAGE}) for rows in _SETS for form in _FORMS
-    ]
+    found = [cases.encoded("set", {"rows": rows, "form": form, "damage": []}) for rows in _SETS for form in _FORMS]
     values = [1.5, "text", None, {"tuple": [{"tensor": ["bfloat16", [2, 3]]}, {"array": [4]}]}, [{"quantized": "q4_0"}]]
     for name, other in (("about", "about"), ("block-1", "block-1"), ("streams-2", "streams-1"), ("text", "harms")):
-        damage = [{"record": name, "from": other, "edits": _NO_DAMAGE}]
-        found.append(cases.encoded("work", {"values": values, "damage": damage}))
+        changes = [{"record": name, "from": other, "damage": []}]
+        found.append(cases.encoded("work", {"values": values, "changes": changes}))
     return found
 
 
@@ -187,9 +184,9 @@ def _check_work(parts, folder):
     paths = {name: folder / "work" / f"{name}.nybble" for name in _RECORDS}
     saved = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
     with building():
-        for each in parts["damage"]:
+        for each in parts["changes"]:
             path = paths[each["record"]]
-            path.write_bytes(damaged(saved[each["from"]], each["edits"])) if each["from"] else path.unlink()
+            path.write_bytes(damaged(saved[each["from"]], each["damage"])) if each["from"] else path.unlink()
     intact = {name for name, content in saved.items() if paths[name].exists() and paths[name].read_bytes() == content}
 
     with closing(Folder(folder / "work")) as records:

@@ -1,6 +1,7 @@
 """A *case* is an input in JSON: a `kind`, and named `parts` such as files. Mutations change the values in the parts.
 
-Changing bytes would almost never get past a parser, to the code that looks at what was parsed.
+Changing bytes would almost never get past a parser, to the code that looks at what was parsed. So only a list
+named `damage` asks for that, with edits for `harness.damaged`.
 """
 
 import ast
@@ -69,9 +70,12 @@ class Mutator:
     def _change(self, parts, generator):
         owner, key, owner_key = parts, generator.choice(list(parts)), None
         # Going down at random keeps a long list from taking all the mutations.
-        while isinstance(owner[key], dict | list) and owner[key] and generator.random() < 0.9:
+        while key != "damage" and isinstance(owner[key], dict | list) and owner[key] and generator.random() < 0.9:
             owner, owner_key = owner[key], key if isinstance(key, str) else (owner_key,)
             key = generator.choice(list(owner) if isinstance(owner, dict) else range(len(owner)))
+        if key == "damage":
+            owner[key] = [*owner[key][-3:], _edit(generator)] if isinstance(owner[key], list) else []
+            return
         values, members = self._known
         old, choose = owner[key], generator.choice
 
@@ -110,6 +114,13 @@ def _places(value, value_key=None):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key, value_key
         yield from _places(value[key], key if isinstance(key, str) else (value_key,))
+
+
+def _edit(generator):
+    """Most edits keep the length, since a binary file's offsets would all be wrong otherwise."""
+    count, added = generator.choice((*6 * [(1, 1)], (4, 4), (0, 1), (1, 0), (1 << 16, 0)))
+    new = [generator.choice((0, 1, 127, 255, generator.randrange(256))) for _ in range(added)]
+    return [generator.randrange(1 << 16), count, new]
 
 
 def _copy(value):

@@ -77,7 +77,7 @@ def seeds():
         cases.encoded("generation keys", {"keys": keys}),
         cases.encoded("pooling", _POOLING),
         cases.encoded("pooling", _POOLING | {"1_Pooling/config.json": {"pooling_mode": ["mean"]}}),
-        cases.encoded("card", {"header": _CARD, "damage": [[0, 0, []]], "config": {"_name_or_path": "org/Tiny-1B"}}),
+        cases.encoded("card", {"header": _CARD, "damage": [], "config": {"_name_or_path": "org/Tiny-1B"}}),
     ]
 
 

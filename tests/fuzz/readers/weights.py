@@ -122,7 +122,7 @@ def seeds():
     for model, settings, own in _adapters():
         found.append(cases.encoded(model, {CONFIG_FILE: settings, WEIGHTS_FILE: own}))
     for description, tail in _records():
-        found.append(cases.encoded("record", {"description": description, "tail": tail, "damage": [[0, 0, []]]}))
+        found.append(cases.encoded("record", {"description": description, "tail": tail, "damage": []}))
     return found
 
 

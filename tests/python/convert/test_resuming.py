@@ -263,6 +263,7 @@ def test_values_come_back_as_they_were(tmp_path):
     scaled = Scaled(nb.quantize(np.ones((2, 3, 64), np.float32), "nvfp4"), np.float32([[2], [4]]))
     plain = [None, True, 0.1, float("inf"), "a\n", ("list", 1), {("exact", 0): []}]
     tensors = [torch.arange(6).view(2, 3).T, torch.ones(0, 2), torch.tensor(1.5, dtype=torch.bfloat16)]
+    tensors += [torch.arange(3.0).view(1, 3)[:, 2], torch.tensor(4).expand(1), torch.from_numpy(np.ones(0))]
     (path := tmp_path / "values").write_bytes(b"".join(encoded((plain, scaled, tensors))))
     with path.open("rb") as file:
         same_plain, same_scaled, same_tensors = decoded(file, torch.device("cpu"))

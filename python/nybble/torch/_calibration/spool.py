@@ -76,4 +76,6 @@ class Spool:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+    """A view of a contiguous tensor. One of at most one element counts as that with any stride, which `view` minds."""
+    flat = tensor.view(-1)
+    return (flat if len(flat) > 1 else flat.as_strided(flat.shape, (1,))).view(torch.uint8).numpy().data
