@@ -27,6 +27,8 @@ nyb_status report_current_exception() noexcept {
     return keep(error.status(), error.what(), error.system_code());
   } catch (const std::bad_alloc&) {
     return keep(NYB_ERROR_MEMORY, "out of memory");
+  } catch (const std::ios_base::failure&) {  // which libc++ throws in its place, from the stream that words a message
+    return keep(NYB_ERROR_MEMORY, "out of memory");
   } catch (const std::exception& error) {
     return keep(NYB_ERROR_INTERNAL, error.what());
   } catch (...) {

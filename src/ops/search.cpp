@@ -1,6 +1,6 @@
 // Checks the options that make quantize search for better scales and codes.
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "backends/cpu/device.hpp"
 #include "formats/affine/bounds.hpp"
@@ -13,6 +13,8 @@
 namespace nyb {
 namespace {
 
+constexpr float kLeastNormal = std::numeric_limits<float>::min();
+
 // Whether the lower triangle is finite, with a positive diagonal. The threads take its rows in turn.
 bool is_sound(const float* factor, int64_t k, const Threads& threads) {
   const AffineCodec& codec = cpu::functions_of(format_of(NYB_QINT8)).codec;
@@ -23,7 +25,7 @@ bool is_sound(const float* factor, int64_t k, const Threads& threads) {
       KeyRange keys;
       codec.extend(keys, factor + row * k, row + 1);
       const auto [low, high] = Bounds::of(keys);
-      if (!std::isfinite(low) || !std::isfinite(high) || factor[row * k + row] < FLT_MIN) sound = false;
+      if (!std::isfinite(low) || !std::isfinite(high) || factor[row * k + row] < kLeastNormal) sound = false;
     }
   });
   return sound;
@@ -95,7 +97,7 @@ const float* checked_factor(const Array& feedback, const TensorDesc& target, con
   for (int64_t row = 0; row < k; ++row) {
     for (int64_t column = 0; column <= row; ++column) {
       const float entry = factor[row * k + column];
-      if (std::isfinite(entry) && (column < row || entry >= FLT_MIN)) continue;
+      if (std::isfinite(entry) && (column < row || entry >= kLeastNormal)) continue;
       fail("the feedback at index ", feedback.shape().index_of(row * k + column), " is ", entry,
            "; it must be finite, and positive on the diagonal");
     }

@@ -196,6 +196,9 @@ TEST_F(Shortages, InListingDevices) {
 }
 
 TEST_F(Shortages, InMeasuringTheCeilings) {
+#ifndef __linux__
+  GTEST_SKIP() << "it takes only a mapping, which these tests can refuse on Linux alone";
+#endif
   nyb_ceilings ceilings{sizeof(ceilings), 0, 0};
   const Shortage shortage(0, true);
   EXPECT_EQ(nyb_measure_ceilings(nullptr, &ceilings), NYB_ERROR_MEMORY);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <bit>
-#include <cfloat>
+#include <limits>
 
 #include "formats/affine/affine.hpp"
 
@@ -11,7 +11,8 @@ namespace nyb {
 // The f32 nearest to `scale`, unless that is a subnormal so much smaller that the extreme would be clipped.
 constexpr float scale_reaching(double scale) {
   const auto nearest = static_cast<float>(scale);
-  return nearest < FLT_MIN && nearest < scale ? nearest + FLT_TRUE_MIN : nearest;
+  using Limits = std::numeric_limits<float>;
+  return nearest < Limits::min() && nearest < scale ? nearest + Limits::denorm_min() : nearest;
 }
 
 // The least and the greatest of some values. One of the two is not finite if any value is not.

@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
+from record_saved import give_tail, values_of
 
 import nybble as nb
 import nybble.torch
@@ -25,7 +26,6 @@ import packers
 import tiny_models
 from listings import LISTINGS
 from paths import RELEASES
-from record_saved import give_tail, values_of
 from reference import BLOCK_FORMATS, FORMATS, affine_parts, bits_of, decoded, normal
 
 expected = {}
@@ -150,7 +150,15 @@ if __name__ == "__main__":
     release = RELEASES / nb.__version__
     release.mkdir(parents=True)  # A release is recorded once, and never changed.
     os.chdir(release)
-    for write in (write_formats, write_rare_formats, write_layouts, write_mnn, write_model, write_state_dict, write_tails):
+    for write in (
+        write_formats,
+        write_rare_formats,
+        write_layouts,
+        write_mnn,
+        write_model,
+        write_state_dict,
+        write_tails,
+    ):
         write()
     np.savez_compressed("expected.npz", **expected)
     for listing in LISTINGS:
