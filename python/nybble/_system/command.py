@@ -1,13 +1,15 @@
-"""What a command meets of the system: its streams, the signals that stop it, and the processor's name."""
+"""What a command meets of the system: its shell and streams, the signals that stop it, and the processor's name."""
 
 import errno
 import io
 import os
 import platform
 import re
+import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 if sys.platform == "win32":
@@ -46,6 +48,14 @@ def is_closed_pipe(error: Exception) -> bool:
         except OSError:
             return True
     return isinstance(error, BrokenPipeError)
+
+
+def shell_words(words: Iterable[str]) -> str:
+    """Part of a command for the user to type. Only double quotes serve in both of Windows' shells."""
+    if sys.platform == "win32":
+        return " ".join(word if re.fullmatch(r"[\w:./\\-]+", word) else f'"{word}"' for word in words)
+    else:
+        return shlex.join(words)
 
 
 def processor() -> str:

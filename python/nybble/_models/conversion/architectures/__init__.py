@@ -1,7 +1,6 @@
 """The architectures that can be converted and loaded. A new one is a file with its table, and a row here."""
 
 import reprlib
-import shlex
 
 from nybble._models.conversion.architectures import (
     bert,
@@ -30,6 +29,7 @@ from nybble._models.conversion.architectures import (
 from nybble._models.conversion.architectures.base import Architecture
 from nybble._models.conversion.architectures.settings import Hyperparameters
 from nybble._models.conversion.fields import Fields
+from nybble._system.command import shell_words
 
 ARCHITECTURES = (
     bert.BERT,
@@ -99,7 +99,7 @@ def _unsupported(config: Fields, location: list[str]) -> ValueError:
 def _two_commands(location: list[str]) -> str:
     return (
         "llama.cpp's converter and then nybble, which needs --original to calibrate or fit a size: "
-        f"python convert_hf_to_gguf.py {shlex.join(location)} --outtype bf16 --outfile model-bf16.gguf && "
+        f"python convert_hf_to_gguf.py {shell_words(location)} --outtype bf16 --outfile model-bf16.gguf && "
         "nybble quantize model-bf16.gguf model.gguf"
     )
 
