@@ -110,9 +110,13 @@ def test_both_back_ends_say_that_they_find_no_driver(python, tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX is x86's")
 def test_it_does_the_job_without_avx(python, tmp_path):
-    """NumPy needs Nehalem's instructions. The C++ tests run on older processors still."""
+    """NumPy needs Nehalem's instructions, and its OpenBLAS must be told that it has no more.
+
+    The C++ tests run on older processors still.
+    """
     need("qemu-x86_64")
-    assert job(python, tmp_path, under=[shutil.which("qemu-x86_64"), "-cpu", "Nehalem"])[-1] == "scalar"
+    emulator = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
+    assert job(python, tmp_path, under=emulator, OPENBLAS_CORETYPE="Nehalem")[-1] == "scalar"
 
 
 def test_running_a_model_names_the_missing_extra(python, tmp_path):
