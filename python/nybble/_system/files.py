@@ -49,12 +49,12 @@ def remove(path: Path, waiting_folder: Path | None = None) -> None:
 
     On Windows a mapped file waits under another name until it is let go of, in `waiting_folder` or else its own.
     """
-    try:
-        path.unlink(missing_ok=True)
-    except PermissionError:
-        if sys.platform == "win32" and path.is_file():
-            aside = path.rename((waiting_folder or path.parent) / f"nybble-{secrets.token_hex(8)}.old")
-            aside.chmod(stat.S_IWRITE)  # A read-only file cannot be removed either.
+    if sys.platform == "win32" and path.is_file() and not path.is_symlink():
+        aside = path.rename((waiting_folder or path.parent) / f"nybble-{secrets.token_hex(8)}.old")
+        try:
+            aside.unlink()
+        except PermissionError:  # It is read-only or mapped. A mapped file can still be marked to go when it is closed.
+            aside.chmod(stat.S_IWRITE)
             os.close(os.open(aside, os.O_RDONLY | os.O_TEMPORARY))
-        else:
-            raise
+    else:
+        path.unlink(missing_ok=True)
