@@ -133,7 +133,8 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   set_tests_properties(c_example PROPERTIES PASS_REGULAR_EXPRESSION "^0.000.+32.000.+64.000.+96.000")
   if(APPLE AND CMAKE_CROSSCOMPILING)
     foreach(instruction sdot smmla)
-      add_test(NAME linked_${instruction} COMMAND sh -c "llvm-objdump -d --mattr=+i8mm $0 | grep -q ${instruction}"
+      add_test(NAME linked_${instruction}
+        COMMAND sh -c "llvm-objdump -d --mattr=+dotprod,+i8mm $0 | grep -q ${instruction}"
         $<TARGET_FILE:nybble_layer>)
     endforeach()
   endif()
