@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from marks import needs_posix
 from nybble._models.conversion.scales import Scaled
 from nybble._models.conversion.work_folder import Folder, folder_for
 from nybble._models.convert import Conversion
@@ -184,6 +185,7 @@ def test_what_is_damaged_is_done_again(model, options, whole, saved, tmp_path, n
     assert (list(tmp_path.iterdir()), out.read_bytes()) == ([out], whole)
 
 
+@needs_posix
 def test_what_is_not_its_own_is_left_alone(model, options, whole, saved, tmp_path):
     (precious := tmp_path / "precious").write_text("mine")
     (saved / "notes.txt").write_text("mine")
@@ -232,8 +234,10 @@ def test_bad_input_leaves_nothing(model, options, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
-def test_a_signal_in_the_midst_of_saving(model, text, options, whole, tmp_path, stop):
+@needs_posix
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_a_signal_in_the_midst_of_saving(model, text, options, whole, tmp_path, name):
+    stop = signal.Signals[name]
     script = f"""
 import os, time
 from nybble._cli import main

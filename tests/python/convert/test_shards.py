@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import nybble as nb
+from marks import needs_posix, only_on_linux, only_on_windows
 from nybble._models.conversion.overwriting import Fingerprint
 from nybble._models.convert import Conversion
 from tiny_models import save_small_model
@@ -65,6 +66,7 @@ def test_each_shard_is_as_full_as_its_size_allows_to_the_byte(source, tmp_path, 
         assert max(path.stat().st_size for path in report.shards) <= limit
         for tensor in (tensor for reader in readers for tensor in reader.tensors):
             assert tensor.data.tobytes() == nb.quantize(nb.load(source)[tensor.name], "q4_0").tobytes()
+        del readers, tensor  # On Windows they would keep the shards in place.
 
 
 def test_a_size_counts_the_headers_of_all_shards(tmp_path):
@@ -92,6 +94,7 @@ def test_a_note_names_the_files_that_go(source, tmp_path):
 
 
 @pytest.mark.parametrize("split_size", ["10kB", "1MB"])
+@needs_posix
 def test_a_link_to_the_first_shard_cannot_lose_both_outputs(source, tmp_path, split_size):
     """A single file would be written through the link, and then removed as an outdated shard."""
     (tmp_path / "out.gguf").symlink_to(convert(source, tmp_path).path.name)
@@ -103,13 +106,14 @@ def test_a_link_to_the_first_shard_cannot_lose_both_outputs(source, tmp_path, sp
 
 def test_the_first_shards_name_as_the_output_does_not_break_its_set(source, tmp_path):
     first, before = convert(source, tmp_path).path, contents(tmp_path)
-    with pytest.raises(ValueError, match=r"named as a shard.*such as .*/out\.gguf$"):
+    with pytest.raises(ValueError, match=r"named as a shard.*such as .*[/\\]out\.gguf$"):
         nb.convert(source, first, split_size="10kB", overwrite=True)
     assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("name", ["out.gguf", "out-00002-of-00003.gguf"])
 @pytest.mark.parametrize("blob", [f"models--a--b/blobs/{'5e' * 32}", f"blobs/5e/{'5e' * 32}", f"blobs/{'5e' * 20}"])
+@needs_posix
 def test_a_download_in_the_hubs_cache_is_never_changed(source, tmp_path, name, blob):
     (snapshot := tmp_path / "models--a--b/snapshots/main").mkdir(parents=True)
     (tmp_path / blob).parent.mkdir(parents=True)
@@ -162,6 +166,7 @@ def test_a_file_that_comes_during_the_work_is_kept(source, tmp_path, name):
     assert contents(tmp_path) == {name: b"mine"}
 
 
+@needs_posix
 def test_links_are_followed_and_permissions_kept(source, tmp_path):
     first, second, _ = convert(source, tmp_path).shards
     (tmp_path / "elsewhere").mkdir()
@@ -194,6 +199,7 @@ def formats_of(first):
 
 
 @pytest.mark.parametrize("split_size", ["10kB", "15kB"])
+@needs_posix
 def test_at_every_step_of_the_replacement_one_set_is_whole(source, tmp_path, monkeypatch, split_size):
     """A kill would leave what the folder has before one of these calls."""
     old, seen = convert(source, tmp_path).path, []
@@ -271,7 +277,7 @@ def test_an_earlier_conversion_can_be_read_while_it_is_replaced(source, tmp_path
     assert (set(folder.iterdir()), formats_of(report.path)) == ({report.path, *report.shards}, {"iq4_nl"})
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="only Windows keeps an open file in place")
+@only_on_windows
 @pytest.mark.parametrize("split_size", ["10kB", "1MB"])
 def test_a_shard_that_another_program_holds_is_named_before_the_work(source, tmp_path, split_size):
     held, before = convert(source, tmp_path).shards[1], contents(tmp_path)
@@ -289,6 +295,7 @@ def test_force_does_not_reach_the_source_under_another_spelling(source, tmp_path
     assert contents(tmp_path) == before
 
 
+@only_on_linux
 def test_a_disk_that_fills_and_a_kill(source, tmp_path):
     convert(source, tmp_path)
     before = contents(tmp_path)

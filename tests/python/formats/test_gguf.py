@@ -3,7 +3,6 @@
 import errno
 import gc
 import os
-import resource
 import struct
 
 import gguf
@@ -13,6 +12,7 @@ import pytest
 
 import nybble as nb
 from gguf_bytes import header, record, text
+from marks import needs_posix, only_on_linux
 from reference import FORMATS, assert_same_bits, decoded, gguf_type, normal, random_blocks, run_python
 
 T = gguf.GGUFValueType
@@ -103,6 +103,7 @@ def test_metadata_gets_its_type_and_keeps_it(path, value, types):
     nb.save(path, {}, {"key": value})
     field = gguf.GGUFReader(path).fields["key"]
     assert (field.types, field.contents()) == (types, np.asarray(value).tolist())
+    del field  # On Windows it would keep the file in place.
     first = path.read_bytes()
     nb.save(path, {}, nb.load(path).metadata)
     assert path.read_bytes() == first
@@ -183,6 +184,7 @@ def test_a_bad_file_is_named_with_the_cause(path, contents, message):
         nb.load(path)
 
 
+@needs_posix
 def test_paths_that_are_not_files(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for call in [nb.load, lambda path: nb.save(path, {})]:
@@ -221,6 +223,7 @@ def test_a_refused_save_leaves_the_old_file_alone(path, tensors, metadata, error
 
 
 def test_running_out_of_room_leaves_the_old_file_alone(path):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size to set")
     path.write_bytes(b"old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
@@ -232,6 +235,7 @@ def test_running_out_of_room_leaves_the_old_file_alone(path):
     assert (caught.value.errno, path.read_bytes(), os.listdir(path.parent)) == (errno.EFBIG, b"old", [path.name])
 
 
+@needs_posix
 def test_saving_over_a_mapped_file_keeps_its_tensors_its_links_and_its_mode(path, tmp_path):
     (link := tmp_path / "link.gguf").symlink_to(path.name)
     nb.save(link, {"t": normal(9)})
@@ -243,6 +247,7 @@ def test_saving_over_a_mapped_file_keeps_its_tensors_its_links_and_its_mode(path
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
 
 
+@only_on_linux
 def test_packing_a_mapped_file_makes_one_copy_resident(path):
     rows = random_blocks("q4_k", (1024, 4096)).tobytes()
     nb.save(path, {"w": nb.frombuffer(rows * 114, "q4_k", (1024 * 114, 4096))})

@@ -11,14 +11,12 @@ import psutil
 import pytest
 
 import nybble as nb
+from marks import only_on_linux, only_on_windows
 from nybble._models.conversion.inputs import is_file_name
 from nybble._system import command, files, memory
 from nybble._system.limited_process import LimitedProcess
 from nybble._system.locked_folder import LockedFolder
 from paths import ROOT
-
-only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is about Linux")
-only_on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about Windows")
 
 
 def test_the_package_reads_no_proc_and_never_forks():

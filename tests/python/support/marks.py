@@ -1,4 +1,10 @@
+import sys
+
 import pytest
+
+only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is about Linux")
+only_on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about Windows")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's links, pipes or signals")
 
 
 def slow_except(quick, cases):
