@@ -228,6 +228,7 @@ def test_tekken_json_is_enough(only_tekken, llama_cpp):
     ("change", "cause"),
     [
         (_set("vocab", 300, "token_bytes", "A"), "not Base64"),
+        (_set("vocab", 300, "token_bytes", "eHl6é-eHl6"), "not Base64"),
         (_set("vocab", 300, "token_bytes", "QQ=="), "lists a token twice"),
         (_set("special_tokens", 3, "rank", 10), "special_tokens is .*ranks below 10"),
         (_set("config", "default_vocab_size", 2**31), "default_vocab_size"),

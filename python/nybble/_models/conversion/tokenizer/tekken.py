@@ -32,7 +32,9 @@ def read_definition(path: Path) -> Definition:
     size = file.section("config").count("default_vocab_size", most=limits.VOCABULARY)
     with blaming(f"{path}: a token's token_bytes is not Base64", binascii.Error):
         entries = file.objects("vocab")[: max(size - len(special), 0)]
-        ordinary = [spell_bytes(base64.b64decode(entry.text("token_bytes").encode())) for entry in entries]
+        ordinary = [
+            spell_bytes(base64.b64decode(entry.text("token_bytes").encode(), validate=True)) for entry in entries
+        ]
     check_tokens(ordinary, path)
     ranks = {text: rank for rank, text in enumerate(ordinary, len(special))}
     vocabulary = {text: index for index, text in enumerate(special)} | ranks
