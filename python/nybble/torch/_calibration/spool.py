@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 class Spool:
-    """A mapping to tensors, or to lists and tuples of them. Reading gives a copy. The file has no name."""
+    """A mapping to tensors, or to lists and tuples of them. Reading gives a copy. Not even a kill leaves the file."""
 
     def __init__(self, folder: PathLike | None) -> None:
         self._folder = tempfile.gettempdir() if folder is None else os.fspath(folder)
