@@ -249,7 +249,7 @@ bench-llama-in-place: package plugin
 lint: lint-tools
 	tools/lint.sh "$(GGML)/source"
 
-lint-tools: opencl-tools peers llama-source
+lint-tools: opencl-tools peers llama-source zig
 	@$(call from_conda_forge,$(ACTIONLINT),actionlint,actionlint)
 
 format: tools

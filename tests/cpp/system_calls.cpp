@@ -8,7 +8,6 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 #include <filesystem>
 #include <new>
 #include <thread>
@@ -20,7 +19,7 @@ constexpr std::byte kPaint{0xa5};
 
 // A stack grows down, so what was written begins at the first byte that has lost its paint.
 int64_t written_below(const void* top, std::span<const std::byte> stack) {
-  const auto lowest = std::ranges::find_if(stack, [](std::byte byte) { return byte != kPaint; });
+  const auto lowest = std::find_if(stack.begin(), stack.end(), [](std::byte byte) { return byte != kPaint; });
   return static_cast<const std::byte*>(top) - &*lowest;
 }
 
@@ -56,8 +55,8 @@ int64_t stack_bytes_of(void (*function)(void*), void* argument) {
 int64_t open_files() {
   int64_t count = 0;
   DWORD flags = 0;
-  for (uintptr_t number = 4; number < 512; number += 4)
-    count += GetHandleInformation(std::bit_cast<HANDLE>(number), &flags) != 0 ? 1 : 0;
+  for (uintptr_t number = 4; number < 512; number += 4)  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    count += GetHandleInformation(reinterpret_cast<HANDLE>(number), &flags) != 0 ? 1 : 0;
   return count;
 }
 #else

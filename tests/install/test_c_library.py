@@ -14,7 +14,8 @@ import nybble as nb
 from distributions import DISTRIBUTIONS
 from reference import FORMATS, INSTRUCTION_SETS, decoded, normal, product
 
-CLANG = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++", "-DNYBBLE_CUDA=OFF", "-DNYBBLE_KERNELS=native"]
+# Clang compiles the vector kernels for the sanitizers and for Windows, and they take minutes.
+CLANG = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++", "-DNYBBLE_CUDA=OFF", "-DNYBBLE_KERNELS=scalar"]
 BINDINGS = ["-DNYBBLE_BUILD_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}"]
 BUILDS = {"static": [], "shared": ["-DBUILD_SHARED_LIBS=ON"], "clang": ["-DBUILD_SHARED_LIBS=ON", *CLANG, *BINDINGS]}
 STRICT = ["-Wall", "-Wextra", "-pedantic-errors", "-Wshadow", "-Wconversion", "-Wsign-conversion", "-Wundef", "-Werror"]
@@ -43,8 +44,8 @@ def prefix(request, source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def instruction_sets(prefix):
-    """Clang's build has only the best one."""
-    return INSTRUCTION_SETS[-1:] if prefix.parent.name.startswith("clang") else INSTRUCTION_SETS
+    """Clang's build has only one."""
+    return ["scalar"] if prefix.parent.name.startswith("clang") else INSTRUCTION_SETS
 
 
 def libraries(prefix):

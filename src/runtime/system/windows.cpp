@@ -82,7 +82,7 @@ bool start_thread(Routine& routine) {
   HMODULE module = nullptr;
   GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN, &kInThisModule, &module);
   const uintptr_t thread = _beginthreadex(nullptr, 0, run_routine, &routine, 0, nullptr);
-  if (thread != 0) CloseHandle(std::bit_cast<HANDLE>(thread));
+  if (thread != 0) CloseHandle(reinterpret_cast<HANDLE>(thread));  // NOLINT(performance-no-int-to-ptr)
   return thread != 0;
 }
 
@@ -114,7 +114,7 @@ void* open_driver(std::span<const char* const> names, const char* /*function*/) 
 }
 
 void* find_function(void* driver, const char* name) {
-  return std::bit_cast<void*>(GetProcAddress(static_cast<HMODULE>(driver), name));
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(driver), name));
 }
 
 }  // namespace nyb::os

@@ -2,8 +2,6 @@
 #include <windows.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -27,7 +25,7 @@ struct Closer {
 };
 using Handle = std::unique_ptr<void, Closer>;
 
-HANDLE handle_of(File file) { return std::bit_cast<HANDLE>(file); }
+HANDLE handle_of(File file) { return reinterpret_cast<HANDLE>(file); }  // NOLINT(performance-no-int-to-ptr)
 
 // Gives null if it fails.
 Handle open(const fs::path& path, DWORD access, DWORD flags = 0, DWORD creation = OPEN_EXISTING,
@@ -157,7 +155,7 @@ Mapping map_file(const std::string& path) {
   const Handle section(CreateFileMappingW(file.get(), nullptr, PAGE_READONLY, size.HighPart, size.LowPart, nullptr));
   void* view = section ? MapViewOfFile(section.get(), FILE_MAP_READ, 0, 0, 0) : nullptr;
   if (view == nullptr) fail_with(GetLastError(), "cannot map", path);
-  return {{static_cast<std::byte*>(view), static_cast<size_t>(size.QuadPart)}, std::bit_cast<File>(file.release())};
+  return {{static_cast<std::byte*>(view), static_cast<size_t>(size.QuadPart)}, reinterpret_cast<File>(file.release())};
 }
 
 void unmap_file(const Mapping& mapping) {
@@ -185,7 +183,7 @@ Draft::Draft(std::string path, fs::path target, fs::path temporary, Access /*acc
   Handle file = open(temporary_, GENERIC_WRITE | DELETE, FILE_ATTRIBUTE_NORMAL, CREATE_NEW, &security);
   if (!file) fail_to_write(path_);
   has_temporary_name_ = !mark_for_removal(file.get(), true);  // here it says that the file does not go by itself
-  file_ = std::bit_cast<File>(file.release());
+  file_ = reinterpret_cast<File>(file.release());
 }
 
 Draft::~Draft() {
