@@ -1,5 +1,6 @@
 """A chat template gives the text in nybble's sandbox that it gives in transformers'."""
 
+import importlib.metadata
 from datetime import date, datetime
 
 import pytest
@@ -54,3 +55,9 @@ def test_a_template_gets_no_unchecked_call(tokenizer):
     assert rendered(tokenizer, "{{ namespace(__html__=lipsum) | e }}", CHAT).startswith("&lt;Namespace")
     with pytest.raises(ValueError, match="no attribute 'clear'"):
         rendered(tokenizer, "{{ dict.clear(messages[0]) }}", CHAT)
+
+
+def test_a_jinja_with_holes_in_its_sandbox_is_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.1.5")
+    with pytest.raises(ImportError, match=r"jinja2>=3\.1\.6"):
+        rendered(tokenizer, "text", CHAT)

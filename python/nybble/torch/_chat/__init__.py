@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.versions import require_version
 
 from nybble._system.limited_process import LimitedProcess
 
@@ -36,6 +37,7 @@ def prompting(prompt: str) -> Chat:
 @contextmanager
 def rendering(tokenizer: PreTrainedTokenizerFast, now: datetime | None = None) -> Iterator[Callable[[Chat], str]]:
     """Gives a function from a chat to its text. A template that asks for the time is told `now`, if that is given."""
+    require_version("jinja2>=3.1.6", "A chat template can escape from an older one's sandbox: pip install -U jinja2")
     settings = {"tokens": tokenizer.special_tokens_map, "now": now and now.isoformat()}
 
     def render(chat: Chat) -> str:
