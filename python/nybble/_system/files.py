@@ -1,12 +1,15 @@
-"""Files' names, and removing files that are in use."""
+"""Files' names, and renaming or removing files that are in use."""
 
 import os
 import re
 import secrets
 import stat
 import sys
+import time
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec
 
 HAS_CHEAP_LINKS = sys.platform != "win32"
 """Few users of Windows may make a symbolic link, and there one that leads to a folder cannot be renamed over."""
@@ -14,6 +17,9 @@ HAS_CHEAP_LINKS = sys.platform != "win32"
 # Windows drops dots and spaces from the end of a name, and has these devices in every folder.
 _ODD_ON_WINDOWS = re.compile(r".*[. ]|(aux|con|conin\$|conout\$|nul|prn|(com|lpt)[0-9¹²³]) *(\..*)?", re.IGNORECASE)
 _SHARING_VIOLATION = 32
+_PAUSES, _PAUSE_SECONDS = 20, 0.1
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def stays_in_folder(name: str) -> bool:
@@ -34,11 +40,23 @@ def folded(path: Path) -> str:
     return unicodedata.normalize("NFD", str(path)).casefold() if sys.platform == "darwin" else os.path.normcase(path)
 
 
+def patiently(change: Callable[_Arguments, object], *args: _Arguments.args, **options: _Arguments.kwargs) -> None:
+    """Calls what renames or removes a file. On Windows a virus scanner or an indexer may hold that for a moment."""
+    for pauses_left in range(_PAUSES, -1, -1):
+        try:
+            change(*args, **options)
+            return
+        except OSError as error:
+            if getattr(error, "winerror", None) != _SHARING_VIOLATION or not pauses_left:
+                raise
+        time.sleep(_PAUSE_SECONDS)
+
+
 def check_removable(path: Path) -> None:
     """Windows keeps a file in place while a program has it open, unless that program allows more, as nybble does."""
     if sys.platform == "win32":
         try:
-            os.rename(path, path)
+            patiently(os.rename, path, path)
         except OSError as error:
             if error.winerror == _SHARING_VIOLATION:
                 raise PermissionError(f"cannot replace {path}: another program has it open") from error
@@ -50,9 +68,10 @@ def remove(path: Path, waiting_folder: Path | None = None) -> None:
     On Windows a mapped file waits under another name until it is let go of, in `waiting_folder` or else its own.
     """
     if sys.platform == "win32" and path.is_file() and not path.is_symlink():
-        aside = path.rename((waiting_folder or path.parent) / f"nybble-{secrets.token_hex(8)}.old")
+        aside = (waiting_folder or path.parent) / f"nybble-{secrets.token_hex(8)}.old"
+        patiently(path.rename, aside)
         try:
-            aside.unlink()
+            patiently(aside.unlink)
         except PermissionError:  # It is read-only or mapped. A mapped file can still be marked to go when it is closed.
             aside.chmod(stat.S_IWRITE)
             os.close(os.open(aside, os.O_RDONLY | os.O_TEMPORARY))

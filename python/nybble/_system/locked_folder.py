@@ -11,6 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from nybble._system.files import patiently
+
 if sys.platform == "win32":
     import msvcrt
 
@@ -96,10 +98,11 @@ class LockedFolder:
 
     def rename(self, name: str, new_name: str) -> None:
         """The file must be closed. It replaces any that has the new name."""
-        os.replace(self._prefix / name, self._prefix / new_name, src_dir_fd=self._start, dst_dir_fd=self._start)
+        old, new = self._prefix / name, self._prefix / new_name
+        patiently(os.replace, old, new, src_dir_fd=self._start, dst_dir_fd=self._start)
 
     def remove(self, name: str) -> None:
-        os.unlink(self._prefix / name, dir_fd=self._start)
+        patiently(os.unlink, self._prefix / name, dir_fd=self._start)
 
     def close(self) -> None:
         """Removes the folder if it is empty."""

@@ -1,5 +1,6 @@
 """Output in shards: llama.cpp reads them, and a set is replaced whole or not at all."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -263,6 +264,25 @@ def test_without_links_a_rename_that_fails_is_undone(source, tmp_path, monkeypat
     with pytest.raises(PermissionError, match="has it open"):
         convert(source, tmp_path, type="iq4_nl")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("refusals", "format"), [(3, "iq4_nl"), (1000, "q4_0")])
+def test_a_shard_that_a_virus_scanner_holds_is_waited_for_a_while(source, tmp_path, monkeypatch, refusals, format):
+    first, replace, calls = convert(source, tmp_path).path, os.replace, itertools.count()
+    held = PermissionError("another program has it open")
+    held.winerror = 32
+
+    def scanned(path, new_path):
+        if path.suffix == ".new" and next(calls) < refusals:
+            raise held
+        replace(path, new_path)
+
+    monkeypatch.setattr("nybble._models.conversion.switching.HAS_CHEAP_LINKS", False)
+    monkeypatch.setattr("nybble._system.files._PAUSE_SECONDS", 0)
+    monkeypatch.setattr(os, "replace", scanned)
+    with pytest.raises(PermissionError) if format == "q4_0" else contextlib.nullcontext():
+        convert(source, tmp_path, type="iq4_nl")
+    assert (set(contents(tmp_path)), formats_of(first)) == (names(3), {format})
 
 
 @pytest.mark.parametrize("old_size", ["10kB", "1MB"])

@@ -17,7 +17,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from nybble._system.files import HAS_CHEAP_LINKS, remove
+from nybble._system.files import HAS_CHEAP_LINKS, patiently, remove
 
 
 def replace_together(new_files: Sequence[Path], targets: Sequence[Path]) -> None:
@@ -55,10 +55,10 @@ def _move_in_turn(targets: Sequence[Path], old_files: Sequence[Path], new_files:
     moves = [*zip(targets, old_files, strict=True), *reversed(list(zip(new_files, targets, strict=True)))]
     for done, (path, new_path) in enumerate(moves):
         try:
-            os.replace(path, new_path)
+            patiently(os.replace, path, new_path)
         except BaseException:
             for earlier, moved in reversed(moves[:done]):
-                os.replace(moved, earlier)
+                patiently(os.replace, moved, earlier)
             raise
 
 
