@@ -179,6 +179,8 @@ def test_chat_templates_render_as_the_original(editable, tmp_path, place):
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates" / "brief.jinja").write_text(named[1]["template"])
     original = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if place == "files":  # macOS adds such a file on exFAT.
+        (folder / "additional_chat_templates" / "._brief.jinja").write_bytes(b"\x00\x05\x16\x07\xb0")
     loaded = nybble_torch.load_tokenizer(nb.convert(folder, tmp_path / "out.gguf", "q8_0").path)
     assert loaded.chat_template == original.chat_template
     messages = [{"role": "user", "content": "When does the ferry leave?"}]

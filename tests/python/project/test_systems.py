@@ -13,6 +13,7 @@ import pytest
 import nybble as nb
 from marks import only_on_linux, only_on_windows
 from nybble._models.conversion.inputs import is_file_name
+from nybble._models.conversion.work_folder import Folder
 from nybble._system import command, files, memory
 from nybble._system.limited_process import LimitedProcess
 from nybble._system.locked_folder import LockedFolder
@@ -125,6 +126,22 @@ def test_a_folder_is_locked_until_its_holder_is_killed(tmp_path):
             LockedFolder(folder)
     LockedFolder(folder).close()
     assert not folder.exists()
+
+
+def test_saved_work_is_removed_where_macos_keeps_attributes_beside_each_file(tmp_path, monkeypatch):
+    folder = Folder(tmp_path / "work")
+    for name in map(str, range(20)):  # With so many, some file's turn comes before that of its attributes.
+        folder.write(name, "key", [b"record"])
+        (folder.path / f"._{name}.nybble").touch()
+
+    def remove_both(_, name):
+        (folder.path / name).unlink()
+        (folder.path / f"._{name}").unlink(missing_ok=True)
+
+    monkeypatch.setattr(LockedFolder, "remove", remove_both)
+    folder.remove(folder.names())
+    folder.close()
+    assert list(tmp_path.iterdir()) == []
 
 
 _SERVING = """

@@ -101,7 +101,8 @@ class Folder:
 
     def remove(self, names: Iterable[str]) -> None:
         for name in self.names().intersection(names):
-            with self._open():
+            # On exFAT and the like, macOS keeps a file's attributes in ._NAME, and removes that with the file.
+            with self._open(), suppress(FileNotFoundError):
                 self._folder.remove(name + _ENDING)
 
     def stop(self) -> None:

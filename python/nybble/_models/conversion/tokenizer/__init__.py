@@ -19,7 +19,7 @@ from nybble._models.conversion.tokenizer.definition import BY_WAY_OF_LLAMA_CPP, 
 from nybble._models.conversion.tokenizer.description import CLEAN_SPACES_KEY, EXTRAS_KEY, Description
 from nybble._models.conversion.tokenizer.settings import FORCED_CLEAN_UP, Settings, read_options
 from nybble._models.conversion.tokenizer.table import Table
-from nybble._models.conversion.tokenizer.templates import chat_template_keys
+from nybble._models.conversion.tokenizer.templates import NAMED_TEMPLATE_FILES, chat_template_keys
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -30,7 +30,7 @@ TOKENIZER_FILES = (
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    NAMED_TEMPLATE_FILES,
 )
 
 

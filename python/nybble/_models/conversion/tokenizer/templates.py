@@ -13,6 +13,9 @@ from nybble._models.conversion.fields import Fields
 from nybble._models.conversion.inputs import read_model_file
 from nybble._text import blaming
 
+NAMED_TEMPLATE_FILES = "additional_chat_templates/[!.]*.jinja"
+"""This leaves out ._NAME, in which macOS keeps a file's attributes on another system's disk."""
+
 
 def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
     """The keys of a folder's templates. As in transformers, template files win over tokenizer_config.json.
@@ -21,7 +24,7 @@ def chat_template_keys(folder: Path, settings: Fields) -> dict[str, Any]:
     """
     if "chat_template" not in settings:
         settings = Fields.read(folder / "chat_template.json", optional=True)
-    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files = {path.stem: path for path in sorted(folder.glob(NAMED_TEMPLATE_FILES))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
     _check_names(files, folder)
