@@ -29,6 +29,12 @@ def stays_in_folder(name: str) -> bool:
     return not (sys.platform == "win32" and _ODD_ON_WINDOWS.fullmatch(name))
 
 
+def check_name(path: Path) -> None:
+    """Windows would take what follows a colon for a hidden part of another file, and refuse only the final rename."""
+    if sys.platform == "win32" and (re.search(r'[<>:"|?*]', path.name) or _ODD_ON_WINDOWS.fullmatch(path.name)):
+        raise ValueError(f"cannot write {path}: Windows allows no file of that name")
+
+
 def is_on_another_machine(path: str, known: Path) -> bool:
     r"""Whether a path is like \\HOST\SHARE, but for the share of `known`. Windows would sign in there to look at it."""
     is_remote = sys.platform == "win32" and re.match(r"[/\\][/\\?]", path) is not None

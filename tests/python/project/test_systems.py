@@ -13,6 +13,7 @@ import pytest
 import nybble as nb
 from marks import only_on_linux, only_on_windows
 from nybble._models.conversion.inputs import is_file_name
+from nybble._models.conversion.outputs import check_output
 from nybble._models.conversion.work_folder import Folder
 from nybble._system import command, files, memory
 from nybble._system.limited_process import LimitedProcess
@@ -101,6 +102,14 @@ def test_nor_can_it_name_a_device_or_another_machine():
     assert [name for name in ("CON", "nul.safetensors", ".. ", "x.", "console") if is_file_name(name)] == ["console"]
     paths = (r"\\a\b\c", "//a/b", r"\??\UNC\a\b", r"\\own\share\base", r"D:\base", "owner/base")
     assert [files.is_on_another_machine(path, Path(r"\\own\share\x")) for path in paths] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("name", ["llama3:8b.gguf", "what?.gguf", "aux.gguf", "out.gguf."])
+def test_an_output_that_windows_cannot_name_is_refused_before_the_work(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(ValueError, match="Windows allows no file of that name"):
+        check_output(tmp_path / name)
+    assert check_output(tmp_path / "auxiliary 8b.gguf") == tmp_path / "auxiliary 8b.gguf"
 
 
 def test_a_file_is_removed_while_it_is_mapped(tmp_path):

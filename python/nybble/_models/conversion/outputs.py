@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nybble._gguf import PathLike
+from nybble._system.files import check_name
 
 # The caches of Hugging Face and Ollama keep each download under its checksum, and never check it again.
 _CACHED = re.compile(r".*/blobs/([0-9a-f]{2}/)?(sha256-)?([0-9a-f]{40}|[0-9a-f]{64})", re.DOTALL)
@@ -18,6 +19,7 @@ def check_output(out: PathLike) -> Path:
         raise IsADirectoryError(f"the output {os.fspath(out)} is a folder; expected the name of a file")
     if path.exists() and not path.is_file():
         raise ValueError(f"the output {path} is a pipe or a device; expected the name of an ordinary file")
+    check_name(path)
     if _CACHED.fullmatch((target := Path(os.path.realpath(path))).as_posix()):
         raise ValueError(
             f"the output {path} leads to {target}, a download in a cache, which other models may share; "
