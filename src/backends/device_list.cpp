@@ -36,8 +36,9 @@ nyb_device device_named(std::string_view name) {
   const auto* kind = std::ranges::find(kKinds, name.substr(0, colon), &Kind::name);
   const std::string_view digits = colon < name.size() ? name.substr(colon + 1) : "0";
   uint8_t index = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), index);
-  if (kind == kKinds.end() || error != std::errc() || end != digits.end()) {
+  const char* digits_end = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), digits_end, index);
+  if (kind == kKinds.end() || error != std::errc() || end != digits_end) {
     fail("unknown device ", quote(name),
          "; it must be cpu, cuda, opencl or ascend, with an optional index as in cuda:1");
   }

@@ -107,6 +107,10 @@ TEST_F(Files, NeedPathsInUtf8) {
   EXPECT_THAT(nyb_last_error(), testing::HasSubstr("is not UTF-8"));
 }
 
+TEST_F(Files, WithAColonInTheirNameAreRefusedAtOnce) {
+  EXPECT_THAT([&] { GgufWriter{folder / "llama3:8b.gguf"}; }, fails(NYB_ERROR_IO, "Invalid argument"));
+}
+
 // fopen, and so llama.cpp, does not let others rename what it has open.
 TEST_F(Files, ThatAnotherProgramHoldsAreRefusedUntouched) {
   save(model, older);

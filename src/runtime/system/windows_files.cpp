@@ -170,7 +170,8 @@ void evict_pages(std::span<std::byte> pages) { VirtualUnlock(pages.data(), pages
 // A new file takes its folder's permissions, so one in a private folder is private.
 Draft::Draft(std::string path, fs::path target, fs::path temporary, Access /*access*/)
     : path_(std::move(path)), target_(std::move(target)), temporary_(std::move(temporary)) {
-  // What would refuse the commit does so now, before the work of writing.
+  // What would refuse the commit does so now, before the work of writing. A colon would name a stream within a file.
+  if (target_.filename().native().find(L':') != std::wstring::npos) fail_to_write(path_, ERROR_INVALID_NAME);
   const DWORD attributes = GetFileAttributesW(target_.c_str());
   if (attributes != INVALID_FILE_ATTRIBUTES) {
     if ((attributes & FILE_ATTRIBUTE_READONLY) != 0) fail_to_write(path_, ERROR_ACCESS_DENIED);

@@ -156,7 +156,8 @@ def saving(path: Path, device: torch.device, tell: Tell) -> Iterator[SavedWork]:
 @cache
 def code_digest() -> str:
     """Stands for nybble's code and built-in texts, which change between two releases while its version does not."""
-    own = sorted(path for path in Path(nb.__file__).parent.rglob("*") if path.suffix in (".py", ".txt"))
+    package = Path(nb.__file__).resolve().parent  # A build's package is made of links, which rglob would not follow.
+    own = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt"))
     return _digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in (*own, Path(_core.__file__))])
 
 
