@@ -50,7 +50,7 @@ nb::object exporter_of(const DeviceView& view) {
 }  // namespace
 
 std::optional<nyb_format> type_of(nb::dlpack::dtype dtype) {
-  const auto* element = std::ranges::find(kElements, dtype, dtype_of);
+  const auto element = std::ranges::find(kElements, dtype, dtype_of);
   return element == kElements.end() ? std::nullopt : std::optional(element->type);
 }
 

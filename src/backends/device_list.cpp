@@ -33,7 +33,7 @@ std::vector<nyb_device> usable_devices() {
 nyb_device device_named(std::string_view name) {
   if (name == "cpu") return NYB_CPU;
   const size_t colon = std::min(name.find(':'), name.size());
-  const auto* kind = std::ranges::find(kKinds, name.substr(0, colon), &Kind::name);
+  const auto kind = std::ranges::find(kKinds, name.substr(0, colon), &Kind::name);
   const std::string_view digits = colon < name.size() ? name.substr(colon + 1) : "0";
   uint8_t index = 0;
   const char* digits_end = digits.data() + digits.size();
@@ -63,7 +63,7 @@ const Device& device_of(nyb_device device) { return device == NYB_CPU ? cpu::dev
 const Accelerator* accelerator_of(nyb_device device) {
   if (device == NYB_CPU) return nullptr;
   const int index = device % kDevicesPerKind;
-  const auto* kind = std::ranges::find(kKinds, device - index, &Kind::first);
+  const auto kind = std::ranges::find(kKinds, device - index, &Kind::first);
   if (kind == kKinds.end())
     fail("unknown device ", device, "; it must be NYB_CPU, or a kind such as NYB_CUDA plus an index");
   const DeviceList& list = kind->device_list();

@@ -36,8 +36,8 @@ constexpr auto kFormats = std::to_array<Format>({
 std::span<const Format> all_formats() { return kFormats; }
 
 const Format* find_format(nyb_format id) {
-  const auto* found = std::ranges::find(kFormats, id, &Format::id);
-  return found == kFormats.end() ? nullptr : found;
+  const auto found = std::ranges::find(kFormats, id, &Format::id);
+  return found == kFormats.end() ? nullptr : &*found;
 }
 
 const Format& format_of(nyb_format id) {
