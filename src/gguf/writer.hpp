@@ -14,7 +14,7 @@ namespace nyb::gguf {
 // Collects the header, then streams the tensors behind it.
 class Writer {
  public:
-  explicit Writer(std::string path) : file_(std::move(path)) {}
+  explicit Writer(const std::string& path) : file_(path) {}
 
   // Once tensors are being written, this can only replace a value with a string of the same size, such as a checksum.
   void add(const Entry& entry);
