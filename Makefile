@@ -80,8 +80,13 @@ test:
 	@$(call summarized,quick-ctest quick-pytest)
 	@echo "\`make test-all\` adds the slow tests, Arm, Windows, macOS, the sanitizers and the installations."
 
+SLOW_PARTS := slow-ctest slow-pytest test-install test-windows test-sanitizers test-arm test-macos
+
 test-all: opencl-tools test
-	@$(call summarized,slow-ctest test-arm test-windows test-macos slow-pytest test-sanitizers test-install)
+	@$(call summarized,$(SLOW_PARTS))
+
+list-slow-parts:
+	@echo $(SLOW_PARTS)
 
 quick-ctest:
 	$(call ctest,dev,ctest) --exclude-regex $(SLOW_CTESTS)
